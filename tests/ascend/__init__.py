@@ -1,0 +1,1 @@
+"""Tests that lower through the real torchair, with or without an NPU."""

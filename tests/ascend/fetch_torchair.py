@@ -1,0 +1,54 @@
+"""Unpack torchair's Python files from the torch_npu wheel: `python -m tests.ascend.fetch_torchair`.
+
+The wheel is never installed, because without CANN its autoload hook makes `import torch` fail.
+"""
+
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+VERSION = "2.13.0"
+CHECKOUT = Path(__file__).resolve().parents[2]
+PACKAGE_IN_WHEEL = "torch_npu/dynamo/torchair/"
+
+
+def fetch_torchair(cache=CHECKOUT / ".torchair"):
+    """Return a directory that holds the `torchair` package, downloading it if needed."""
+    destination = cache / VERSION
+    if destination.is_dir():
+        return destination
+    cache.mkdir(exist_ok=True)
+    # Staging inside the cache keeps the rename on one file system, where it is atomic.
+    with tempfile.TemporaryDirectory(dir=cache, prefix="partial-") as scratch:
+        staged = Path(scratch, "unpacked")
+        unpack_sources(download_wheel(Path(scratch)), staged)
+        try:
+            staged.rename(destination)
+        except OSError:
+            # Losing the race to another process is fine.
+            if not destination.is_dir():
+                raise
+    return destination
+
+
+def download_wheel(directory):
+    pip_download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
+    subprocess.run([*pip_download, "--dest", directory, f"torch_npu=={VERSION}"], check=True)
+    (wheel,) = directory.glob("*.whl")
+    return wheel
+
+
+def unpack_sources(wheel, directory):
+    with zipfile.ZipFile(wheel) as archive:
+        for member in archive.infolist():
+            if member.filename.startswith(PACKAGE_IN_WHEEL) and member.filename.endswith(".py"):
+                member.filename = "torchair/" + member.filename.removeprefix(PACKAGE_IN_WHEEL)
+                archive.extract(member, directory)
+    if not (directory / "torchair" / "__init__.py").is_file():
+        raise RuntimeError(f"{wheel.name} has no package at {PACKAGE_IN_WHEEL}")
+
+
+if __name__ == "__main__":
+    print(fetch_torchair())

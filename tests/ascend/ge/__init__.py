@@ -1,0 +1,1 @@
+"""A model of CANN's graph engine (GE): its graphs, their execution and their hazards."""

@@ -1,0 +1,43 @@
+"""Make the real torchair importable, on an NPU if there is one and on the stand-in otherwise."""
+
+import functools
+import importlib
+import signal
+import sys
+
+import torch
+
+from tests.ascend import native_stand_in
+from tests.ascend.fetch_torchair import fetch_torchair
+
+
+def npu_is_present():
+    # An installed torch_npu is loaded by `import torch` and adds torch.npu.
+    return hasattr(torch, "npu") and torch.npu.is_available()
+
+
+@functools.cache
+def load_torchair():
+    """Import torchair and return the device type that its graphs run on."""
+    # torchair's handlers end by ignoring the signal, which leaves the process running.
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    device = "npu" if npu_is_present() else "cpu"
+    if device == "cpu":
+        install_stand_in()
+    try:
+        # Naming a submodule also resolves the lazy proxy that torch_npu registers as `torchair`.
+        importlib.import_module("torchair.core._backend")
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return device
+
+
+def install_stand_in():
+    if "torch_npu" in sys.modules:
+        raise RuntimeError(
+            "torch_npu is loaded but there is no NPU, and torchair would take it for one. "
+            "Set TORCH_DEVICE_BACKEND_AUTOLOAD=0 to use the stand-in."
+        )
+    sys.path.insert(0, str(fetch_torchair()))
+    sys.modules["torchair.core._torchair"] = native_stand_in
