@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m bench` times optimizer steps, `python -m bench.finetune` trains a real model."""

@@ -1,0 +1,48 @@
+"""What can only be measured with a row alone in its process: its first call and its memory."""
+
+import time
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from bench import memory
+from bench.case import Case
+from bench.devices import open_device, seconds_taken
+from bench.fresh_process import run_in_fresh_process
+from bench.rows import ROWS
+from bench.tensors import as_parameters, random_gradients, random_weights
+
+
+@dataclass(frozen=True)
+class ColdStart:
+    # Building the optimizer, compiling, allocating state and stepping once.
+    first_call_s: float
+    # The most that a later step takes on top of what is held between steps. None where it cannot be read.
+    step_peak_bytes: int | None
+    # Held between steps beyond weights, gradients and state. On CPU that includes a compiler's own objects.
+    retained_bytes: int | None
+
+
+def measure_cold_start(case: Case, row: str) -> ColdStart:
+    return run_in_fresh_process(partial(_measure, case, row))
+
+
+def _measure(case: Case, row: str) -> ColdStart:
+    open_device(case.device)
+    parameters = as_parameters(random_weights(case), list(random_gradients(case)))
+    with_memory = memory.can_measure(case.device)
+    without_optimizer = memory.bytes_in_use(case.device) if with_memory else 0
+
+    torch.get_device_module(case.device).synchronize()
+    start = time.perf_counter()
+    stepper = ROWS[row].build(case, parameters)
+    first_call_s = time.perf_counter() - start + seconds_taken(stepper.step, case.device)
+    if not with_memory:
+        return ColdStart(first_call_s, None, None)
+
+    # The second step may still compile, since it is the first that finds state.
+    stepper.step()
+    state_bytes = case.resident_bytes - 2 * case.weight_bytes
+    retained = max(0, memory.bytes_in_use(case.device) - without_optimizer - state_bytes)
+    return ColdStart(first_call_s, memory.peak_extra_bytes(stepper.step, case.device), retained)

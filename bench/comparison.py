@@ -1,0 +1,108 @@
+"""One case from start to finish: check the rows, time them, then measure each alone."""
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+from tqdm import tqdm
+
+import compiled_optim as co
+from bench import memory
+from bench.agreement import check_agreement
+from bench.case import Case
+from bench.cold_start import ColdStart, measure_cold_start
+from bench.errors import BenchError
+from bench.progress import stage
+from bench.rows import ROWS
+from bench.tensors import as_parameters, random_weights
+from bench.timing import Timing, time_interleaved
+
+
+@dataclass(frozen=True)
+class RowResult:
+    row: str
+    label: str
+    relative_error: float
+    timing: Timing
+    speedup: float
+    bytes_per_s: float
+    cold_start: ColdStart | None
+    step_peak_percent: float | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    case: Case
+    baseline: str
+    moved_bytes: int
+    resident_bytes: int
+    explain: str | None
+    rows: list[RowResult]
+
+
+def stage_count(rows: list[str], cold_start: bool) -> int:
+    """How far `compare` advances the progress bar."""
+    return 2 + (len(rows) if cold_start else 0)
+
+
+def check_fits(case: Case, rows: list[str]) -> None:
+    """Interleaving keeps all rows alive at once, and running out of host memory kills without a message."""
+    needed = (len(rows) + 1) * (case.resident_bytes - case.weight_bytes) + 3 * case.weight_bytes
+    capacity = memory.capacity_bytes(case.device)
+    if needed > capacity:
+        raise BenchError(
+            f"{case} needs about {needed / 2**30:.0f} GiB for {len(rows)} rows and the device has "
+            f"{capacity / 2**30:.0f} GiB: choose fewer with --rows"
+        )
+
+
+def compare(case: Case, rows: list[str], rounds: int | None, cold_start: bool, progress: tqdm) -> Comparison:
+    with warnings.catch_warnings():
+        # The backend has no `strict`, and a fallback must not be timed as compiled.
+        warnings.simplefilter("error", co.FallbackWarning)
+        errors, timings, explain = _check_and_time(case, rows, rounds, progress)
+
+    baseline = "fused" if "fused" in rows else rows[0]
+    results = []
+    for name in rows:
+        cold = None
+        if cold_start:
+            with stage(progress, f"{case}: first call of {name}"):
+                cold = measure_cold_start(case, name)
+        peak = cold.step_peak_bytes if cold else None
+        results.append(
+            RowResult(
+                row=name,
+                label=ROWS[name].label,
+                relative_error=errors[name],
+                timing=timings[name],
+                speedup=timings[baseline].median_s / timings[name].median_s,
+                bytes_per_s=case.moved_bytes / timings[name].median_s,
+                cold_start=cold,
+                step_peak_percent=None if peak is None else 100 * peak / case.resident_bytes,
+            )
+        )
+    return Comparison(case, baseline, case.moved_bytes, case.resident_bytes, explain, results)
+
+
+def _check_and_time(
+    case: Case, rows: list[str], rounds: int | None, progress: tqdm
+) -> tuple[dict[str, float], dict[str, Timing], str | None]:
+    # Earlier cases would count towards Dynamo's recompile limit, past which it runs eagerly.
+    torch.compiler.reset()
+    with stage(progress, f"{case}: checking results"):
+        weights = random_weights(case)
+        gradients = [torch.empty_like(weight) for weight in weights]
+        steppers = {name: ROWS[name].build(case, as_parameters(weights, gradients)) for name in rows}
+        errors = check_agreement(case, steppers, weights, gradients)
+
+    def flip_gradients() -> None:
+        # Under a constant gradient, L2 decay comes to cancel it and the moments sink into denormals.
+        for gradient in gradients:
+            gradient.neg_()
+
+    steps = {name: stepper.step for name, stepper in steppers.items()}
+    with stage(progress, f"{case}: timing"), torch.compiler.set_stance("fail_on_recompile"):
+        timings = time_interleaved(steps, case.device, flip_gradients, rounds)
+    explain = str(co.explain(steppers["compiled"].optimizer)) if "compiled" in steppers else None
+    return errors, timings, explain

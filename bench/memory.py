@@ -1,0 +1,50 @@
+"""Memory in use, and its peak during a step: the allocator's figures on a device, the process's on CPU."""
+
+import ctypes
+import gc
+import os
+import platform
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+_CLEAR_REFS = Path("/proc/self/clear_refs")
+_RESET_PEAK = "5"
+
+
+def can_measure(device: str) -> bool:
+    return device != "cpu" or (platform.libc_ver()[0] == "glibc" and os.access(_CLEAR_REFS, os.W_OK))
+
+
+def bytes_in_use(device: str) -> int:
+    gc.collect()
+    if device != "cpu":
+        return torch.get_device_module(device).memory_allocated()
+    # Freed pages that malloc holds on to would be reused by a step's temporaries without showing.
+    ctypes.CDLL(None).malloc_trim(0)
+    return _process_status_bytes("VmRSS")
+
+
+def peak_extra_bytes(work: Callable[[], object], device: str) -> int:
+    """How far above its starting level memory rises while `work` runs."""
+    before = bytes_in_use(device)
+    if device == "cpu":
+        _CLEAR_REFS.write_text(_RESET_PEAK)
+        work()
+        return max(0, _process_status_bytes("VmHWM") - before)
+    allocator = torch.get_device_module(device)
+    allocator.reset_peak_memory_stats()
+    work()
+    return allocator.max_memory_allocated() - before
+
+
+def capacity_bytes(device: str) -> int:
+    if device == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return torch.get_device_module(device).get_device_properties(0).total_memory
+
+
+def _process_status_bytes(field: str) -> int:
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(fields[field].split()[0]) * 1024

@@ -1,0 +1,68 @@
+"""One copy of a language model, trained by one optimizer, with its losses and times."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from bench.devices import seconds_taken
+
+WEIGHT_DECAY = 0.1
+WARM_UP_SHARE = 0.1
+
+OptimizerFactory = Callable[..., torch.optim.Optimizer]
+
+
+def parameter_groups(model: torch.nn.Module) -> list[dict[str, Any]]:
+    """Matrices decay; biases and normalisation gains do not."""
+    return [
+        {"params": [param for param in model.parameters() if param.ndim >= 2], "weight_decay": WEIGHT_DECAY},
+        {"params": [param for param in model.parameters() if param.ndim < 2], "weight_decay": 0.0},
+    ]
+
+
+def warm_up_then_cosine(step: int, steps: int) -> float:
+    warm_up = math.ceil(steps * WARM_UP_SHARE)
+    if step < warm_up:
+        return (step + 1) / (warm_up + 1)
+    return 0.5 * (1 + math.cos(math.pi * (step - warm_up) / (steps - warm_up)))
+
+
+class Training:
+    def __init__(
+        self, model: torch.nn.Module, make_optimizer: OptimizerFactory, lr: float, steps: int, device: str
+    ) -> None:
+        self.model = model.to(device)
+        self.device = device
+        self.optimizer = make_optimizer(parameter_groups(self.model), lr=lr)
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer, partial(warm_up_then_cosine, steps=steps)
+        )
+        self.losses: list[float] = []
+        self.optimizer_s: list[float] = []
+        self.whole_step_s: list[float] = []
+
+    def step(self, batch: torch.Tensor, dropout_seed: int) -> None:
+        self.model.train()
+        torch.manual_seed(dropout_seed)
+        start = time.perf_counter()
+        loss = self._loss(batch)
+        loss.backward()
+        self.optimizer_s.append(seconds_taken(self.optimizer.step, self.device))
+        self.scheduler.step()
+        self.optimizer.zero_grad()
+        self.whole_step_s.append(time.perf_counter() - start)
+        self.losses.append(loss.item())
+
+    @torch.no_grad()
+    def evaluate(self, blocks: torch.Tensor, batch_size: int) -> float:
+        self.model.eval()
+        return sum(self._loss(batch).item() * len(batch) for batch in blocks.split(batch_size)) / len(blocks)
+
+    def _loss(self, batch: torch.Tensor) -> torch.Tensor:
+        tokens = batch.to(self.device)
+        logits = self.model(input_ids=tokens[:, :-1], use_cache=False).logits
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
