@@ -102,9 +102,9 @@ def train_interleaved(trainings: dict[str, Training], batches: list[torch.Tensor
             progress.set_postfix_str(f"loss {trainings[OURS].losses[-1]:.3f}")
 
 
-def summarise(trainings: dict[str, Training], held_out: torch.Tensor, batch_size: int) -> dict[str, Outcome]:
+def summarise(trainings: dict[str, Training], held_out: torch.Tensor) -> dict[str, Outcome]:
     # The held-out loss ends each curve, since no training loss shows the last update.
-    curves = {name: [*each.losses, each.evaluate(held_out, batch_size)] for name, each in trainings.items()}
+    curves = {name: [*each.losses, each.evaluate(held_out)] for name, each in trainings.items()}
     return {
         name: Outcome(
             losses=training.losses,
@@ -155,10 +155,10 @@ def run(arguments: argparse.Namespace) -> None:
         name: Training(copy.deepcopy(model), factory, arguments.lr, arguments.steps, arguments.device)
         for name, factory in optimizer_factories(arguments.target).items()
     }
-    held_out_before = trainings[REFERENCE].evaluate(held_out, arguments.batch_size)
+    held_out_before = trainings[REFERENCE].evaluate(held_out)
     batches = draw_batches(blocks, arguments.batch_size, arguments.steps, arguments.seed)
     train_interleaved(trainings, batches, arguments.seed)
-    outcomes = summarise(trainings, held_out, arguments.batch_size)
+    outcomes = summarise(trainings, held_out)
 
     report = {
         "machine": asdict(machine),

@@ -11,7 +11,7 @@ from bench.devices import seconds_taken
 
 MIN_ROUNDS = 7
 MAX_ROUNDS = 1000
-SECONDS_PER_CASE = 6.0
+SECONDS_PER_CASE = 12.0
 
 
 @dataclass(frozen=True)

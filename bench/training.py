@@ -12,6 +12,7 @@ from bench.devices import seconds_taken
 
 WEIGHT_DECAY = 0.1
 WARM_UP_SHARE = 0.1
+EVALUATION_BATCH_TOKENS = 1024
 
 OptimizerFactory = Callable[..., torch.optim.Optimizer]
 
@@ -58,9 +59,10 @@ class Training:
         self.losses.append(loss.item())
 
     @torch.no_grad()
-    def evaluate(self, blocks: torch.Tensor, batch_size: int) -> float:
+    def evaluate(self, blocks: torch.Tensor) -> float:
         self.model.eval()
-        return sum(self._loss(batch).item() * len(batch) for batch in blocks.split(batch_size)) / len(blocks)
+        batches = blocks.split(max(1, EVALUATION_BATCH_TOKENS // blocks.shape[1]))
+        return sum(self._loss(batch).item() * len(batch) for batch in batches) / len(blocks)
 
     def _loss(self, batch: torch.Tensor) -> torch.Tensor:
         tokens = batch.to(self.device)

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
+import compiled_optim as co
 from bench import finetune
 from bench.corpus import read_text
 from bench.training import warm_up_then_cosine
 
-SHORT_RUN = ["--steps", "3", "--batch-size", "1", "--length", "16"]
+SHORT_RUN = ["--steps", "3", "--batch-size", "1", "--length", "12"]
 
 
 def test_distilgpt2_learns_alike_under_all_three_optimizers(tmp_path):
@@ -26,15 +28,29 @@ def test_distilgpt2_learns_alike_under_all_three_optimizers(tmp_path):
     assert ours["held_out_after"] < report["held_out_before"]
 
 
-def test_a_slightly_wrong_optimizer_fails_the_run(monkeypatch, tmp_path, capsys):
+@pytest.fixture(scope="module")
+def small_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    torch.manual_seed(0)
+    GPT2LMHeadModel(GPT2Config(n_embd=16, n_layer=1, n_head=1)).save_pretrained(folder)
+    AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(("lr_factor", "status"), [(1.0, 0), (1.05, 1)])
+def test_a_slightly_wrong_optimizer_fails_the_run(
+    lr_factor, status, small_model, monkeypatch, tmp_path, capsys
+):
     factories = {
-        finetune.REFERENCE: lambda groups, lr: torch.optim.AdamW(groups, lr=lr, fused=True),
-        finetune.OURS: lambda groups, lr: torch.optim.AdamW(groups, lr=1.05 * lr, fused=True),
+        finetune.REFERENCE: torch.optim.AdamW,
+        finetune.OURS: lambda groups, lr: co.AdamW(groups, lr=lr_factor * lr),
     }
     monkeypatch.setattr(finetune, "optimizer_factories", lambda target: factories)
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 10)
 
-    assert finetune.main([*SHORT_RUN, "--out", str(tmp_path)]) == 1
-    assert "the loss curve of 'ours compiled'" in capsys.readouterr().err
+    assert finetune.main([*SHORT_RUN, "--model", small_model, "--text", "text.txt", "--lr", "0.01"]) == status
+    assert ("the loss curve of 'ours compiled'" in capsys.readouterr().err) == bool(status)
 
 
 def test_a_nan_loss_never_agrees():
@@ -51,12 +67,12 @@ def test_a_nan_loss_never_agrees():
         (["--lr", "0"], "--lr must be positive"),
     ],
 )
-def test_bad_arguments_are_explained(arguments, message, monkeypatch, tmp_path, capsys):
+def test_bad_arguments_are_explained(arguments, message, small_model, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     Path("short.txt").write_text("Too short to train on.")
     Path("empty").mkdir()
 
-    assert finetune.main(arguments) == 2
+    assert finetune.main(["--model", small_model, *arguments]) == 2
     assert message in capsys.readouterr().err
 
 
