@@ -1,0 +1,1 @@
+"""What the passes produce and the targets consume."""

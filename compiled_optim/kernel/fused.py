@@ -1,0 +1,24 @@
+"""The multi-tensor node that stands for a group of equal element-wise chains."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+
+class MultiTensorUpdate(torch.nn.Module):
+    """Runs `chain(*scalars, *operands)` on each row. Targets replace it; alone it runs eagerly."""
+
+    _is_impure = True  # FX would otherwise drop the node, since nothing reads its result.
+
+    def __init__(self, chain: GraphModule, signature: str, writes: tuple[int, ...]) -> None:
+        super().__init__()
+        self.chain = chain
+        self.signature = signature
+        self.writes = writes
+
+    @torch.no_grad()
+    def forward(self, scalars: Sequence[Sequence[Any]], rows: Sequence[Sequence[torch.Tensor]]) -> None:
+        for row_scalars, row in zip(scalars, rows, strict=True):
+            self.chain(*row_scalars, *row)

@@ -1,0 +1,1 @@
+"""How a value is kept between steps."""

@@ -1,0 +1,73 @@
+"""Rewrite element-wise ops as ATen primitives on tensors of one dtype, with writes last.
+
+    p.addcmul_(g, g, value=s)    ->    t = _to_copy(s, float32); copy_(p, add(p, mul(mul(t, g), g)))
+
+Later passes and the targets then see one spelling, and every rounding is a node of its own.
+Other ops are traced as they are.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from compiled_optim.passes.explicit import ExplicitArithmetic
+from compiled_optim.passes.nodes import elementwise, is_scalar, value_of
+
+aten = torch.ops.aten
+
+
+def canonicalise(gm: GraphModule) -> int:
+    """Return the number of element-wise ops rewritten."""
+    interpreter = ExplicitArithmetic(gm)
+    if interpreter.ops:
+        inputs = [value_of(node) for node in gm.graph.find_nodes(op="placeholder")]
+        traced = trace(interpreter.run, inputs)
+        _drop_copies(traced)
+        _share_repeats(traced)
+        traced.graph.eliminate_dead_code()
+        for node in traced.graph.find_nodes(op="get_attr"):
+            setattr(gm, node.target, getattr(traced, node.target))
+        gm.graph = traced.graph
+    return len(interpreter.ops)
+
+
+def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> GraphModule:
+    """Trace to ATen ops that are pure, but for copies into the inputs at the end."""
+    functional = torch.func.functionalize(function)
+
+    def call(*args: Any) -> Any:
+        with torch.no_grad():
+            return functional(*args)
+
+    with detect_fake_mode(inputs) or torch._subclasses.FakeTensorMode() as mode:
+        fakes = [mode.from_tensor(x) if type(x) in (torch.Tensor, torch.nn.Parameter) else x for x in inputs]
+        return make_fx(call)(*fakes)
+
+
+def _drop_copies(gm: GraphModule) -> None:
+    """A copy is needed only to outlive a write to its source, to broadcast, or to be seen from outside."""
+    for node in list(gm.graph.nodes):
+        if node.target in (aten.clone.default, aten.copy.default):
+            source = node.args[-1]
+            only_elementwise = all(elementwise(user) for user in node.users)
+            stored = any(user.target is aten.copy_.default for user in node.users)
+            fresh = elementwise(source) is not None
+            same = elementwise(node) and is_scalar(source) == is_scalar(node)
+            if same and only_elementwise and (fresh or not stored):
+                node.replace_all_uses_with(source)
+                gm.graph.erase_node(node)
+
+
+def _share_repeats(gm: GraphModule) -> None:
+    seen: dict[str, Node] = {}
+    for node in list(gm.graph.nodes):
+        op = elementwise(node)
+        if op is not None and op.written is None and all(elementwise(user) for user in node.users):
+            first = seen.setdefault(f"{node.target}{node.args}{node.kwargs}", node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+                gm.graph.erase_node(node)

@@ -1,0 +1,85 @@
+"""Runs a graph with its element-wise ops spelled in primitives, and every change of dtype explicit."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.node import map_arg
+
+from compiled_optim.kernel.formulas import FORMULAS
+from compiled_optim.passes.memory import renamed_tensor
+from compiled_optim.passes.nodes import Elementwise, dtype_of, elementwise, is_scalar, value_of
+
+_MASKS = ("condition", "mask")
+
+
+class ExplicitArithmetic(Interpreter):
+    """Like eager torch, computes 16-bit ops in fp32 and rounds after each.
+
+    With `exact_scalars`, scalar inputs arrive as fp64 0-d tensors and scalar work stays in fp64.
+    """
+
+    def __init__(self, gm: GraphModule, exact_scalars: bool = False) -> None:
+        super().__init__(gm)
+        self.exact_scalars = exact_scalars
+        self.ops = {node: op for node in gm.graph.nodes if (op := elementwise(node))}
+
+    def run_node(self, n: Node) -> Any:
+        op = self.ops.get(n)
+        if op is None or not (self.exact_scalars or isinstance(value_of(n), torch.Tensor)):
+            return super().run_node(n)
+        if op.written is None and (same := renamed_tensor(n, op)):
+            return self.env[same]
+        arguments: Any = map_arg(op.arguments, self.env.__getitem__)
+        result = evaluate(n, op, arguments, self.exact_scalars)
+        if op.written is not None:
+            return self.env[op.written].copy_(result)
+        if result.dim() == 0 and not is_scalar(n):
+            return torch.ops.aten.copy(arguments["input"], result)
+        return result.clone() if any(result is value for value in arguments.values()) else result
+
+
+def evaluate(node: Node, op: Elementwise, arguments: dict[str, Any], exact_scalars: bool) -> torch.Tensor:
+    """Apply `node`'s formula, out of place, to the given values of its arguments."""
+    result_dtype = dtype_of(node)
+    assert result_dtype is not None
+    common = _common_dtype(node, op)
+    if exact_scalars and is_scalar(node):
+        common = torch.float64 if common == torch.float32 else common
+        result_dtype = torch.float64 if result_dtype == torch.float32 else result_dtype
+    moves_only = op.name in ("cast", "copy", "zero") or common == torch.bool
+    compute = common if moves_only else torch.promote_types(common, torch.float32)
+
+    def convert(name: str, value: Any) -> torch.Tensor:
+        # torch rounds the operands of a comparison to their common dtype, but not a scalar factor.
+        first = common if result_dtype == torch.bool else compute
+        if not isinstance(value, torch.Tensor):
+            value = torch.scalar_tensor(value, dtype=first)
+        return value if name in _MASKS else value.to(first).to(compute)
+
+    operands = {
+        name: convert(name, value)
+        for name, value in arguments.items()
+        if value is not None
+        and not (name in ("alpha", "value") and op.name != "masked_fill" and _is_one(value))
+    }
+    return FORMULAS[op.name](**operands).to(result_dtype)
+
+
+def _is_one(value: Any) -> bool:
+    return isinstance(value, int | float) and value == 1
+
+
+def _common_dtype(node: Node, op: Elementwise) -> torch.dtype:
+    """The dtype that torch promotes the operands to; in place, it can be wider than the result."""
+    dtype = dtype_of(node)
+    assert dtype is not None
+    if op.name in ("cast", "copy"):
+        return dtype
+    inputs = [
+        a for a in op.arguments.values() if isinstance(a, Node) and dtype_of(a) not in (None, torch.bool)
+    ]
+    deciding = [a for a in inputs if not is_scalar(a)] or (inputs if dtype == torch.bool else [])
+    for argument in deciding:
+        dtype = torch.promote_types(dtype, dtype_of(argument) or dtype)
+    return dtype

@@ -1,0 +1,56 @@
+"""Move arithmetic on scalars into a `prologue` submodule, so that it is not repeated per element.
+
+    q = mul(p, sub(1, mul(lr, decay)))    ->    k = prologue(lr, decay)[0]; q = mul(p, k)
+
+A scalar computed from a tensor, or from an input that the graph overwrites, stays.
+"""
+
+import operator
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from compiled_optim.passes.chains import ChainFinder
+from compiled_optim.passes.nodes import is_scalar, value_of
+
+
+def hoist_scalars(gm: GraphModule) -> int:
+    """Return the number of ops moved."""
+    finder = ChainFinder(gm.graph)
+    known: dict[Node, None] = {}
+    for node in gm.graph.nodes:
+        computable = node in finder.ops and all(argument in known for argument in node.all_input_nodes)
+        constant = is_scalar(node) and not finder.written_by_any.touches(node, -1)
+        if constant and (node.op == "placeholder" or computable):
+            known[node] = None
+    work = [node for node in known if node.op != "placeholder"]
+    if not work or hasattr(gm, "prologue"):
+        return 0
+
+    rest = [node for node in gm.graph.nodes if node not in known]
+    results = list(dict.fromkeys(a for node in rest for a in node.all_input_nodes if a in known))
+    read = [*(argument for node in work for argument in node.all_input_nodes), *results]
+    inputs = list(dict.fromkeys(node for node in read if node.op == "placeholder"))
+    gm.add_submodule("prologue", _prologue(inputs, work, results))
+
+    with gm.graph.inserting_before(next(node for node in gm.graph.nodes if node.op != "placeholder")):
+        call = gm.graph.call_module("prologue", tuple(inputs))
+        for index, result in enumerate(results):
+            item = gm.graph.call_function(operator.getitem, (call, index))
+            item.meta["val"] = value_of(result)
+            result.replace_all_uses_with(item, lambda user: user not in known and user is not call)
+    for node in reversed(work):
+        gm.graph.erase_node(node)
+    return len(work)
+
+
+def _prologue(inputs: list[Node], work: list[Node], results: list[Node]) -> GraphModule:
+    graph = Graph()
+    copies = {}
+    for index, node in enumerate(inputs):
+        copies[node] = graph.placeholder(f"scalar{index}")
+        copies[node].meta["val"] = value_of(node)
+    for node in work:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in results))
+    return GraphModule(torch.nn.Module(), graph)

@@ -1,0 +1,46 @@
+"""The ordered pass lists, and the loop that runs one."""
+
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from torch.fx import GraphModule
+
+from compiled_optim.kernel.update import PassReport
+from compiled_optim.passes.canonicalise import canonicalise
+from compiled_optim.passes.fuse_elementwise import fuse_elementwise
+from compiled_optim.passes.hoist_scalars import hoist_scalars
+
+# A pass edits the module in place and returns how many times it matched.
+Pass = Callable[[GraphModule], int]
+
+# For one tensor's update.
+KERNEL_PASSES: tuple[Pass, ...] = (
+    canonicalise,
+    hoist_scalars,  # After canonicalise, whose casts of scalars it hoists too.
+    fuse_elementwise,
+)
+
+_runs = itertools.count()
+
+
+def run_passes(gm: GraphModule, passes: Sequence[Pass]) -> tuple[PassReport, ...]:
+    """Apply `passes` to `gm` in place. `COMPILED_OPTIM_DUMP_DIR` receives the graph at each stage."""
+    stages = [PassReport("input", 0, _code(gm))]
+    for apply in passes:
+        matches = apply(gm)
+        gm.graph.lint()
+        gm.recompile()
+        stages.append(PassReport(apply.__name__, matches, _code(gm)))
+    if root := os.environ.get("COMPILED_OPTIM_DUMP_DIR"):
+        folder = Path(root, f"{os.getpid()}-{next(_runs)}")
+        folder.mkdir(parents=True, exist_ok=True)
+        for index, stage in enumerate(stages):
+            (folder / f"{index}-{stage.name}.txt").write_text(stage.graph, encoding="utf-8")
+    return tuple(stages[1:])
+
+
+def _code(gm: GraphModule) -> str:
+    graphs = ((name, module) for name, module in gm.named_modules() if isinstance(module, GraphModule))
+    return "\n\n".join(f"# {name or 'graph'}\n{module.code.strip()}" for name, module in graphs) + "\n"
