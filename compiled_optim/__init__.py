@@ -1,0 +1,11 @@
+"""PyTorch optimizer steps, traced once per kind of tensor, fused and compiled."""
+
+from compiled_optim.optim.classes import SGD, Adam, AdamW
+from compiled_optim.step.api import compile_step, explain
+from compiled_optim.targets.target import FallbackWarning
+
+__all__ = ["SGD", "Adam", "AdamW", "FallbackWarning", "compile_step", "explain"]
+
+# Pickles name a class by its module, which must outlast any reshuffle of the files.
+for _public in (SGD, Adam, AdamW, FallbackWarning):
+    _public.__module__ = __name__

@@ -1,0 +1,88 @@
+"""`torch.compile(optimizer.step)`: the caller's backend compiles the tensor work, and nothing else.
+
+Dynamo is paused for the host's part of the step (hooks, closure, checks, counts) and resumed for
+one call that applies the kernels. Scalars enter that call as tensors, so schedules change nothing.
+"""
+
+import itertools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import (
+    _FrameAction,
+    _FrameExecStrategy,
+    set_code_exec_strategy,
+    set_eval_frame,
+)
+
+from compiled_optim.kernel.update import Kernel, Row
+from compiled_optim.passes.build_kernel import build_kernel
+from compiled_optim.targets.target import Bucket, Launch, scalar_tensor
+
+_copies = itertools.count()
+
+
+def run_in_python(function: Callable[..., Any]) -> None:
+    """Keep Dynamo from compiling this function's own frame. A traced caller still inlines it."""
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
+
+
+def _apply(work: list[tuple[Any, Any, list[torch.Tensor], list[Row]]]) -> None:
+    for prologue, body, scalars, rows in work:
+        coefficients = prologue(*scalars)
+        for row in rows:
+            body(*coefficients, *row)
+
+
+def _nothing(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+class CallerCompile:
+    def __init__(self) -> None:
+        self.callback: Any = None
+        self._used = False
+        # Dynamo counts recompilations and guesses dynamic shapes per function, so each optimizer has its own.
+        code = _apply.__code__.replace(co_name=f"optimizer_step_{next(_copies)}")
+        self._apply = types.FunctionType(code, globals())
+
+    def launcher(self) -> Callable[[list[Bucket]], list[Launch]] | None:
+        return self._prepare if self.callback else None
+
+    def finish(self) -> None:
+        """`fullgraph=True` raises if no frame reached Dynamo, as when no parameter has a gradient."""
+        if self.callback and not self._used:
+            self._compiled(_nothing, torch.empty(0, device="cpu"))
+        self._used = False
+
+    def _prepare(self, buckets: list[Bucket]) -> list[Launch]:
+        kernels = [build_kernel(bucket.update) for bucket in buckets]
+        work = [item for pair in zip(buckets, kernels, strict=True) for item in _by_scalars(*pair)]
+
+        def run_all() -> None:
+            self._compiled(self._apply, work)
+            self._used = True
+
+        return [
+            Launch(lambda: None, kernel) if i else Launch(run_all, kernel) for i, kernel in enumerate(kernels)
+        ]
+
+    def _compiled(self, function: Callable[[Any], Any], argument: Any) -> None:
+        set_eval_frame(self.callback)
+        try:
+            function(argument)
+        finally:
+            set_eval_frame(None)
+
+
+def _by_scalars(bucket: Bucket, kernel: Kernel) -> list[tuple[Any, Any, list[torch.Tensor], list[Row]]]:
+    """Rows of one group with equal counts share a tuple of scalars, and so a run of the prologue."""
+    work: dict[int, tuple[Any, Any, list[torch.Tensor], list[Row]]] = {}
+    for row, values in zip(bucket.rows, bucket.scalars, strict=True):
+        if id(values) not in work:
+            scalars = [scalar_tensor(values[index]) for index in kernel.scalars]
+            work[id(values)] = (kernel.prologue, kernel.body, scalars, [])
+        work[id(values)][-1].append(tuple(row[index] for index in kernel.operands))
+    return list(work.values())

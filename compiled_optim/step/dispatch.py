@@ -1,0 +1,113 @@
+"""Hands batches to their targets, falling back to eager aloud, and keeps the record for `explain`."""
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+
+from compiled_optim.kernel.update import Update
+from compiled_optim.step.batch import Batch
+from compiled_optim.step.report import BucketReport, Report
+from compiled_optim.targets import cpu, eager, inductor
+from compiled_optim.targets.target import Bucket, FallbackWarning, Launch, Target, TargetError
+
+TARGETS: dict[str, Target] = {"cpu": cpu.prepare, "inductor": inductor.prepare, "eager": eager.prepare}
+_AUTOMATIC = {"cpu": "cpu", "cuda": "inductor", "xpu": "inductor"}
+
+
+def is_disabled() -> bool:
+    return os.environ.get("COMPILED_OPTIM_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
+
+
+def check_target(target: str) -> None:
+    if target not in ("auto", *TARGETS):
+        raise ValueError(f"Unknown target {target!r}; choose one of {', '.join(('auto', *TARGETS))}")
+
+
+class Dispatcher:
+    def __init__(self, target: str, strict: bool) -> None:
+        check_target(target)
+        self.target = target
+        self.strict = strict
+        self._compilations = 0
+        self._fallbacks: list[str] = []
+        self._failed: set[tuple[Update, torch.device]] = set()
+        self._last: list[BucketReport] = []
+
+    def prepare(
+        self, batches: Sequence[Batch], together: Callable[[list[Bucket]], list[Launch]] | None = None
+    ) -> Callable[[], None]:
+        """Compile and stage; the returned call writes. `together` stands in for the targets."""
+        staged = [batch.staged() for batch in batches]
+        buckets = [bucket for bucket, _ in staged]
+        if together is None:
+            named = [self._launch(bucket) for bucket in buckets]
+        else:
+            named = [("torch.compile", launch) for launch in together(buckets)]
+        self._last = [
+            BucketReport(
+                batch.update,
+                batch.device,
+                name,
+                len(batch.rows),
+                sum(bucket.sizes),
+                not batch.uniform,
+                launch.kernel,
+            )
+            for batch, bucket, (name, launch) in zip(batches, buckets, named, strict=True)
+        ]
+
+        def run() -> None:
+            for _, launch in named:
+                launch.run()
+            for batch, (_, write_back) in zip(batches, staged, strict=True):
+                for original, copy in write_back:
+                    original.copy_(copy)
+                # Autograd must notice that a weight it saved has changed.
+                torch.autograd.graph.increment_version(
+                    [row[i] for i in batch.update.writes for row in batch.rows]
+                )
+
+        return run
+
+    def _launch(self, bucket: Bucket) -> tuple[str, Launch]:
+        name = _AUTOMATIC.get(bucket.device.type) if self.target == "auto" else self.target
+        if is_disabled() or (self._failed and (bucket.update, bucket.device) in self._failed):
+            name = "eager"
+        try:
+            if name is None:
+                raise TargetError(f"there is no target for {bucket.device.type} tensors")
+            launch = TARGETS[name](bucket)
+        except (Warning, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # Compilers fail in many ways, and none has written anything.
+            cause = (
+                str(error)
+                if isinstance(error, TargetError)
+                else f"the {name} target failed: {summary(error)}"
+            )
+            self.fall_back(cause, error)
+            self._failed.add((bucket.update, bucket.device))
+            return "eager", eager.prepare(bucket)
+        self._compilations += launch.compilations
+        return name, launch
+
+    def fall_back(self, reason: str, cause: Exception | None = None) -> None:
+        """Note that something is about to run eagerly: an error if strict, else one warning per reason."""
+        if self.target == "eager" or is_disabled():
+            return
+        if self.strict:
+            raise RuntimeError(f"strict=True, and the step would run eagerly: {reason}") from cause
+        if reason not in self._fallbacks:
+            warnings.warn(f"compiled_optim is running eagerly: {reason}", FallbackWarning, stacklevel=2)
+            self._fallbacks.append(reason)
+
+    def report(self) -> Report:
+        return Report(
+            self.target, tuple(self._last), self._compilations, tuple(self._fallbacks), is_disabled()
+        )
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"

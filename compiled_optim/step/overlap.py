@@ -1,0 +1,56 @@
+"""Finds rows that cannot be updated side by side because they share memory."""
+
+import operator
+from collections.abc import Sequence
+from itertools import chain
+
+from compiled_optim.kernel.spans import Span, overlapping
+from compiled_optim.step.batch import Batch
+
+# A tensor whose storage was freed has its offset for an address. Most real addresses are far above this.
+_LARGEST_OFFSET = 1 << 40
+
+
+class OverlapCheck:
+    """Remembers the last addresses that were clear, since they seldom change between steps."""
+
+    def __init__(self) -> None:
+        self._clear: list[object] = []
+
+    def shared(self, batches: Sequence[Batch]) -> set[int]:
+        """The `id` of the first tensor in each row that shares written memory."""
+        batches = [batch for batch in batches if batch.device.type != "meta"]
+        seen: list[object] = [(b.addresses, b.extents, b.update.writes, len(b.rows)) for b in batches]
+        if seen == self._clear:
+            return set()
+        found: set[int] = set()
+        for device in {batch.device for batch in batches}:
+            found |= _shared_on_device([batch for batch in batches if batch.device == device])
+        if not found:
+            self._clear = seen
+        return found
+
+
+def _shared_on_device(batches: list[Batch]) -> set[int]:
+    starts = sorted([address for batch in batches for address in batch.addresses])
+    if starts[0] < _LARGEST_OFFSET:
+        _refuse_freed(batches)
+    ends = sorted([end for batch in batches for end in map(operator.add, batch.addresses, batch.extents)])
+    if all(map(operator.le, ends, starts[1:])):
+        return set()
+    spans = []
+    for batch in batches:
+        for index, (start, extent) in enumerate(zip(batch.addresses, batch.extents, strict=True)):
+            row, column = divmod(index, len(batch.update.dtypes))
+            spans.append(Span(start, start + extent, column in batch.update.writes, id(batch.rows[row][0])))
+    return set(overlapping(spans))
+
+
+def _refuse_freed(batches: list[Batch]) -> None:
+    for batch in batches:
+        for tensor, address in zip(chain.from_iterable(batch.rows), batch.addresses, strict=True):
+            if address < _LARGEST_OFFSET and address == tensor.storage_offset() * tensor.element_size():
+                shape = tuple(tensor.shape)
+                raise RuntimeError(
+                    f"The storage of a parameter, gradient or state of shape {shape} was freed"
+                )

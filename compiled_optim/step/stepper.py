@@ -1,0 +1,78 @@
+"""One step of an optimizer that has a rule: check everything, then write."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from compiled_optim.rules.rule import Group
+from compiled_optim.step.caller_compile import CallerCompile
+from compiled_optim.step.dispatch import Dispatcher
+from compiled_optim.step.gather import Gatherer, Plan
+from compiled_optim.step.overlap import OverlapCheck
+from compiled_optim.step.stock import RULES, run_stock_step, stock_class
+
+
+class Stepper:
+    """Holds no tensor and no optimizer: only what was learned about layouts and targets."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, dispatcher: Dispatcher) -> None:
+        cls = stock_class(optimizer)
+        assert cls is not None
+        self.dispatcher = dispatcher
+        self.caller_compile = CallerCompile()
+        self._gatherer = Gatherer(RULES[cls])
+        self._overlap = OverlapCheck()
+
+    def step(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if "capturable" in optimizer.defaults:
+            optimizer._accelerator_graph_capture_health_check()
+        with torch.no_grad():
+            if _passes_grad_scaler(optimizer):
+                self._update(optimizer)
+        return loss
+
+    def _update(self, optimizer: torch.optim.Optimizer) -> None:
+        for option in ("differentiable", "capturable"):
+            if any(group.get(option) for group in optimizer.param_groups):
+                self.dispatcher.fall_back(f"{option}=True is left to torch's own step")
+                run_stock_step(optimizer, optimizer.param_groups)
+                return
+
+        plan = self._gatherer.plan(optimizer)
+        if shared := self._overlap.shared(plan.batches):
+            plan = self._gatherer.plan(optimizer, shared)
+        leftovers = self._groups_for_torch(plan)
+        write = self.dispatcher.prepare(plan.batches, self.caller_compile.launcher())
+        if leftovers:
+            run_stock_step(optimizer, leftovers)  # First, since it may still refuse them.
+        write()
+        plan.commit(optimizer)
+
+    def _groups_for_torch(self, plan: Plan) -> list[Group]:
+        groups: dict[int, Group] = {}
+        for group, param, reason in plan.left_to_torch:
+            self.dispatcher.fall_back(f"{reason}, so torch's own step updates the parameters concerned")
+            # torch's fused CPU kernels assume what these tensors lack: plain, separate memory.
+            own = groups.setdefault(
+                id(group), {**group, "params": [], "fused": group["fused"] and not param.is_cpu}
+            )
+            own["params"].append(param)
+        return list(groups.values())
+
+
+def _passes_grad_scaler(optimizer: torch.optim.Optimizer) -> bool:
+    """With `fused=True`, GradScaler leaves both the skip and the unscaling to the step."""
+    found_inf, scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
+    if found_inf is not None and bool(found_inf):
+        return False
+    if scale is not None:
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                if param.grad is not None:
+                    param.grad.div_(scale.to(param.grad.device).reshape(()))
+    return True

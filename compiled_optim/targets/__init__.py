@@ -1,0 +1,1 @@
+"""Running one kind of update over many tensors."""

@@ -1,0 +1,135 @@
+"""The `inductor` target: one graph per kind, with a fixed number of slots for tensors of any length.
+
+Unused slots get scratch tensors, so neither shapes nor missing gradients lead to another graph.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.node import map_arg
+
+from compiled_optim.kernel.update import Kernel, Update
+from compiled_optim.passes.build_kernel import build_kernel
+from compiled_optim.passes.modes import isolated
+from compiled_optim.passes.nodes import op_name, value_of
+from compiled_optim.targets.coefficients import coefficient_table, table_dtype, table_width
+from compiled_optim.targets.target import Bucket, Launch, flat
+
+# Few enough for the arguments of one CUDA kernel, and for a compile of seconds.
+SLOTS = 16
+# Inductor indexes with 32 bits when the example sizes allow it, so longer tensors are cut.
+_LONGEST = 1 << 30
+_EXAMPLE_LENGTH = 1 << 20
+# Inductor turns a run of these over a list into a single launch.
+_FOREACH = (
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "neg",
+    "abs",
+    "sign",
+    "sqrt",
+    "reciprocal",
+    "maximum",
+    "minimum",
+    "copy_",
+)
+
+_programs: dict[tuple[Update, torch.device, int], Callable[..., Any]] = {}
+
+
+def prepare(bucket: Bucket) -> Launch:
+    kernel = build_kernel(bucket.update)
+    key = (bucket.update, bucket.device, SLOTS)
+    is_new = key not in _programs
+    if is_new:
+        _programs[key] = _compile(kernel, bucket.device)
+    program = _programs[key]
+
+    rows: list[Any] = []
+    scalars = []
+    for row, values, size in zip(bucket.rows, bucket.scalars, bucket.sizes, strict=True):
+        views = [flat(row[index], size) for index in kernel.operands]
+        pieces = [views] if size <= _LONGEST else list(zip(*(v.split(_LONGEST) for v in views), strict=True))
+        rows += pieces
+        scalars += [values] * len(pieces)
+    spare = -len(rows) % SLOTS
+    # Eight elements apiece keep each scratch tensor aligned.
+    scratch = [torch.zeros(spare, 8, dtype=view.dtype, device=bucket.device) for view in rows[0]]
+    rows += zip(*scratch, strict=True)
+    table = coefficient_table(kernel, scalars + scalars[-1:] * spare, bucket.device)
+
+    def run() -> None:
+        for start in range(0, len(rows), SLOTS):
+            program(table[start : start + SLOTS], *(t for row in rows[start : start + SLOTS] for t in row))
+
+    return Launch(run, kernel, int(is_new))
+
+
+def multi_tensor_graph(kernel: Kernel, device: torch.device) -> tuple[GraphModule, list[torch.Tensor]]:
+    """The body over all slots, `(table, *slot0, *slot1, ...)`, and fake inputs for it."""
+    shapes = ShapeEnv(duck_shape=False)
+    with torch._subclasses.FakeTensorMode(shape_env=shapes):
+        inputs = [torch.empty(SLOTS, table_width(kernel), dtype=table_dtype(kernel), device=device)]
+        for slot in range(SLOTS):
+            source = torch._dynamo.source.ConstantSource(f"length{slot}")
+            symbol = shapes.create_symbol(_EXAMPLE_LENGTH, source)
+            length = shapes.create_symintnode(symbol, hint=_EXAMPLE_LENGTH, source=source)
+            inputs += [
+                torch.empty(length, dtype=value_of(n).dtype, device=device) for n in kernel.operand_nodes
+            ]
+        trace = make_fx(lambda table, *tensors: _over_slots(kernel, table, tensors), tracing_mode="symbolic")
+        return trace(*inputs), inputs
+
+
+def _over_slots(kernel: Kernel, table: torch.Tensor, tensors: tuple[torch.Tensor, ...]) -> tuple[()]:
+    values: dict[Node, list[torch.Tensor]] = {}
+    rows = table.unbind()
+    for index, node in enumerate(kernel.coefficient_nodes):
+        values[node] = [row[index].to(value_of(node).dtype) for row in rows]
+    for index, node in enumerate(kernel.operand_nodes):
+        values[node] = list(tensors[index :: len(kernel.operands)])
+    for node in kernel.body.graph.nodes:
+        if node.op != "call_function":
+            continue
+        target: Any = node.target
+        if op_name(node) in _FOREACH:
+            values[node] = getattr(torch, f"_foreach_{op_name(node)}")(
+                *map_arg(node.args, values.__getitem__)
+            )
+        else:
+            options = {name: value for name, value in node.kwargs.items() if name == "dtype"}
+            values[node] = [
+                target(*args, **options) for args in zip(*(values[a] for a in node.args), strict=True)
+            ]
+    return ()
+
+
+def _compile(kernel: Kernel, device: torch.device) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    with isolated():
+        gm, inputs = multi_tensor_graph(kernel, device)
+        options = {
+            "emulate_precision_casts": _rounds_midway(kernel),
+            "combo_kernel_foreach_dynamic_shapes": True,
+            "cpp.dynamic_threads": True,
+            "triton.cudagraphs": False,
+        }
+        with torch._guards.tracing(torch._guards.TracingContext(torch._guards.detect_fake_mode(inputs))):
+            return compile_fx(gm, inputs, config_patches=options)  # type: ignore[return-value]
+
+
+def _rounds_midway(kernel: Kernel) -> bool:
+    """Inductor drops a round trip through 16 bits unless told that it matters."""
+    return any(
+        value_of(node).dtype in (torch.float16, torch.bfloat16) and op_name(user) != "copy_"
+        for node in kernel.body.graph.nodes
+        if op_name(node) == "_to_copy"
+        for user in node.users
+    )

@@ -1,0 +1,36 @@
+import os
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Caches that start empty make every run compile for real, and leave the user's alone.
+    if "COMPILED_OPTIM_TEST_CACHES" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="compiled_optim_tests_")
+        config.add_cleanup(folder.cleanup)
+        os.environ["COMPILED_OPTIM_TEST_CACHES"] = folder.name
+        os.environ["COMPILED_OPTIM_CACHE_DIR"] = os.path.join(folder.name, "kernels")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder.name, "inductor")
+    # Test processes share the cores, and OpenMP threads that spin while waiting starve each other.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.pop("COMPILED_OPTIM_DISABLE", None)
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+
+
+@pytest.fixture
+def few_slots(monkeypatch):
+    """Inductor's compile time grows with the slots; tests of formulas do not need all of them."""
+    monkeypatch.setattr("compiled_optim.targets.inductor.SLOTS", 2)
