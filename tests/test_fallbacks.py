@@ -54,7 +54,7 @@ def test_cache_is_private_reused_and_repaired(tmp_path):
     cache = tmp_path / "küche $(x) 'y'"
     in_new_process(COMPILED_OPTIM_CACHE_DIR=cache)
     assert cache.stat().st_mode & 0o077 == 0
-    whole, damaged = sorted(cache.glob("*.so"))
+    whole, damaged, _ = sorted(cache.glob("*.so"), key=os.path.getsize)
     built, size = whole.stat().st_mtime_ns, damaged.stat().st_size
     os.truncate(damaged, size // 2)
     result = in_new_process(COMPILED_OPTIM_CACHE_DIR=cache)

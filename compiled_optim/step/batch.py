@@ -21,16 +21,18 @@ class Kind(NamedTuple):
 @dataclass(eq=False)
 class Batch(Bucket):
     uniform: bool = True
-    # The bytes that each tensor spans, row after row.
-    extents: list[int] = field(default_factory=list)
+    # For each row, the bytes that each of its tensors spans.
+    extents: list[tuple[int, ...]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, kind: Kind) -> "Batch":
+        return cls(kind.update, kind.device, [[] for _ in kind.update.dtypes], uniform=kind.uniform)
 
     def staged(self) -> tuple[Bucket, WriteBack]:
         if self.uniform:
             return self, []
-        bucket, write_back = Bucket(self.update, self.device, scalars=self.scalars), []
-        for row in self.rows:
-            uniform_row, pairs = stage(row, self.update.writes)
-            bucket.rows.append(uniform_row)
-            bucket.sizes.append(uniform_row[0].numel())
-            write_back += pairs
-        return bucket, write_back
+        rows, write_backs = zip(*(stage(row, self.update.writes) for row in self.rows), strict=True)
+        columns = [list(column) for column in zip(*rows, strict=True)]
+        sizes = [tensor.numel() for tensor in columns[0]]
+        bucket = Bucket(self.update, self.device, columns, sizes, self.scalar_sets, self.set_of_row)
+        return bucket, [pair for pairs in write_backs for pair in pairs]

@@ -19,7 +19,7 @@ from torch._C._dynamo.eval_frame import (
 
 from compiled_optim.kernel.update import Kernel, Row
 from compiled_optim.passes.build_kernel import build_kernel
-from compiled_optim.targets.target import Bucket, Launch, scalar_tensor
+from compiled_optim.targets.target import Bucket, Launch
 
 _copies = itertools.count()
 
@@ -59,7 +59,7 @@ class CallerCompile:
 
     def _prepare(self, buckets: list[Bucket]) -> list[Launch]:
         kernels = [build_kernel(bucket.update) for bucket in buckets]
-        work = [item for pair in zip(buckets, kernels, strict=True) for item in _by_scalars(*pair)]
+        work = [item for pair in zip(buckets, kernels, strict=True) for item in _work(*pair)]
 
         def run_all() -> None:
             self._compiled(self._apply, work)
@@ -77,12 +77,13 @@ class CallerCompile:
             set_eval_frame(None)
 
 
-def _by_scalars(bucket: Bucket, kernel: Kernel) -> list[tuple[Any, Any, list[torch.Tensor], list[Row]]]:
-    """Rows of one group with equal counts share a tuple of scalars, and so a run of the prologue."""
-    work: dict[int, tuple[Any, Any, list[torch.Tensor], list[Row]]] = {}
-    for row, values in zip(bucket.rows, bucket.scalars, strict=True):
-        if id(values) not in work:
-            scalars = [scalar_tensor(values[index]) for index in kernel.scalars]
-            work[id(values)] = (kernel.prologue, kernel.body, scalars, [])
-        work[id(values)][-1].append(tuple(row[index] for index in kernel.operands))
-    return list(work.values())
+def _work(bucket: Bucket, kernel: Kernel) -> list[tuple[Any, Any, list[torch.Tensor], list[Row]]]:
+    return [
+        (
+            kernel.prologue,
+            kernel.body,
+            [scalars[index] for index in kernel.scalars],
+            [tuple(row[index] for index in kernel.operands) for row in rows],
+        )
+        for scalars, rows in bucket.by_scalars()
+    ]

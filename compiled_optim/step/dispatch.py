@@ -33,7 +33,7 @@ class Dispatcher:
         self._compilations = 0
         self._fallbacks: list[str] = []
         self._failed: set[tuple[Update, torch.device]] = set()
-        self._last: list[BucketReport] = []
+        self.last: list[BucketReport] = []
 
     def prepare(
         self, batches: Sequence[Batch], together: Callable[[list[Bucket]], list[Launch]] | None = None
@@ -45,12 +45,12 @@ class Dispatcher:
             named = [self._launch(bucket) for bucket in buckets]
         else:
             named = [("torch.compile", launch) for launch in together(buckets)]
-        self._last = [
+        self.last = [
             BucketReport(
                 batch.update,
                 batch.device,
                 name,
-                len(batch.rows),
+                len(batch.sizes),
                 sum(bucket.sizes),
                 not batch.uniform,
                 launch.kernel,
@@ -65,9 +65,8 @@ class Dispatcher:
                 for original, copy in write_back:
                     original.copy_(copy)
                 # Autograd must notice that a weight it saved has changed.
-                torch.autograd.graph.increment_version(
-                    [row[i] for i in batch.update.writes for row in batch.rows]
-                )
+                for index in batch.update.writes:
+                    torch.autograd.graph.increment_version(batch.columns[index])
 
         return run
 
@@ -99,13 +98,16 @@ class Dispatcher:
             return
         if self.strict:
             raise RuntimeError(f"strict=True, and the step would run eagerly: {reason}") from cause
-        if reason not in self._fallbacks:
-            warnings.warn(f"compiled_optim is running eagerly: {reason}", FallbackWarning, stacklevel=2)
-            self._fallbacks.append(reason)
+        self.note(f"running eagerly: {reason}")
+
+    def note(self, message: str) -> None:
+        if message not in self._fallbacks:
+            warnings.warn(f"compiled_optim is {message}", FallbackWarning, stacklevel=2)
+            self._fallbacks.append(message)
 
     def report(self) -> Report:
         return Report(
-            self.target, tuple(self._last), self._compilations, tuple(self._fallbacks), is_disabled()
+            self.target, tuple(self.last), self._compilations, tuple(self._fallbacks), is_disabled()
         )
 
 

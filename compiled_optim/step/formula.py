@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import numbers
 
 import torch
 
-from compiled_optim.kernel.update import Update
-from compiled_optim.rules.rule import Rule
+from compiled_optim.kernel.update import Scalar, Update
+from compiled_optim.rules.rule import Group, Rule
 from compiled_optim.storage import plain
 
 
@@ -32,3 +33,16 @@ class RuleFormula:
 @functools.cache
 def rule_update(rule: Rule, scalar_names: tuple[str, ...], dtypes: tuple[torch.dtype, ...]) -> Update:
     return Update(RuleFormula(rule, scalar_names), len(scalar_names), dtypes, (0, *range(2, len(dtypes))))
+
+
+def read_scalars(rule: Rule, group: Group, steps_taken: Scalar) -> dict[str, Scalar]:
+    """The rule's scalars as floats; those on a device stay there."""
+    scalars = rule.scalars(group, steps_taken)
+    for name, value in scalars.items():
+        if isinstance(value, float | int | numbers.Real):
+            scalars[name] = float(value)
+        elif isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
+            scalars[name] = float(value.item()) if value.is_cpu else value.reshape(())
+        else:
+            raise TypeError(f"{name} must be one real number, but is {value!r}")
+    return scalars

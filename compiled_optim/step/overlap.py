@@ -1,7 +1,7 @@
 """Finds rows that cannot be updated side by side because they share memory."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from compiled_optim.kernel.spans import Span, overlapping
@@ -20,7 +20,7 @@ class OverlapCheck:
     def shared(self, batches: Sequence[Batch]) -> set[int]:
         """The `id` of the first tensor in each row that shares written memory."""
         batches = [batch for batch in batches if batch.device.type != "meta"]
-        seen: list[object] = [(b.addresses, b.extents, b.update.writes, len(b.rows)) for b in batches]
+        seen: list[object] = [(b.addresses, b.extents, b.update.writes) for b in batches]
         if seen == self._clear:
             return set()
         found: set[int] = set()
@@ -35,20 +35,24 @@ def _shared_on_device(batches: list[Batch]) -> set[int]:
     starts = sorted([address for batch in batches for address in batch.addresses])
     if starts[0] < _LARGEST_OFFSET:
         _refuse_freed(batches)
-    ends = sorted([end for batch in batches for end in map(operator.add, batch.addresses, batch.extents)])
+    ends = sorted([end for batch in batches for end in _ends(batch)])
     if all(map(operator.le, ends, starts[1:])):
         return set()
     spans = []
     for batch in batches:
-        for index, (start, extent) in enumerate(zip(batch.addresses, batch.extents, strict=True)):
-            row, column = divmod(index, len(batch.update.dtypes))
-            spans.append(Span(start, start + extent, column in batch.update.writes, id(batch.rows[row][0])))
+        for index, (start, end) in enumerate(zip(batch.addresses, _ends(batch), strict=True)):
+            column, row = divmod(index, len(batch.sizes))
+            spans.append(Span(start, end, column in batch.update.writes, id(batch.columns[0][row])))
     return set(overlapping(spans))
+
+
+def _ends(batch: Batch) -> Iterator[int]:
+    return map(operator.add, batch.addresses, chain.from_iterable(zip(*batch.extents, strict=True)))
 
 
 def _refuse_freed(batches: list[Batch]) -> None:
     for batch in batches:
-        for tensor, address in zip(chain.from_iterable(batch.rows), batch.addresses, strict=True):
+        for tensor, address in zip(chain.from_iterable(batch.columns), batch.addresses, strict=True):
             if address < _LARGEST_OFFSET and address == tensor.storage_offset() * tensor.element_size():
                 shape = tuple(tensor.shape)
                 raise RuntimeError(

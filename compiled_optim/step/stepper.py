@@ -1,13 +1,15 @@
 """One step of an optimizer that has a rule: check everything, then write."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from compiled_optim.rules.rule import Group
+from compiled_optim.step import native_scan
 from compiled_optim.step.caller_compile import CallerCompile
-from compiled_optim.step.dispatch import Dispatcher
+from compiled_optim.step.dispatch import Dispatcher, is_disabled
 from compiled_optim.step.gather import Gatherer, Plan
 from compiled_optim.step.overlap import OverlapCheck
 from compiled_optim.step.stock import RULES, run_stock_step, stock_class
@@ -21,7 +23,9 @@ class Stepper:
         assert cls is not None
         self.dispatcher = dispatcher
         self.caller_compile = CallerCompile()
-        self._gatherer = Gatherer(RULES[cls])
+        self._rule_type = RULES[cls]
+        self._gatherer = Gatherer(self._rule_type)
+        self._scan: ctypes.CDLL | None = None
         self._overlap = OverlapCheck()
 
     def step(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None) -> Any:
@@ -43,15 +47,30 @@ class Stepper:
                 run_stock_step(optimizer, optimizer.param_groups)
                 return
 
+        if self._scan is not None and not self.caller_compile.callback and not is_disabled():
+            reports = native_scan.try_step(self._scan, optimizer, self._rule_type)
+            if reports is not None:
+                self.dispatcher.last = reports
+                return
+
         plan = self._gatherer.plan(optimizer)
         if shared := self._overlap.shared(plan.batches):
             plan = self._gatherer.plan(optimizer, shared)
         leftovers = self._groups_for_torch(plan)
         write = self.dispatcher.prepare(plan.batches, self.caller_compile.launcher())
+        if self._scan is None and any(report.target == "cpu" for report in self.dispatcher.last):
+            self._load_scan()
         if leftovers:
             run_stock_step(optimizer, leftovers)  # First, since it may still refuse them.
         write()
         plan.commit(optimizer)
+
+    def _load_scan(self) -> None:
+        loaded = native_scan.load()
+        if isinstance(loaded, str):
+            self.dispatcher.note(f"compiled, but tensors are checked more slowly in Python: {loaded}")
+        else:
+            self._scan = loaded
 
     def _groups_for_torch(self, plan: Plan) -> list[Group]:
         groups: dict[int, Group] = {}

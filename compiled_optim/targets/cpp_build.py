@@ -23,18 +23,20 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 _warned_about: set[str] = set()
 
 
-def load_library(source: str) -> ctypes.CDLL:
+def load_library(
+    source: str, flags: tuple[str, ...] = (), loader: type[ctypes.CDLL] = ctypes.CDLL
+) -> ctypes.CDLL:
     compiler = _find_compiler()
-    key = hashlib.sha256(repr((source, _FLAGS, _toolchain(compiler))).encode()).hexdigest()[:32]
+    key = hashlib.sha256(repr((source, _FLAGS, flags, _toolchain(compiler))).encode()).hexdigest()[:32]
     root = _cache_root()
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return _load(compiler, source, root / f"{key}.so")
+        return loader(_build(compiler, source, flags, root / f"{key}.so"))
     except OSError as error:
         problem = error
     try:
         with tempfile.TemporaryDirectory() as folder:
-            library = _load(compiler, source, Path(folder, f"{key}.so"))
+            library = loader(_build(compiler, source, flags, Path(folder, f"{key}.so")))
     except OSError as error:
         raise TargetError(f"neither the kernel cache nor a temporary folder is usable: {error}") from error
     if str(root) not in _warned_about:
@@ -76,7 +78,7 @@ def _toolchain(compiler: tuple[str, ...]) -> list[str]:
 
 
 def _run(compiler: tuple[str, ...], arguments: list[str], source: str) -> str:
-    command = [*compiler, *_FLAGS, *arguments, "-x", "c++", "-"]
+    command = [*compiler, *_FLAGS, "-x", "c++", "-", *arguments]
     try:
         done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
     except OSError as error:
@@ -87,17 +89,17 @@ def _run(compiler: tuple[str, ...], arguments: list[str], source: str) -> str:
     return done.stdout
 
 
-def _load(compiler: tuple[str, ...], source: str, entry: Path) -> ctypes.CDLL:
+def _build(compiler: tuple[str, ...], source: str, flags: tuple[str, ...], entry: Path) -> str:
     if not _is_whole(entry):
         # Built aside and renamed, so that other processes see a whole entry or none.
         with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
             built = Path(folder, entry.name)
-            _run(compiler, ["-shared", "-o", str(built)], source)
+            _run(compiler, ["-shared", "-o", str(built), *flags], source)
             code = built.read_bytes()
             built.write_bytes(code + hashlib.sha256(code).digest())
             entry.with_suffix(".cpp").write_text(source, encoding="utf-8")
             built.replace(entry)
-    return ctypes.CDLL(str(entry))
+    return str(entry)
 
 
 def _is_whole(entry: Path) -> bool:

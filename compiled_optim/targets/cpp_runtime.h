@@ -7,13 +7,16 @@
 INLINE uint32_t bits_of(float x) { uint32_t b; __builtin_memcpy(&b, &x, 4); return b; }
 INLINE float float_of(uint32_t b) { float x; __builtin_memcpy(&x, &b, 4); return x; }
 
-INLINE float from_bfloat16(uint16_t h) { return float_of(uint32_t(h) << 16); }
+// In registers a bfloat16 is the upper half of 32 bits, and the lower half is ignored.
+// Two neighbours in memory then come apart and go together again without any shuffle.
+typedef uint32_t __attribute__((may_alias, aligned(2))) Pair;
 
-INLINE uint16_t to_bfloat16(float x) {
-  uint32_t b = bits_of(x);
-  uint32_t nearest_even = b + 0x7fff + ((b >> 16) & 1);
-  return (x != x ? 0x7fc00000u : nearest_even) >> 16;
-}
+INLINE float from_bfloat16(uint32_t b) { return float_of(b & 0xffff0000u); }
+
+// Rounding would carry a NaN's low bits into its sign, so they must be clear.
+template <class T> INLINE T plain_nan(T x) { return x != x ? T(__builtin_nanf("")) : x; }
+
+INLINE uint32_t to_bfloat16(float x) { return bits_of(x) + 0x7fff + ((bits_of(x) >> 16) & 1); }
 
 INLINE float from_float16(uint16_t h) {
   int32_t magnitude = int32_t(h & 0x7fff) << 13;
@@ -34,22 +37,44 @@ INLINE uint16_t to_float16(float x) {
   return h | ((bits_of(x) >> 16) & 0x8000);
 }
 
+// Compilers do not vectorise the hardware's fp16 conversions, so fp16 operands pass through tiles of
+// floats. In registers an fp16 value is a float that is rounded when it is stored or widened.
+const int64_t TILE = 128;
+typedef float __attribute__((vector_size(32), may_alias, aligned(4))) Floats;
+typedef uint16_t __attribute__((vector_size(16), may_alias, aligned(2))) Halves;
+
+INLINE void load_tile(float* tile, const uint16_t* source, int64_t size) {
+  int64_t i = 0;
+#ifdef __F16C__
+  for (; i + 8 <= size; i += 8) asm("vcvtph2ps %1, %0" : "=x"(*(Floats*)(tile + i)) : "x"(*(Halves*)(source + i)));
+#endif
+  for (; i < size; ++i) tile[i] = from_float16(source[i]);
+}
+
+INLINE void store_tile(const float* tile, uint16_t* target, int64_t size) {
+  int64_t i = 0;
+#ifdef __F16C__
+  for (; i + 8 <= size; i += 8) asm("vcvtps2ph $0, %1, %0" : "=x"(*(Halves*)(target + i)) : "x"(*(Floats*)(tile + i)));
+#endif
+  for (; i < size; ++i) target[i] = to_float16(tile[i]);
+}
+
 // As in torch, a NaN on either side wins.
 template <class T> INLINE T maximum(T a, T b) { return a != a ? a : (a > b ? a : b); }
 template <class T> INLINE T minimum(T a, T b) { return a != a ? a : (a < b ? a : b); }
 
-// A row of a table, read through `order`: the row's width, then the column for each index.
-template <class T> struct Columns {
-  const T* row;
-  const int64_t* order;
-  T operator[](int index) const { return row[order[index + 1]]; }
+// One row of the table of addresses, which is stored column after column.
+struct Row {
+  void* const* first_column;
+  const int64_t* column_starts;
+  void* operator[](int operand) const { return first_column[column_starts[operand]]; }
 };
 
-static void update(Columns<double> scalars, Columns<void*> tensors, int64_t begin, int64_t end);
+static void update(const double* scalar_sets, int set, Row tensors, int64_t begin, int64_t end);
 
 // Threads take blocks of the rows laid end to end, so large and small tensors balance alike.
-extern "C" void step(int64_t rows, int threads, const int64_t* ends, void* const* tensors,
-                     const int64_t* tensor_order, const double* scalars, const int64_t* scalar_order) {
+extern "C" void step(int64_t rows, int threads, const int64_t* ends, void* const* addresses,
+                     const int64_t* column_starts, const double* scalar_sets, const int* set_of_row) {
   const int64_t total = ends[rows - 1];
   const int64_t smallest = 1 << 15, largest = 1 << 20, share = total / (8 * threads) & ~int64_t(1023);
   const int64_t block = share < smallest ? smallest : share > largest ? largest : share;
@@ -63,8 +88,9 @@ extern "C" void step(int64_t rows, int threads, const int64_t* ends, void* const
     }
     for (int64_t at = first; at < last; at = ends[row++]) {
       const int64_t start = row ? ends[row - 1] : 0;
-      update({scalars + row * scalar_order[0], scalar_order}, {tensors + row * tensor_order[0], tensor_order},
-             at - start, (ends[row] < last ? ends[row] : last) - start);
+      const int64_t stop = ends[row] < last ? ends[row] : last;
+      const int set = set_of_row ? set_of_row[row] : 0;
+      update(scalar_sets, set, {addresses + row, column_starts}, at - start, stop - start);
     }
   }
 }

@@ -1,6 +1,9 @@
 """Prints a kernel as C++. Every identifier is generated, so no text of the user's reaches the source."""
 
+import itertools
 import math
+import sys
+from collections.abc import Callable
 from importlib import resources
 from typing import Any
 
@@ -14,11 +17,10 @@ from compiled_optim.targets.target import TargetError
 _TYPES = {
     torch.float64: "double",
     torch.float32: "float",
-    torch.bfloat16: "uint16_t",
-    torch.float16: "uint16_t",
+    torch.bfloat16: "uint32_t",
+    torch.float16: "float",
     torch.bool: "bool",
 }
-_NARROW = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "logical_and": "&", "logical_or": "|"},
     **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
@@ -43,59 +45,121 @@ _EXPRESSIONS = {
 
 
 def print_kernel(kernel: Kernel) -> str:
-    names: dict[Node, str] = {}
+    printer = _Printer(kernel)
+    lines = printer.prologue()
+    for index, dtype in enumerate(printer.dtypes):
+        pointer = "uint16_t*" if dtype.itemsize == 2 else f"{_TYPES[dtype]}*"
+        lines.append(f"{pointer} __restrict t{index} = ({pointer})tensors[{index}] + begin;")
+    lines += ["const int64_t size = end - begin;", *printer.loops()]
+    header = "void update(const double* scalar_sets, int set, Row tensors, int64_t begin, int64_t end)"
+    runtime = resources.files(__package__).joinpath("cpp_runtime.h").read_text(encoding="utf-8")
+    return "\n".join([runtime, *_block(header, lines), ""])
 
-    def define(node: Node, expression: str) -> str:
-        names[node] = f"v{len(names)}"
-        return f"const {_TYPES[value_of(node).dtype]} {names[node]} = {expression};"
 
-    def compute(node: Any) -> str:
-        if op_name(node) == "copy_":
-            return f"t{kernel.operand_nodes.index(node.args[0])}[i] = {names[node.args[1]]};"
-        return define(node, _expression(node, names))
+def _simd(count: str, lines: list[str]) -> list[str]:
+    return ["#pragma omp simd", *_block(f"for (int64_t i = 0; i < {count}; ++i)", lines)]
 
-    prologue = kernel.prologue.graph
-    before = [define(node, f"scalars[{i}]") for i, node in enumerate(prologue.find_nodes(op="placeholder"))]
-    before += [compute(node) for node in prologue.nodes if node.op == "call_function"]
-    results: Any = prologue.output_node().args[0]
-    before += [
-        define(node, names[result]) for node, result in zip(kernel.coefficient_nodes, results, strict=True)
-    ]
-    for index, node in enumerate(kernel.operand_nodes):
-        pointer = f"{_TYPES[value_of(node).dtype]}*"
-        before.append(f"{pointer} __restrict t{index} = ({pointer})tensors[{index}];")
 
-    loop = [define(node, f"t{index}[i]") for index, node in enumerate(kernel.operand_nodes)]
-    loop += [compute(node) for node in kernel.body.graph.nodes if node.op == "call_function"]
-    return "\n".join(
-        [
-            resources.files(__package__).joinpath("cpp_runtime.h").read_text(encoding="utf-8"),
-            "void update(Columns<double> scalars, Columns<void*> tensors, int64_t begin, int64_t end) {",
-            *(f"  {line}" for line in before),
-            "#pragma omp simd",
-            "  for (int64_t i = begin; i < end; ++i) {",
-            *(f"    {line}" for line in loop),
-            "  }",
-            "}\n",
+def _block(header: str, lines: list[str]) -> list[str]:
+    return [f"{header} {{", *(f"  {line}" for line in lines), "}"]
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel) -> None:
+        self.dtypes = [value_of(node).dtype for node in kernel.operand_nodes]
+        self._kernel = kernel
+        self._names: dict[Node, str] = {}
+        self._numbers = itertools.count()
+        self._in_pairs = set(self.dtypes) == {torch.bfloat16} and sys.byteorder == "little"
+
+    def prologue(self) -> list[str]:
+        graph = self._kernel.prologue.graph
+        lines = [f"const double* scalars = scalar_sets + {len(self._kernel.scalars)} * set;"]
+        lines += [
+            self._define(n, f"plain_nan(scalars[{i}])")
+            for i, n in enumerate(graph.find_nodes(op="placeholder"))
         ]
-    )
+        lines += [self._define(n, self._expression(n)) for n in graph.nodes if n.op == "call_function"]
+        results: Any = graph.output_node().args[0]
+        for node, result in zip(self._kernel.coefficient_nodes, results, strict=True):
+            self._names[node] = self._names[result]
+        return lines
 
+    def loops(self) -> list[str]:
+        if self._in_pairs:
+            last = ["const int64_t i = size - 1;", *self._single("i")]
+            return _simd("size / 2", self._pair()) + _block("if (size % 2)", last)
+        tiled = [index for index, dtype in enumerate(self.dtypes) if dtype == torch.float16]
+        if not tiled:
+            return _simd("size", self._single("i"))
+        stored = {node.args[0] for node in self._kernel.body.graph.nodes if op_name(node) == "copy_"}
+        lines = ["const int64_t count = size - at < TILE ? size - at : TILE;"]
+        lines += [f"alignas(64) float tile{k}[TILE]; load_tile(tile{k}, t{k} + at, count);" for k in tiled]
+        lines += _simd("count", self._single("at + i"))
+        lines += [
+            f"store_tile(tile{k}, t{k} + at, count);"
+            for k in tiled
+            if self._kernel.operand_nodes[k] in stored
+        ]
+        return _block("for (int64_t at = 0; at < size; at += TILE)", lines)
 
-def _expression(node: Any, names: dict[Node, str]) -> str:
-    name, dtype = op_name(node), value_of(node).dtype
-    if name == "scalar_tensor":
-        return _cast(_literal(float(node.args[0])), torch.float64, dtype)
-    if name == "_to_copy":
-        return _cast(names[node.args[0]], value_of(node.args[0]).dtype, dtype)
-    if name not in _EXPRESSIONS:
-        raise TargetError(f"the cpu target has no code for {node.target}")
-    return _EXPRESSIONS[name].format(*(names[a] for a in node.args), f="f" if dtype == torch.float32 else "")
+    def _single(self, index: str) -> list[str]:
+        places = [
+            f"tile{k}[i]" if d == torch.float16 else f"t{k}[{index}]" for k, d in enumerate(self.dtypes)
+        ]
+        upper = [dtype == torch.bfloat16 for dtype in self.dtypes]
+        lines, stores = self._element(lambda k: f"uint32_t({places[k]}) << 16" if upper[k] else places[k])
+        return lines + [
+            f"{places[k]} = {value}{' >> 16' if upper[k] else ''};" for k, value in stores.items()
+        ]
 
+    def _pair(self) -> list[str]:
+        first, low = self._element(lambda k: f"((Pair*)t{k})[i] << 16")
+        second, high = self._element(lambda k: f"((Pair*)t{k})[i]")
+        return (
+            first + second + [f"((Pair*)t{k})[i] = {low[k]} >> 16 | ({high[k]} & 0xffff0000u);" for k in low]
+        )
 
-def _cast(expression: str, source: torch.dtype, dtype: torch.dtype) -> str:
-    if source in _NARROW:
-        expression = f"from_{_NARROW[source]}({expression})"
-    return f"to_{_NARROW[dtype]}({expression})" if dtype in _NARROW else f"{_TYPES[dtype]}({expression})"
+    def _element(self, load: Callable[[int], str]) -> tuple[list[str], dict[int, str]]:
+        """The body for one element, and the value to store in each written operand."""
+        operands, stores = self._kernel.operand_nodes, {}
+        lines = [self._define(node, load(index)) for index, node in enumerate(operands)]
+        for node in self._kernel.body.graph.nodes:
+            if op_name(node) == "copy_":
+                stores[operands.index(node.args[0])] = self._names[node.args[1]]
+            elif node.op == "call_function":
+                lines.append(self._define(node, self._expression(node)))
+        return lines, stores
+
+    def _define(self, node: Node, expression: str) -> str:
+        self._names[node] = f"v{next(self._numbers)}"
+        return f"const {_TYPES[value_of(node).dtype]} {self._names[node]} = {expression};"
+
+    def _expression(self, node: Any) -> str:
+        name, dtype = op_name(node), value_of(node).dtype
+        if name == "scalar_tensor":
+            return self._narrowed(_literal(float(node.args[0])), dtype)
+        if name == "_to_copy":
+            return self._narrowed(self._widened(node.args[0]), dtype)
+        if name not in _EXPRESSIONS:
+            raise TargetError(f"the cpu target has no code for {node.target}")
+        return _EXPRESSIONS[name].format(
+            *(self._names[a] for a in node.args), f="f" if dtype == torch.float32 else ""
+        )
+
+    def _widened(self, node: Node) -> str:
+        name, dtype = self._names[node], value_of(node).dtype
+        if dtype == torch.float16 and node not in self._kernel.operand_nodes:
+            return f"from_float16(to_float16({name}))"
+        return f"from_bfloat16({name})" if dtype == torch.bfloat16 else name
+
+    def _narrowed(self, expression: str, dtype: torch.dtype) -> str:
+        if dtype != torch.bfloat16:
+            return f"{_TYPES[dtype]}({expression})"
+        # A NaN has the bits of an operand or a scalar, or the hardware's own. In pairs, all are plain.
+        return (
+            f"to_bfloat16({expression})" if self._in_pairs else f"to_bfloat16(plain_nan(float({expression})))"
+        )
 
 
 def _literal(value: float) -> str:

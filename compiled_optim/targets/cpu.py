@@ -2,18 +2,41 @@
 
 import ctypes
 from array import array
-from collections.abc import Callable
-from itertools import accumulate, chain
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 
-from compiled_optim.kernel.update import Kernel, Update
+from compiled_optim.kernel.update import Kernel, Scalar, Update
 from compiled_optim.passes.build_kernel import build_kernel
 from compiled_optim.targets.cpp_build import load_library
 from compiled_optim.targets.cpp_source import print_kernel
 from compiled_optim.targets.target import Bucket, Launch, TargetError
 
-_programs: dict[Update, tuple[Kernel, Callable[..., None]]] = {}
+
+@dataclass(frozen=True)
+class Program:
+    kernel: Kernel
+    function: Callable[..., None]
+
+    def bind(
+        self,
+        rows: int,
+        ends: int,
+        addresses: int,
+        scalar_sets: Sequence[Sequence[Scalar]],
+        set_of_row: int = 0,
+    ) -> Callable[[], None]:
+        """The call to `step` in cpp_runtime.h. Tables are given by address and must outlive it."""
+        starts = array("q", [index * rows for index in self.kernel.operands])
+        scalars = array("d", [float(values[i]) for values in scalar_sets for i in self.kernel.scalars])
+        return lambda: self.function(
+            rows, torch.get_num_threads(), ends, addresses, _address(starts), _address(scalars), set_of_row
+        )
+
+
+PROGRAMS: dict[Update, Program] = {}
 # Updates that were spelled differently can still print the same code.
 _functions: dict[str, Callable[..., None]] = {}
 
@@ -21,23 +44,23 @@ _functions: dict[str, Callable[..., None]] = {}
 def prepare(bucket: Bucket) -> Launch:
     if bucket.device.type != "cpu":
         raise TargetError(f"the cpu target cannot reach tensors on {bucket.device}")
-    update, known = bucket.update, len(_functions)
-    kernel, function = _programs.get(update) or _programs.setdefault(update, _compile(update))
-    tables = (
-        array("q", accumulate(bucket.sizes)),
-        array("Q", bucket.addresses),
-        array("q", (len(update.dtypes), *kernel.operands)),
-        array("d", list(chain.from_iterable(bucket.scalars))),  # type: ignore[type-var]
-        array("q", (update.scalar_count, *kernel.scalars)),
-    )
+    known = len(_functions)
+    program = PROGRAMS.get(bucket.update) or PROGRAMS.setdefault(bucket.update, _compile(bucket.update))
 
     def run() -> None:
-        function(len(bucket.rows), torch.get_num_threads(), *(table.buffer_info()[0] for table in tables))
+        ends, sets = array("q", list(accumulate(bucket.sizes))), array("i", bucket.set_of_row)
+        program.bind(
+            len(ends), _address(ends), _address(bucket.addresses), bucket.scalar_sets, _address(sets)
+        )()
 
-    return Launch(run, kernel, len(_functions) - known)
+    return Launch(run, program.kernel, len(_functions) - known)
 
 
-def _compile(update: Update) -> tuple[Kernel, Callable[..., None]]:
+def _address(table: array) -> int:
+    return table.buffer_info()[0]
+
+
+def _compile(update: Update) -> Program:
     kernel = build_kernel(update)
     source = print_kernel(kernel)
     if source not in _functions:
@@ -45,4 +68,4 @@ def _compile(update: Update) -> tuple[Kernel, Callable[..., None]]:
         function.argtypes = (ctypes.c_int64, ctypes.c_int, *[ctypes.c_void_p] * 5)
         function.restype = None
         _functions[source] = function
-    return kernel, _functions[source]
+    return Program(kernel, _functions[source])

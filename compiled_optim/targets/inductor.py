@@ -53,11 +53,11 @@ def prepare(bucket: Bucket) -> Launch:
 
     rows: list[Any] = []
     scalars = []
-    for row, values, size in zip(bucket.rows, bucket.scalars, bucket.sizes, strict=True):
-        views = [flat(row[index], size) for index in kernel.operands]
+    for row, chosen, size in zip(bucket.rows, bucket.set_of_row, bucket.sizes, strict=True):
+        views = [flat(row[index]) for index in kernel.operands]
         pieces = [views] if size <= _LONGEST else list(zip(*(v.split(_LONGEST) for v in views), strict=True))
         rows += pieces
-        scalars += [values] * len(pieces)
+        scalars += [bucket.scalar_sets[chosen]] * len(pieces)
     spare = -len(rows) % SLOTS
     # Eight elements apiece keep each scratch tensor aligned.
     scratch = [torch.zeros(spare, 8, dtype=view.dtype, device=bucket.device) for view in rows[0]]

@@ -1,9 +1,9 @@
 """What a target is given and what it returns."""
 
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
 from typing import Protocol
 
 import torch
@@ -21,7 +21,7 @@ class FallbackWarning(UserWarning):
 
 @dataclass(eq=False)
 class Bucket:
-    """Rows of one kind on one device, with each row's scalars and number of elements.
+    """Rows of one kind on one device, kept as a column per operand.
 
     By the time a target sees it, a row's tensors are not empty, have the update's dtypes, fill their
     memory without gaps in the same order, and share no written memory with any other tensor.
@@ -29,14 +29,30 @@ class Bucket:
 
     update: Update
     device: torch.device
-    rows: list[Row] = field(default_factory=list)
-    scalars: list[tuple[Scalar, ...]] = field(default_factory=list)
+    columns: list[list[torch.Tensor]]
     sizes: list[int] = field(default_factory=list)
+    # Rows of one group with equal step counts share a set of scalars.
+    scalar_sets: list[tuple[Scalar, ...]] = field(default_factory=list)
+    set_of_row: list[int] = field(default_factory=list)
+
+    @property
+    def rows(self) -> Iterator[Row]:
+        return zip(*self.columns, strict=True)
 
     @cached_property
-    def addresses(self) -> list[int]:
-        """Row after row."""
-        return list(map(torch.Tensor.data_ptr, chain.from_iterable(self.rows)))
+    def addresses(self) -> "array[int]":
+        """Column after column."""
+        addresses = array("Q")
+        for column in self.columns:
+            addresses.fromlist(list(map(torch.Tensor.data_ptr, column)))
+        return addresses
+
+    def by_scalars(self) -> list[tuple[list[torch.Tensor], list[Row]]]:
+        """Each set of scalars, as fp64 0-d tensors, with its rows."""
+        rows: dict[int, list[Row]] = {}
+        for index, row in zip(self.set_of_row, self.rows, strict=True):
+            rows.setdefault(index, []).append(row)
+        return [(list(map(_as_tensor, self.scalar_sets[index])), rows[index]) for index in rows]
 
 
 @dataclass
@@ -52,12 +68,12 @@ class Target(Protocol):
     def __call__(self, bucket: Bucket) -> Launch: ...
 
 
-def flat(tensor: torch.Tensor, size: int) -> torch.Tensor:
+def flat(tensor: torch.Tensor) -> torch.Tensor:
     """A bucket's tensor as a 1-D view in memory order."""
-    return tensor.as_strided((size,), (1,))
+    return tensor if tensor.stride() == (1,) else tensor.as_strided((tensor.numel(),), (1,))
 
 
-def scalar_tensor(value: Scalar) -> torch.Tensor:
+def _as_tensor(value: Scalar) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value.to(torch.float64)
     return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")

@@ -1,0 +1,192 @@
+// Checks every tensor of a step and collects its address, in one pass and with nothing remembered.
+// It accepts only plain, dense CPU tensors with state in place. It declines anything else, and
+// gather.py then finds out what to do.
+#include <c10/core/TensorImpl.h>
+
+#include <algorithm>
+#include <vector>
+
+// From Python's stable ABI; declared here so that Python's headers need not be installed.
+extern "C" {
+PyObject* PyDict_GetItemWithError(PyObject*, PyObject*);
+PyObject* PyList_GetItem(PyObject*, intptr_t);
+PyObject* PyObject_GetAttr(PyObject*, PyObject*);
+intptr_t PyList_Size(PyObject*);
+int PyList_Append(PyObject*, PyObject*);
+void Py_DecRef(PyObject*);
+}
+
+namespace {
+
+// Rows of one group with equal dtypes and step count. Mirrored by _Run in native_scan.py.
+struct Run {
+  int64_t group, dtypes, rows, elements;
+  double taken;
+  int64_t* ends;
+  void** addresses;
+};
+struct Row {
+  int64_t group, dtypes;
+  double taken;
+  int64_t size, first, width;
+};
+struct Span {
+  uintptr_t start, end;
+  bool written;
+};
+struct Count {
+  c10::TensorImpl* tensor;
+  double taken;
+};
+struct Scan {
+  std::vector<Row> rows;
+  std::vector<Span> spans;
+  std::vector<Count> counts;
+  std::vector<c10::TensorImpl*> written;
+  std::vector<Run> runs;
+  std::vector<int64_t> ends;
+  std::vector<void*> addresses;
+};
+thread_local Scan current;
+
+PyObject *none, *grad_name, *dict_type, *tensor_type, *parameter_type;
+c10::DispatchKeySet plain_keys;
+
+// An object's header ends in its type, and a tensor's payload follows. native_scan.py confirms both.
+PyObject* type_of(PyObject* object) { return ((PyObject**)((char*)object + OBJECT_HEADER))[-1]; }
+c10::TensorImpl* payload(PyObject* object) { return *(c10::TensorImpl**)((char*)object + OBJECT_HEADER); }
+
+// The key set rules out other devices, sparse and nested tensors, wrappers and lazy negation.
+c10::TensorImpl* plain(PyObject* object) {
+  if (!object || (type_of(object) != tensor_type && type_of(object) != parameter_type)) return nullptr;
+  c10::TensorImpl* tensor = payload(object);
+  if (tensor->key_set() != plain_keys || !tensor->is_non_overlapping_and_dense()) return nullptr;
+  const size_t needed = (tensor->storage_offset() + tensor->numel()) * tensor->itemsize();
+  return tensor->numel() == 0 || tensor->storage().nbytes() >= needed ? tensor : nullptr;
+}
+
+// The position in FLOATS, or -1.
+int dtype_code(c10::TensorImpl* tensor) {
+  const auto dtype = tensor->dtype();
+  return dtype == c10::kHalf ? 0 : dtype == c10::kBFloat16 ? 1 : dtype == c10::kFloat ? 2 : dtype == c10::kDouble ? 3 : -1;
+}
+
+bool lies_like(c10::TensorImpl* tensor, c10::TensorImpl* model) {
+  if (tensor->sizes() != model->sizes()) return false;
+  for (int64_t d = 0; d < model->dim(); ++d)
+    if (model->sizes()[d] > 1 && tensor->strides()[d] != model->strides()[d]) return false;
+  return true;
+}
+
+bool add_operand(Scan& scan, Row& row, PyObject* object, c10::TensorImpl* param, bool written, PyObject* held) {
+  c10::TensorImpl* tensor = plain(object);
+  if (!tensor || dtype_code(tensor) < 0 || !lies_like(tensor, param) || PyList_Append(held, object)) return false;
+  const auto start = uintptr_t(written ? tensor->mutable_data() : tensor->data());
+  scan.spans.push_back({start, start + row.size * tensor->itemsize(), written});
+  if (written) scan.written.push_back(tensor);
+  row.dtypes |= int64_t(dtype_code(tensor)) << 2 * row.width++;
+  return true;
+}
+
+bool add_count(Scan& scan, Row& row, PyObject* object, PyObject* held) {
+  c10::TensorImpl* count = plain(object);
+  if (!count || count->numel() != 1 || dtype_code(count) < 2 || PyList_Append(held, object)) return false;
+  row.taken = dtype_code(count) == 2 ? *(float*)count->mutable_data() : *(double*)count->mutable_data();
+  scan.counts.push_back({count, row.taken});
+  return row.taken == row.taken;  // NaN would break the sort.
+}
+
+// `keys` lists the state, with the step count last if `counted`.
+bool add_group(Scan& scan, int64_t group, PyObject* params, PyObject* states, PyObject* keys, bool counted,
+               PyObject* held) {
+  const intptr_t key_count = PyList_Size(keys);
+  for (intptr_t index = 0; index < PyList_Size(params); ++index) {
+    PyObject* object = PyList_GetItem(params, index);
+    PyObject* grad = PyObject_GetAttr(object, grad_name);
+    if (!grad) return false;
+    c10::TensorImpl* param = grad == none ? nullptr : plain(object);
+    Row row = {group, 0, 1, param ? param->numel() : 0, int64_t(scan.spans.size()), 0};
+    const bool fits = param && add_operand(scan, row, object, param, true, held) &&
+                      add_operand(scan, row, grad, param, false, held);
+    Py_DecRef(grad);
+    if (grad == none) continue;
+    if (!fits) return false;
+    PyObject* state = key_count ? PyDict_GetItemWithError(states, object) : nullptr;
+    if (key_count && (!state || type_of(state) != dict_type)) return false;
+    for (intptr_t key = 0; key < key_count; ++key) {
+      PyObject* value = PyDict_GetItemWithError(state, PyList_GetItem(keys, key));
+      const bool is_count = counted && key == key_count - 1;
+      if (!(is_count ? add_count(scan, row, value, held) : add_operand(scan, row, value, param, true, held)))
+        return false;
+    }
+    if (row.size) scan.rows.push_back(row);
+  }
+  return true;
+}
+
+bool before(const Row& a, const Row& b) {
+  return a.group != b.group ? a.group < b.group : a.dtypes != b.dtypes ? a.dtypes < b.dtypes : a.taken < b.taken;
+}
+
+void make_runs(Scan& scan) {
+  auto& rows = scan.rows;
+  if (!std::is_sorted(rows.begin(), rows.end(), before)) std::sort(rows.begin(), rows.end(), before);
+  scan.ends.resize(rows.size());
+  scan.addresses.resize(scan.spans.size());
+  void** addresses = scan.addresses.data();
+  for (size_t first = 0, last = 0; first < rows.size(); first = last) {
+    int64_t elements = 0;
+    for (; last < rows.size() && !before(rows[first], rows[last]); ++last) scan.ends[last] = elements += rows[last].size;
+    const Row& row = rows[first];
+    scan.runs.push_back({row.group, row.dtypes, int64_t(last - first), elements, row.taken, &scan.ends[first], addresses});
+    for (int64_t column = 0; column < row.width; ++column)
+      for (size_t r = first; r < last; ++r) *addresses++ = (void*)scan.spans[rows[r].first + column].start;
+  }
+}
+
+bool shares_written_memory(std::vector<Span>& spans) {
+  std::sort(spans.begin(), spans.end(), [](const Span& a, const Span& b) { return a.start < b.start; });
+  uintptr_t reach = 0, written_reach = 0;
+  for (const Span& span : spans) {
+    if (span.start == span.end) continue;
+    if (span.start < (span.written ? reach : written_reach)) return true;
+    reach = std::max(reach, span.end);
+    if (span.written) written_reach = std::max(written_reach, span.end);
+  }
+  return false;
+}
+
+}  // namespace
+
+// `constants` is [None, "grad", dict, Tensor, Parameter, a plain tensor], and is kept alive by the caller.
+extern "C" void initialise(PyObject* constants) {
+  PyObject** names[] = {&none, &grad_name, &dict_type, &tensor_type, &parameter_type};
+  for (int index = 0; index < 5; ++index) *names[index] = PyList_GetItem(constants, index);
+  plain_keys = payload(PyList_GetItem(constants, 5))->key_set();
+}
+
+// Returns the number of runs, or -1 to decline. `held` receives every tensor, to keep it alive.
+extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, int counted, PyObject* held, Run** runs) {
+  Scan& s = current;
+  s.rows.clear(), s.spans.clear(), s.counts.clear(), s.written.clear(), s.runs.clear();
+  try {
+    for (intptr_t group = 0; group < PyList_Size(params); ++group)
+      if (!add_group(s, group, PyList_GetItem(params, group), states, PyList_GetItem(keys, group), counted, held))
+        return -1;
+    make_runs(s);
+  } catch (...) {
+    return -1;
+  }
+  *runs = s.runs.data();
+  return shares_written_memory(s.spans) ? -1 : s.runs.size();
+}
+
+// Completes this thread's last scan: advances the counts, and tells autograd what has changed.
+extern "C" void commit() {
+  for (const Count& count : current.counts) {
+    if (dtype_code(count.tensor) == 2) *(float*)count.tensor->mutable_data() = count.taken + 1;
+    else *(double*)count.tensor->mutable_data() = count.taken + 1;
+  }
+  for (c10::TensorImpl* tensor : current.written)
+    if (tensor->version_counter().enabled()) tensor->bump_version();
+}

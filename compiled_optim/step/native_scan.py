@@ -1,0 +1,101 @@
+"""The `cpu` target's short cut for an ordinary step: all checks in one native pass.
+
+In Python the checks cost about 3 microseconds per tensor, which is more than updating a small one.
+"""
+
+import collections
+import ctypes
+import functools
+from importlib import resources
+from pathlib import Path
+
+import torch
+
+from compiled_optim.kernel.update import Update
+from compiled_optim.passes.modes import isolated
+from compiled_optim.passes.nodes import FLOATS
+from compiled_optim.rules.rule import Rule
+from compiled_optim.step.formula import read_scalars, rule_update
+from compiled_optim.step.report import BucketReport
+from compiled_optim.step.state import all_keys
+from compiled_optim.targets import cpu
+from compiled_optim.targets.cpp_build import load_library
+from compiled_optim.targets.target import TargetError
+
+_CPU = torch.device("cpu")
+_constants: list[object] = [None, "grad", dict, torch.Tensor, torch.nn.Parameter]
+
+
+class _Run(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("group", "dtypes", "rows", "elements")),
+        ("taken", ctypes.c_double),
+        ("ends", ctypes.c_void_p),
+        ("addresses", ctypes.c_void_p),
+    )
+
+
+@functools.cache
+def load() -> ctypes.CDLL | str:
+    """The library, or why there is none."""
+    with isolated():
+        sample = torch.empty(1)
+    header = object.__basicsize__
+    words = (ctypes.c_void_p * 2).from_address(id(sample) + header - ctypes.sizeof(ctypes.c_void_p))
+    if list(words) != [id(torch.Tensor), sample._cdata]:
+        return "this torch lays its tensors out in an unknown way"
+    home = Path(torch.__file__).parent
+    flags = (
+        *("-std=c++20", "-O1", f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10"),
+        f"-DOBJECT_HEADER={header}",
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+    )
+    source = resources.files(__package__).joinpath("native_scan.cpp").read_text(encoding="utf-8")
+    try:
+        # The version is there for the cache's key.
+        library = load_library(
+            f"// {torch.__version__} {torch.version.git_version}\n{source}", flags, ctypes.PyDLL
+        )
+    except TargetError as error:
+        return str(error)
+    objects = [ctypes.py_object] * 3
+    library.scan.argtypes = (*objects, ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
+    library.scan.restype = ctypes.c_int64
+    _constants.append(sample)
+    library.initialise(ctypes.py_object(_constants))
+    return library
+
+
+def try_step(
+    library: ctypes.CDLL, optimizer: torch.optim.Optimizer, rule_type: type[Rule]
+) -> list[BucketReport] | None:
+    """Take the step and report it, or return None having changed nothing."""
+    if type(optimizer.state) not in (dict, collections.defaultdict):
+        return None
+    groups = optimizer.param_groups
+    rules = [rule_type.for_group(group) for group in groups]
+    params, keys = [list(group["params"]) for group in groups], [list(all_keys(rule)) for rule in rules]
+    held: list[torch.Tensor] = []
+    runs = ctypes.POINTER(_Run)()
+    count = library.scan(params, keys, optimizer.state, rule_type.counts_steps, held, ctypes.byref(runs))
+    if count < 0:
+        return None
+
+    calls = []
+    totals: dict[Update, tuple[int, int]] = {}
+    for run in runs[:count]:
+        rule = rules[run.group]
+        scalars = read_scalars(rule, groups[run.group], run.taken)
+        dtypes = tuple([FLOATS[run.dtypes >> 2 * column & 3] for column in range(2 + len(rule.state_keys))])
+        update = rule_update(rule, tuple(scalars), dtypes)
+        if (program := cpu.PROGRAMS.get(update)) is None:
+            return None
+        calls.append(program.bind(run.rows, run.ends, run.addresses, [tuple(scalars.values())]))
+        tensors, elements = totals.get(update, (0, 0))
+        totals[update] = (tensors + run.rows, elements + run.elements)
+    for call in calls:
+        call()
+    library.commit()
+    return [
+        BucketReport(u, _CPU, "cpu", *total, False, cpu.PROGRAMS[u].kernel) for u, total in totals.items()
+    ]
