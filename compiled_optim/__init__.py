@@ -2,9 +2,10 @@
 
 from compiled_optim.optim.classes import SGD, Adam, AdamW
 from compiled_optim.step.api import compile_step, explain
+from compiled_optim.targets.ascend_passes import install_ascend_passes
 from compiled_optim.targets.target import FallbackWarning
 
-__all__ = ["SGD", "Adam", "AdamW", "FallbackWarning", "compile_step", "explain"]
+__all__ = ["SGD", "Adam", "AdamW", "FallbackWarning", "compile_step", "explain", "install_ascend_passes"]
 
 # Pickles name a class by its module, which must outlast any reshuffle of the files.
 for _public in (SGD, Adam, AdamW, FallbackWarning):

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from compiled_optim.kernel.fused import MultiTensorUpdate
 from compiled_optim.kernel.update import Kernel, Update
-from compiled_optim.passes.canonicalise import trace
 from compiled_optim.passes.modes import isolated
+from compiled_optim.passes.nodes import is_scalar
 from compiled_optim.passes.pipeline import KERNEL_PASSES, Pass, run_passes
+from compiled_optim.passes.splice import extract, inline, trace
 
 
 @functools.cache
@@ -22,25 +23,41 @@ def build_kernel(update: Update, passes: Sequence[Pass] = KERNEL_PASSES) -> Kern
         reports = run_passes(gm, passes)
 
     position = {node: index for index, node in enumerate(gm.graph.find_nodes(op="placeholder"))}
-    calls: dict[Any, Node] = {node.target: node for node in gm.graph.find_nodes(op="call_module")}
-    prologue_call = calls.pop("prologue", None)
-    leftovers = [
-        node for node in gm.graph.nodes if node.op == "call_function" and node.args[:1] != (prologue_call,)
-    ]
-    fused_args: Any = calls["fused_0"].args if len(calls) == 1 else None
-    if leftovers or fused_args is None or len(fused_args[1]) != 1:
-        raise NotImplementedError(f"{update} is not a single element-wise chain; left over: {leftovers}")
-    fused = gm.get_submodule("fused_0")
-    assert isinstance(fused, MultiTensorUpdate)
-    (coefficients,), (operands,) = fused_args
+    prologue_call = next((node for node in gm.graph.nodes if node.target == "prologue"), None)
+    hoisted = {prologue_call, *prologue_call.users} if prologue_call else set()
+    work = [node for node in gm.graph.nodes if node.op.startswith("call") and node not in hoisted]
+    body, coefficients, operands = _body(gm, work)
     prologue, inputs = _prologue_returning(coefficients, gm, prologue_call)
     return Kernel(
         prologue,
-        fused.chain,
+        body,
         tuple(position[node] for node in inputs),
         tuple(position[node] - update.scalar_count for node in operands),
         reports,
     )
+
+
+def _body(gm: GraphModule, work: list[Any]) -> tuple[GraphModule, list[Node], list[Node]]:
+    """The per-element work as a module, with the coefficients and the operands that it takes."""
+    modules = [gm.get_submodule(node.target) for node in work if node.op == "call_module"]
+    if len(work) == 1 and modules and isinstance(modules[0], MultiTensorUpdate) and len(work[0].args[1]) == 1:
+        (coefficients,), (operands,) = work[0].args
+        return modules[0].chain, coefficients, operands
+    # Ascend's passes fuse into CANN ops instead; and one chain can fall into parts that share nothing.
+    for node in work:
+        if node.op == "call_module":
+            with gm.graph.inserting_before(node):
+                for scalars, row in zip(*node.args, strict=True):
+                    inline(gm.graph, gm.get_submodule(node.target).chain, [*scalars, *row])  # type: ignore[arg-type]
+            gm.graph.erase_node(node)
+    calls = [
+        n
+        for n in gm.graph.nodes
+        if n.op == "call_function" and getattr(n.args[0], "target", "") != "prologue"
+    ]
+    inputs = dict.fromkeys(a for node in calls for a in node.all_input_nodes if a not in calls)
+    coefficients, operands = [n for n in inputs if is_scalar(n)], [n for n in inputs if not is_scalar(n)]
+    return extract([*coefficients, *operands], calls), coefficients, operands
 
 
 def _prologue_returning(
@@ -48,10 +65,7 @@ def _prologue_returning(
 ) -> tuple[GraphModule, list[Node]]:
     """The prologue with its results in the order that the body takes them, and its inputs."""
     if call is None:  # The body reads the update's scalars as they are.
-        graph = Graph()
-        inputs = [graph.node_copy(node) for node in coefficients]
-        graph.output(tuple(inputs))
-        return GraphModule(torch.nn.Module(), graph), coefficients
+        return extract(coefficients, [], tuple(coefficients)), coefficients
     prologue: Any = gm.prologue
     output = prologue.graph.output_node()
     output.args = (tuple(output.args[0][node.args[1]] for node in coefficients),)

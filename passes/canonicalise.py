@@ -6,16 +6,12 @@ Later passes and the targets then see one spelling, and every rounding is a node
 Other ops are traced as they are.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
 import torch
-from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from compiled_optim.passes.explicit import ExplicitArithmetic
 from compiled_optim.passes.nodes import elementwise, is_scalar, value_of
+from compiled_optim.passes.splice import trace
 
 aten = torch.ops.aten
 
@@ -33,19 +29,6 @@ def canonicalise(gm: GraphModule) -> int:
             setattr(gm, node.target, getattr(traced, node.target))
         gm.graph = traced.graph
     return len(interpreter.ops)
-
-
-def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> GraphModule:
-    """Trace to ATen ops that are pure, but for copies into the inputs at the end."""
-    functional = torch.func.functionalize(function)
-
-    def call(*args: Any) -> Any:
-        with torch.no_grad():
-            return functional(*args)
-
-    with detect_fake_mode(inputs) or torch._subclasses.FakeTensorMode() as mode:
-        fakes = [mode.from_tensor(x) if type(x) in (torch.Tensor, torch.nn.Parameter) else x for x in inputs]
-        return make_fx(call)(*fakes)
 
 
 def _drop_copies(gm: GraphModule) -> None:

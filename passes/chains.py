@@ -8,17 +8,18 @@ from torch.fx import Graph, Node
 
 from compiled_optim.passes.memory import RegionSet, renamed_tensor, tangled
 from compiled_optim.passes.modes import plain_nodes
-from compiled_optim.passes.nodes import FLOATS, dtype_of, elementwise, is_scalar, op_name, value_of
+from compiled_optim.passes.nodes import FLOATS, dtype_of, elementwise, is_input, is_scalar, op_name, value_of
 
 # After one of these the recorded shapes and strides no longer hold for the whole graph.
 _RESHAPES_IN_PLACE = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"),
     *("resize_", "resize_as_", "set_", "resize_storage_bytes_"),
 }
+ALLOCATIONS = ("zeros_like", "ones_like", "empty_like", "full_like", "zeros", "empty", "empty_strided")
 # Any other op that we cannot describe is assumed to write its arguments.
 _ONLY_READS = {
     *("norm", "sum", "mean", "amax", "max", "min", "mm", "matmul", "size", "numel", "stack", "getitem"),
-    *("zeros_like", "ones_like", "empty_like", "full_like", "_foreach_norm"),
+    *("_foreach_norm", *ALLOCATIONS),
 }
 
 
@@ -52,13 +53,21 @@ class ChainFinder:
                     self.writers[self.tensor[target]].append(node)
                 else:
                     self.written_opaquely.add(target, self.position[node])
+        self._inputs = RegionSet()
+        for node in filter(is_input, self.nodes):
+            self._inputs.add(node, 0)
         self.tangled = tangled({self.tensor[a] for node in self.ops for a in node.all_input_nodes})
 
     def find(self) -> list[Chain]:
         if any(op_name(node) in _RESHAPES_IN_PLACE for node in self.nodes):
             return []
         chains = (self._chain(nodes) for nodes in self._connected(self._movable()))
-        return [chain for chain in chains if chain.written]
+        # Work on a graph's own temporaries is better left to the compiler that makes them.
+        return [chain for chain in chains if any(map(self._outlives_graph, chain.written))]
+
+    def _outlives_graph(self, node: Node) -> bool:
+        is_new_state = op_name(node) in ALLOCATIONS and any(user.op == "output" for user in node.users)
+        return is_new_state or self._inputs.touches(node, -1)
 
     def _writes(self, node: Node) -> list[Node]:
         op = self.ops.get(node) or elementwise(node)
@@ -102,7 +111,7 @@ class ChainFinder:
 
     def _can_overwrite(self, target: Node, here: int, read_later: RegionSet) -> bool:
         tensor = self.tensor[target]
-        saved_for_backward = tensor.op != "placeholder" and value_of(tensor).grad_fn is not None
+        saved_for_backward = not is_input(tensor) and value_of(tensor).grad_fn is not None
         return not (saved_for_backward or tensor in self.tangled or read_later.touches(target, here))
 
     def _scalar_work(self, scalar: Node, read_at: int) -> set[Node] | None:

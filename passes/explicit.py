@@ -55,7 +55,7 @@ def evaluate(node: Node, op: Elementwise, arguments: dict[str, Any], exact_scala
         first = common if result_dtype == torch.bool else compute
         if not isinstance(value, torch.Tensor):
             value = torch.scalar_tensor(value, dtype=first)
-        return value if name in _MASKS else value.to(first).to(compute)
+        return value.to(torch.bool) if name in _MASKS else value.to(first).to(compute)
 
     operands = {
         name: convert(name, value)

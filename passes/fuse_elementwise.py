@@ -10,12 +10,13 @@ if a later op that stays touches the same memory, or if it writes a tensor that 
 from collections import defaultdict
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from compiled_optim.kernel.fused import MultiTensorUpdate
 from compiled_optim.passes.chains import Chain, ChainFinder
 from compiled_optim.passes.nodes import dtype_of, is_scalar, value_of
+from compiled_optim.passes.splice import extract
 
 
 def fuse_elementwise(gm: GraphModule) -> int:
@@ -30,7 +31,10 @@ def fuse_elementwise(gm: GraphModule) -> int:
         first = chains[0]
         writes = tuple(index for index, node in enumerate(first.operands) if node in first.written)
         name = next(f"fused_{i}" for i in range(len(finder.nodes)) if not hasattr(gm, f"fused_{i}"))
-        gm.add_submodule(name, MultiTensorUpdate(_extract(first, finder), signature, writes))
+        chain_module = extract(
+            [*first.scalars, *first.operands], first.nodes, resolve=finder.tensor.__getitem__
+        )
+        gm.add_submodule(name, MultiTensorUpdate(chain_module, signature, writes))
         with gm.graph.inserting_before(output):
             gm.graph.call_module(name, ([c.scalars for c in chains], [c.operands for c in chains]))
     _erase({node for chains in groups.values() for chain in chains for node in chain.nodes}, finder)
@@ -48,20 +52,6 @@ def _signature(chain: Chain, finder: ChainFinder) -> str:
         arguments = map_arg((node.args, dict(node.kwargs)), lambda n: names[finder.tensor[n]])
         lines.append(f"{names[node]}: {dtype_of(node)} = {node.target}{arguments}")
     return "\n".join(lines)
-
-
-def _extract(chain: Chain, finder: ChainFinder) -> GraphModule:
-    graph = Graph()
-    copies: dict[Node, Node] = {}
-    for prefix, inputs in (("scalar", chain.scalars), ("tensor", chain.operands)):
-        for index, node in enumerate(inputs):
-            copies[node] = graph.placeholder(f"{prefix}{index}")
-            copies[node].meta["val"] = value_of(node)
-    for node in chain.nodes:
-        copies[node] = graph.node_copy(node, lambda n: copies[finder.tensor[n]])
-        copies[node].meta = {"val": value_of(node)}
-    graph.output(None)
-    return GraphModule(torch.nn.Module(), graph)
 
 
 def _erase(moved: set[Node], finder: ChainFinder) -> None:

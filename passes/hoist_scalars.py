@@ -7,11 +7,11 @@ A scalar computed from a tensor, or from an input that the graph overwrites, sta
 
 import operator
 
-import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from compiled_optim.passes.chains import ChainFinder
 from compiled_optim.passes.nodes import is_scalar, value_of
+from compiled_optim.passes.splice import extract
 
 
 def hoist_scalars(gm: GraphModule) -> int:
@@ -31,7 +31,7 @@ def hoist_scalars(gm: GraphModule) -> int:
     results = list(dict.fromkeys(a for node in rest for a in node.all_input_nodes if a in known))
     read = [*(argument for node in work for argument in node.all_input_nodes), *results]
     inputs = list(dict.fromkeys(node for node in read if node.op == "placeholder"))
-    gm.add_submodule("prologue", _prologue(inputs, work, results))
+    gm.add_submodule("prologue", extract(inputs, work, tuple(results)))
 
     with gm.graph.inserting_before(next(node for node in gm.graph.nodes if node.op != "placeholder")):
         call = gm.graph.call_module("prologue", tuple(inputs))
@@ -42,15 +42,3 @@ def hoist_scalars(gm: GraphModule) -> int:
     for node in reversed(work):
         gm.graph.erase_node(node)
     return len(work)
-
-
-def _prologue(inputs: list[Node], work: list[Node], results: list[Node]) -> GraphModule:
-    graph = Graph()
-    copies = {}
-    for index, node in enumerate(inputs):
-        copies[node] = graph.placeholder(f"scalar{index}")
-        copies[node].meta["val"] = value_of(node)
-    for node in work:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(tuple(copies[node] for node in results))
-    return GraphModule(torch.nn.Module(), graph)

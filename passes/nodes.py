@@ -21,6 +21,7 @@ _CASTS = {
     *("alias", "_to_copy", "convert_element_type", "_get_data_attr", "item", "_local_scalar_dense"),
     *("sym_float", "scalar_tensor", "tensor", "as_tensor"),
 }
+_CONSTANTS = {"ones": 1.0, "zeros": 0.0}
 _SYNONYMS = {
     **{f"i{name}": f"{name}_" for name in ("add", "sub", "mul", "pow")},
     **{"truediv": "div", "itruediv": "div_", "true_divide": "div", "divide": "div", "multiply": "mul"},
@@ -52,6 +53,11 @@ def is_scalar(node: Node) -> bool:
     return value.dim() == 0 if isinstance(value, torch.Tensor) else isinstance(value, _NUMBERS)
 
 
+def is_input(node: Node) -> bool:
+    """Dynamo passes an optimizer's weights and state as attributes of the module."""
+    return node.op == "placeholder" or (node.op == "get_attr" and isinstance(value_of(node), torch.Tensor))
+
+
 def dtype_of(node: Node) -> torch.dtype | None:
     value = value_of(node)
     if isinstance(value, torch.Tensor):
@@ -73,7 +79,7 @@ def op_name(node: Node) -> str | None:
     return name if any(getattr(home, name, None) is target for home in homes) else None
 
 
-def elementwise(node: Node) -> Elementwise | None:
+def elementwise(node: Node, broadcasts: bool = False) -> Elementwise | None:
     """Describe a floating-point op whose tensors are all 0-d or of the result's shape and device."""
     spelled = op_name(node)
     if spelled is None or dtype_of(node) not in (*FLOATS, torch.bool):
@@ -83,8 +89,13 @@ def elementwise(node: Node) -> Elementwise | None:
     written = kwargs.pop("out", None)
     if name in _CASTS:
         name, args, kwargs = "cast", args[:1], {}
+    elif name in _CONSTANTS and is_scalar(node):
+        name, args, kwargs = "cast", (_CONSTANTS[name],), {}
+    elif name == "full_like":
+        name, kwargs = "copy", {}
     elif name.endswith("_") and args:
-        name, written = name[:-1], args[0]
+        # `x += y` on a Python number makes a new one.
+        name, written = name[:-1], args[0] if isinstance(value_of(args[0]), torch.Tensor) else None
     if spelled == "where" and node.op == "call_method":
         args = (*args[1:2], args[0], *args[2:])
     if name not in FORMULAS or not isinstance(written, Node | None):
@@ -93,11 +104,11 @@ def elementwise(node: Node) -> Elementwise | None:
         arguments = dict(_signature(name).bind(*args, **kwargs).arguments)
     except TypeError:
         return None
-    if spelled in ("max", "min") and not isinstance(arguments["other"], Node):
+    if spelled in ("max", "min") and not isinstance(value_of(arguments["other"]), torch.Tensor):
         return None  # A reduction over a dimension.
     if name == "pow" and not isinstance(arguments["exponent"], Node) and arguments["exponent"] in POWERS:
         name = POWERS[arguments.pop("exponent")]
-    if not all(_fits(argument, node) for argument in arguments.values()):
+    if not broadcasts and not all(_fits(a, node) for a in (*arguments.values(), *node.all_input_nodes)):
         return None
     if not _dtypes_fit(name, arguments, node):
         return None

@@ -8,9 +8,14 @@ from pathlib import Path
 from torch.fx import GraphModule
 
 from compiled_optim.kernel.update import PassReport
+from compiled_optim.passes.cancel_step_size import cancel_step_size
 from compiled_optim.passes.canonicalise import canonicalise
 from compiled_optim.passes.fuse_elementwise import fuse_elementwise
 from compiled_optim.passes.hoist_scalars import hoist_scalars
+from compiled_optim.passes.order_writes import order_writes
+from compiled_optim.passes.recognise_adam import recognise_adam
+from compiled_optim.passes.recognise_momentum import recognise_momentum
+from compiled_optim.passes.separate_writes import separate_writes
 
 # A pass edits the module in place and returns how many times it matched.
 Pass = Callable[[GraphModule], int]
@@ -18,8 +23,18 @@ Pass = Callable[[GraphModule], int]
 # For one tensor's update.
 KERNEL_PASSES: tuple[Pass, ...] = (
     canonicalise,
+    cancel_step_size,
     hoist_scalars,  # After canonicalise, whose casts of scalars it hoists too.
     fuse_elementwise,
+)
+ASCEND_KERNEL_PASSES: tuple[Pass, ...] = (
+    canonicalise,
+    cancel_step_size,
+    recognise_adam,  # Before the hoist, which hides how the scalars relate.
+    recognise_momentum,
+    hoist_scalars,
+    separate_writes,
+    order_writes,
 )
 
 _runs = itertools.count()

@@ -123,4 +123,8 @@ def test_explain_names_kind_target_and_passes():
     report = Twins(params=parameters([(3,), (4,)]), amsgrad=True).step().report
     assert "Adam(amsgrad) on float32, cpu: 2 tensors, 7 elements -> cpu" in str(report)
     matches = {p.name: p.matches for p in report.buckets[0].passes}
-    assert list(matches) == ["canonicalise", "hoist_scalars", "fuse_elementwise"] and all(matches.values())
+    assert [name for name in matches if matches[name]] == [
+        "canonicalise",
+        "hoist_scalars",
+        "fuse_elementwise",
+    ]

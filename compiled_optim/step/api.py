@@ -2,29 +2,33 @@
 
 import inspect
 import types
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from compiled_optim.step import entry
-from compiled_optim.step.dispatch import Dispatcher, is_disabled
+from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.report import Report
 from compiled_optim.step.stepper import Stepper
 from compiled_optim.step.stock import stock_class
+from compiled_optim.targets.target import is_disabled
 
 OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
 _DISPATCHER = "_compiled_optim_dispatcher"
 
 
-def compile_step(optimizer: OptimizerT, target: str = "auto", *, strict: bool = False) -> OptimizerT:
+def compile_step(
+    optimizer: OptimizerT, target: str = "auto", *, strict: bool = False, compiler_config: Any = None
+) -> OptimizerT:
     """Make `optimizer.step` run compiled, in place, and return the optimizer.
 
     Args:
-        target: "auto" picks by device. "cpu", "inductor" and "eager" are used whatever the device.
+        target: "auto" picks by device. "cpu", "inductor", "ascend" and "eager" are used whatever the device.
         strict: raise, before anything is written, where the step would otherwise warn and run eagerly.
+        compiler_config: a `torchair.CompilerConfig` for the `ascend` target.
     """
     _require_optimizer(optimizer)
-    dispatcher = Dispatcher(target, strict)
+    dispatcher = Dispatcher(target, strict, compiler_config)
     if _follows_its_rule(optimizer):
         setattr(optimizer, entry.STEPPER, Stepper(optimizer, dispatcher))
         if inspect.unwrap(type(optimizer).step) is not entry.step and not is_disabled():

@@ -1,33 +1,45 @@
 """Hands batches to their targets, falling back to eager aloud, and keeps the record for `explain`."""
 
-import os
+import functools
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from compiled_optim.kernel.update import Update
 from compiled_optim.step.batch import Batch
 from compiled_optim.step.report import BucketReport, Report
-from compiled_optim.targets import cpu, eager, inductor
-from compiled_optim.targets.target import Bucket, FallbackWarning, Launch, Target, TargetError
+from compiled_optim.targets import ascend, cpu, eager, inductor, torchair_bridge
+from compiled_optim.targets.target import (
+    Bucket,
+    FallbackWarning,
+    Launch,
+    Target,
+    TargetError,
+    is_disabled,
+    summary,
+)
 
-TARGETS: dict[str, Target] = {"cpu": cpu.prepare, "inductor": inductor.prepare, "eager": eager.prepare}
-_AUTOMATIC = {"cpu": "cpu", "cuda": "inductor", "xpu": "inductor"}
-
-
-def is_disabled() -> bool:
-    return os.environ.get("COMPILED_OPTIM_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
-
-
-def check_target(target: str) -> None:
-    if target not in ("auto", *TARGETS):
-        raise ValueError(f"Unknown target {target!r}; choose one of {', '.join(('auto', *TARGETS))}")
+TARGETS: dict[str, Target] = {
+    "cpu": cpu.prepare,
+    "inductor": inductor.prepare,
+    "ascend": ascend.prepare,
+    "eager": eager.prepare,
+}
+_AUTOMATIC = {"cpu": "cpu", "cuda": "inductor", "xpu": "inductor", "npu": "ascend"}
 
 
 class Dispatcher:
-    def __init__(self, target: str, strict: bool) -> None:
-        check_target(target)
+    def __init__(self, target: str, strict: bool, compiler_config: Any = None) -> None:
+        if target not in ("auto", *TARGETS):
+            raise ValueError(f"Unknown target {target!r}; choose one of {', '.join(('auto', *TARGETS))}")
+        if target == "ascend" and not is_disabled():
+            torchair_bridge.load_torchair()
+        if compiler_config is not None:
+            torchair_bridge.check_config(compiler_config)
+        self._targets = {**TARGETS, "ascend": functools.partial(ascend.prepare, config=compiler_config)}
+        self.compiler_config = compiler_config
         self.target = target
         self.strict = strict
         self._compilations = 0
@@ -70,14 +82,17 @@ class Dispatcher:
 
         return run
 
+    def target_for(self, device: torch.device) -> str | None:
+        return _AUTOMATIC.get(device.type) if self.target == "auto" else self.target
+
     def _launch(self, bucket: Bucket) -> tuple[str, Launch]:
-        name = _AUTOMATIC.get(bucket.device.type) if self.target == "auto" else self.target
+        name = self.target_for(bucket.device)
         if is_disabled() or (self._failed and (bucket.update, bucket.device) in self._failed):
             name = "eager"
         try:
             if name is None:
                 raise TargetError(f"there is no target for {bucket.device.type} tensors")
-            launch = TARGETS[name](bucket)
+            launch = self._targets[name](bucket)
         except (Warning, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # Compilers fail in many ways, and none has written anything.
@@ -109,7 +124,3 @@ class Dispatcher:
         return Report(
             self.target, tuple(self.last), self._compilations, tuple(self._fallbacks), is_disabled()
         )
-
-
-def summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"

@@ -9,10 +9,11 @@ import torch
 from compiled_optim.rules.rule import Group
 from compiled_optim.step import native_scan
 from compiled_optim.step.caller_compile import CallerCompile
-from compiled_optim.step.dispatch import Dispatcher, is_disabled
+from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.gather import Gatherer, Plan
 from compiled_optim.step.overlap import OverlapCheck
 from compiled_optim.step.stock import RULES, run_stock_step, stock_class
+from compiled_optim.targets.target import is_disabled
 
 
 class Stepper:

@@ -1,5 +1,7 @@
 """What a target is given and what it returns."""
 
+import os
+import textwrap
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -66,6 +68,15 @@ class Launch:
 
 class Target(Protocol):
     def __call__(self, bucket: Bucket) -> Launch: ...
+
+
+def is_disabled() -> bool:
+    return os.environ.get("COMPILED_OPTIM_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
+
+
+def summary(error: Exception) -> str:
+    """A compiler's error in one line."""
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 300)
 
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:

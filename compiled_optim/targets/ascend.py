@@ -1,0 +1,92 @@
+"""The `ascend` target: static GE graphs over one tensor, or over `SLOTS` tensors of one size.
+
+A size therefore needs at most two graphs, however deep the model and whichever gradients are missing.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from compiled_optim.kernel.update import Kernel, Row
+from compiled_optim.passes.nodes import value_of
+from compiled_optim.targets import torchair_bridge
+from compiled_optim.targets.ascend_kernel import ascend_kernel
+from compiled_optim.targets.coefficients import coefficient_table, table_dtype, table_width
+from compiled_optim.targets.target import Bucket, Launch, flat
+
+SLOTS = 8
+
+
+class _Signature(NamedTuple):
+    kernel: Kernel
+    device: torch.device
+    shape: torch.Size
+    slots: int
+    config_id: int
+
+
+# The config is kept beside its graphs so that its id is not reused.
+_graphs: dict[_Signature, tuple[Callable[..., Any], Any]] = {}
+
+
+def prepare(bucket: Bucket, config: Any = None) -> Launch:
+    torchair_bridge.load_torchair()
+    known = len(_graphs)
+    rows = list(bucket.rows)
+    by_format: dict[bool, list[int]] = defaultdict(list)
+    for index, row in enumerate(rows):
+        by_format[not any(map(torchair_bridge.has_private_format, row))].append(index)
+
+    calls: list[tuple[Callable[..., Any], list[torch.Tensor]]] = []
+    for plain, indices in sorted(by_format.items()):
+        kernel = ascend_kernel(bucket.update, bucket.device, config, plain)
+        # A private format is tied to its shape, so such a tensor cannot be viewed as flat.
+        operands = {
+            i: tuple(flat(rows[i][k]) if plain else rows[i][k] for k in kernel.operands) for i in indices
+        }
+        chunks = list(_chunks(operands))
+        scalars = [bucket.scalar_sets[bucket.set_of_row[index]] for chunk in chunks for index in chunk]
+        table = coefficient_table(kernel, scalars, bucket.device).view(-1)
+        slices = table.split([len(chunk) * table_width(kernel) for chunk in chunks])
+        for chunk, coefficients in zip(chunks, slices, strict=True):
+            example = operands[chunk[0]]
+            signature = _Signature(kernel, bucket.device, example[0].shape, len(chunk), id(config))
+            if signature not in _graphs:
+                _graphs[signature] = _compile(signature, example, config), config
+            calls.append((_graphs[signature][0], [coefficients, *(t for i in chunk for t in operands[i])]))
+
+    def run() -> None:
+        for graph, inputs in calls:
+            graph(*inputs)
+
+    return Launch(run, kernel, len(_graphs) - known)
+
+
+def _chunks(rows: dict[int, Row]) -> Iterator[list[int]]:
+    by_shape = defaultdict(list)
+    for index, row in rows.items():
+        by_shape[row[0].shape].append(index)
+    for indices in by_shape.values():
+        full = len(indices) - len(indices) % SLOTS
+        yield from (indices[start : start + SLOTS] for start in range(0, full, SLOTS))
+        yield from ([index] for index in indices[full:])
+
+
+def _compile(signature: _Signature, example: Row, config: Any) -> Callable[..., Any]:
+    kernel, width = signature.kernel, table_width(signature.kernel)
+    dtypes = [value_of(node).dtype for node in kernel.coefficient_nodes]
+
+    def step(table: torch.Tensor, *tensors: torch.Tensor) -> None:
+        values = table.unbind()
+        for slot in range(signature.slots):
+            coefficients = [values[slot * width + index].to(dtype) for index, dtype in enumerate(dtypes)]
+            kernel.body(*coefficients, *tensors[slot * len(example) : (slot + 1) * len(example)])
+
+    table = torch.zeros(signature.slots * width, dtype=table_dtype(kernel), device=signature.device)
+    scratch = [table, *[torch.zeros_like(tensor) for tensor in example] * signature.slots]
+    graph = torchair_bridge.lower(step, scratch, config)
+    # CANN compiles on the first call. If that fails, it must be before any weight has been written.
+    graph(*scratch)
+    return graph

@@ -1,0 +1,34 @@
+"""The `Update` behind a multi-tensor node, which is how a foreign chain reaches the targets."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import GraphModule
+
+from compiled_optim.kernel.fused import MultiTensorUpdate
+from compiled_optim.kernel.update import Update
+from compiled_optim.passes.explicit import ExplicitArithmetic
+from compiled_optim.passes.nodes import is_scalar, value_of
+
+
+@dataclass(frozen=True)
+class ChainFormula:
+    signature: str
+    chain: GraphModule = field(compare=False)
+
+    def __call__(self, *inputs: torch.Tensor) -> None:
+        ExplicitArithmetic(self.chain, exact_scalars=True).run(*inputs)
+
+    def __str__(self) -> str:
+        return f"chain of {sum(node.op.startswith('call') for node in self.chain.graph.nodes)} ops"
+
+
+def update_of(fused: MultiTensorUpdate) -> Update:
+    inputs = fused.chain.graph.find_nodes(op="placeholder")
+    dtypes = tuple(value_of(node).dtype for node in inputs if not is_scalar(node))
+    return Update(ChainFormula(fused.signature, fused.chain), len(inputs) - len(dtypes), dtypes, fused.writes)
+
+
+def fused_nodes(gm: GraphModule) -> list[tuple[torch.fx.Node, Update]]:
+    modules = [(node, gm.get_submodule(node.target)) for node in gm.graph.find_nodes(op="call_module")]
+    return [(node, update_of(module)) for node, module in modules if isinstance(module, MultiTensorUpdate)]

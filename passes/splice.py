@@ -1,0 +1,106 @@
+"""Moving nodes between graphs while keeping their example values."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+
+from compiled_optim.passes.nodes import is_input, is_scalar, value_of
+
+
+def trace(function: Callable[..., Any], inputs: Sequence[Any], functionalise: bool = True) -> GraphModule:
+    """Trace to ATen ops that are pure, but for copies into the inputs at the end."""
+    functional = torch.func.functionalize(function) if functionalise else function
+
+    def call(*args: Any) -> Any:
+        with torch.no_grad():
+            return functional(*args)
+
+    with detect_fake_mode(inputs) or torch._subclasses.FakeTensorMode() as mode:
+        fakes = [mode.from_tensor(x) if type(x) in (torch.Tensor, torch.nn.Parameter) else x for x in inputs]
+        return make_fx(call)(*fakes)
+
+
+def extract(
+    inputs: Sequence[Node],
+    nodes: Iterable[Node],
+    outputs: Any = None,
+    resolve: Callable[[Node], Node] = lambda node: node,
+    root: torch.nn.Module | None = None,
+) -> GraphModule:
+    """A module that runs copies of `nodes`. `resolve` says which node an argument stands for."""
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for index, node in enumerate(inputs):
+        copies[node] = graph.placeholder(f"{'scalar' if is_scalar(node) else 'tensor'}{index}")
+        copies[node].meta["val"] = value_of(node)
+    for node in nodes:
+        copies[node] = graph.node_copy(node, lambda argument: copies[resolve(argument)])
+    graph.output(map_arg(outputs, lambda node: copies[resolve(node)]))
+    return GraphModule(root or torch.nn.Module(), graph)
+
+
+def call(graph: Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    """Add a call at the graph's insertion point, with its example value."""
+    node = graph.call_function(target, args, kwargs)
+    values: Any = map_arg((args, kwargs), value_of)
+    mode = detect_fake_mode(tree_leaves(values)) or detect_fake_mode(
+        [value_of(n) for n in graph.nodes if is_input(n)]
+    )
+    assert mode is not None
+    with mode, torch.no_grad():
+        node.meta["val"] = target(*values[0], **values[1])
+    return node
+
+
+def inline(graph: Graph, module: GraphModule, inputs: Sequence[Any]) -> Any:
+    """Add a module's calls at the graph's insertion point, and return what stands for its result."""
+    copies: dict[Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in module.graph.nodes:
+        if node.op == "call_function":
+            args: Any = map_arg((node.args, node.kwargs), copies.__getitem__)
+            copies[node] = call(graph, node.target, *args[0], **args[1])
+    return map_arg(module.graph.output_node().args[0], copies.__getitem__)
+
+
+def expand(node: Node, function: Callable[..., Any]) -> None:
+    """Replace a pure call by the trace of `function`, which takes the same arguments."""
+    inputs = node.all_input_nodes
+
+    def on_values(*values: Any) -> Any:
+        args: Any = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
+        return function(*args[0], **args[1])
+
+    with node.graph.inserting_before(node):
+        result = inline(node.graph, trace(on_values, [value_of(n) for n in inputs]), inputs)
+    node.replace_all_uses_with(result)
+    node.graph.erase_node(node)
+
+
+def ancestors(nodes: Iterable[Node], stop: Iterable[Node] = ()) -> set[Node]:
+    """`nodes` and all that they are computed from, short of `stop`."""
+    seen, pending = set(stop), list(nodes)
+    found = set()
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def move_readers_after(node: Node) -> None:
+    """Restore the graph's order when `node` has been given readers that stand before it."""
+    late, last = {node}, node
+    for other in list(node.graph.nodes):
+        if other is node:
+            return
+        if any(argument in late for argument in other.all_input_nodes):
+            late.add(other)
+            last.append(other)
+            last = other

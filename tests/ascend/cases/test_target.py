@@ -1,0 +1,183 @@
+"""`compile_step(target="ascend")`."""
+
+import inspect
+
+import pytest
+import torch
+import torchair
+from torch.optim.lr_scheduler import OneCycleLR
+
+import compiled_optim as co
+from bench.parameter_sets import PARAMETER_SETS
+from compiled_optim.targets import ascend, ascend_kernel, coefficients, torchair_bridge
+from tests.ascend.cases.checks import assert_safe, counts, one_step
+from tests.ascend.ge.ops import OPS
+from tests.configurations import ALL, label
+from tests.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
+
+SHAPES = [(3, 4)] * 9 + [(), (0,)]
+EXPORTED = [name for name in co.__all__ if inspect.isclass(c := getattr(co, name)) and hasattr(c, "step")]
+
+
+@pytest.fixture(autouse=True)
+def no_shared_graphs():
+    ascend._graphs.clear()
+
+
+def on_ascend(device, name="AdamW", shapes=SHAPES, dtype=torch.float32, **options):
+    return Twins(name, parameters(shapes, dtype, device), target="ascend", **options)
+
+
+@pytest.mark.parametrize("library", [co, torch.optim], ids=["ours", "stock"])
+@pytest.mark.parametrize(
+    ("name", "options", "op"),
+    [
+        ("AdamW", {}, "ApplyAdamW"),
+        ("Adam", {}, "ApplyAdamW"),
+        ("SGD", {"momentum": 0.9}, "ApplyMomentumD"),
+        ("SGD", {"momentum": 0.9, "nesterov": True}, "ApplyMomentumD"),
+    ],
+)
+def test_one_node_per_tensor_over_20_scheduled_steps(name, options, op, library, device, engine):
+    twins = on_ascend(device, name, library=library, **options).schedule(
+        OneCycleLR, max_lr=0.05, total_steps=22
+    )
+    loaded = len(twins.step() and engine.graphs)
+    runs = one_step(engine, twins.step(18))
+    twins.check(tolerance=1e-5)
+    assert counts(runs) == {op: 10, "Unpack": len(runs)}
+    assert len(runs) == 3 and len(engine.graphs) == loaded
+    assert_safe(runs)
+
+
+@pytest.mark.parametrize(("name", "options"), ALL, ids=label)
+def test_every_option(name, options, device, engine):
+    twins = on_ascend(device, name, [(5, 3)], **options).step(19)
+    runs = one_step(engine, twins)
+    twins.check(tolerance=1e-5)
+    assert_safe(runs)
+    fusable = not options.get("amsgrad") and options.get("momentum") != 0
+    assert counts(runs)["ApplyAdamW"] + counts(runs)["ApplyMomentumD"] == fusable
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", EXPORTED)
+def test_every_exported_optimizer_lowers_in_every_dtype(name, dtype, device, engine):
+    options = {
+        "lr": 0.1,
+        **({"momentum": 0.9} if "momentum" in inspect.signature(getattr(co, name)).parameters else {}),
+    }
+    results = []
+    for target in ("ascend", "eager"):
+        torch.manual_seed(0)
+        params = parameters([(5, 3)], dtype, device)
+        optimizer = co.compile_step(getattr(co, name)(params, **options), target, strict=True)
+        for _ in range(3):
+            give_gradients(params)
+            optimizer.step()
+        results.append(params)
+    torch.testing.assert_close(*results)
+    assert_safe(engine.graphs)
+
+
+def test_zero_lr_changes_no_weight(device):
+    twins = Twins(params=[torch.nn.Parameter(torch.arange(4.0, device=device))], target="ascend", lr=0.0)
+    twins.step(gradient=torch.zeros_like).step()
+    assert twins.params[0].tolist() == [0, 1, 2, 3]
+
+
+def test_missing_gradients_compile_at_most_two_graphs_per_size(device):
+    twins = on_ascend(device, shapes=[(3, 4)] * 10 + [(6, 2), (5,)])
+    for _ in range(30):
+        twins.step(missing=set(torch.randperm(12)[: torch.randint(12, ())].tolist()))
+    assert twins.check(tolerance=1e-5).report.compilations == 3
+
+
+def on_meta(shapes):
+    params = parameters(shapes, device="meta")
+    give_gradients(params)
+    optimizer = co.compile_step(co.AdamW(params), "ascend", strict=True)
+    optimizer.step()
+    return optimizer
+
+
+@pytest.mark.stand_in
+def test_48_layers_need_no_graph_that_12_did_not(engine):
+    shapes = list(PARAMETER_SETS["gpt2"])
+    assert co.explain(on_meta(shapes)).compilations == len(engine.graphs) <= 13
+    assert co.explain(on_meta(shapes + shapes[2:-2] * 3)).compilations == 0
+    for graph in engine.graphs:
+        assert set(graph.input_placements) == {"device"}
+        assert "ge.exec.outputReuseInputMemIndexes" in graph.options
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize("counts_on_device", [False, True])
+def test_one_upload_and_no_read_back(counts_on_device, monkeypatch):
+    """Reading a meta tensor raises."""
+    optimizer = on_meta([(3, 4)] * 20 + [(5,)])
+    if counts_on_device:
+        optimizer.param_groups[0]["lr"] = torch.tensor(0.1, device="meta")
+        for state in optimizer.state.values():
+            state["step"] = state["step"].to("meta")
+    uploads, upload = [], coefficients._upload
+    monkeypatch.setattr(
+        coefficients, "_upload", lambda t, device: uploads.append(t.is_cpu) or upload(t, device)
+    )
+    optimizer.step()
+    assert sum(uploads) == 1
+
+
+def test_private_formats_keep_their_shape_and_stay_elementwise(device, engine, monkeypatch):
+    monkeypatch.setattr(torchair_bridge, "has_private_format", lambda tensor: tensor.dim() == 2)
+    twins = on_ascend(device, shapes=[(3, 4), (12,)]).step(3)
+    runs = one_step(engine, twins)
+    twins.check()
+    assert sorted(counts([run])["ApplyAdamW"] for run in runs) == [0, 1]
+
+
+def test_config_is_inherited(device, engine):
+    config, seen = torchair.CompilerConfig(), []
+    config.post_grad_custom_post_pass = lambda gm, inputs, config: seen.append(gm)
+    config.experimental_config.topology_sorting_strategy = "BFS"
+    twins = on_ascend(device, shapes=[(4,)])
+    co.compile_step(twins.optimizer, "ascend", strict=True, compiler_config=co.install_ascend_passes(config))
+    (run,) = one_step(engine, twins)
+    twins.check()
+    assert seen and run.options["ge.topoSortingMode"] == "0"
+
+
+def test_configs_that_cannot_work_are_refused():
+    config = torchair.CompilerConfig()
+    config.mode = "reduce-overhead"
+    with pytest.raises(ValueError, match="max-autotune"):
+        co.compile_step(co.SGD(parameters()), "ascend", compiler_config=config)
+    with pytest.raises(TypeError, match="CompilerConfig"):
+        co.install_ascend_passes({})
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize(("op", "name"), [("ApplyAdamW", "AdamW"), ("ApplyMomentumD", "SGD")])
+def test_a_cann_op_that_computes_something_else_is_not_used(op, name, device, engine, monkeypatch):
+    def swapped(*inputs, **attrs):
+        return real.compute(inputs[1], inputs[0], *inputs[2:], **attrs)
+
+    real = OPS[op]
+    monkeypatch.setitem(OPS, op, real._replace(compute=swapped))
+    monkeypatch.setattr(ascend_kernel, "verdicts", {})
+    options = {"momentum": 0.9} if name == "SGD" else {}
+    with pytest.warns(co.FallbackWarning, match=f"{op} failed its check.*not close") as caught:
+        twins = on_ascend(device, name, [(4,)], **options).step(3).check()
+    assert sum(w.category is co.FallbackWarning for w in caught) == 1
+    assert op not in counts(one_step(engine, twins))
+
+
+@pytest.mark.stand_in
+def test_a_graph_that_fails_on_its_first_call_has_written_nothing(device, monkeypatch):
+    twins = on_ascend(device, shapes=[(4,), (5,)]).step(missing={1})
+    give_gradients(twins.params)
+    before = snapshot(twins.optimizer)
+    monkeypatch.setattr(torchair_bridge, "lower", lambda *_: lambda *_: 1 / 0)
+    with pytest.raises(RuntimeError, match="ascend target failed"):
+        twins.optimizer.step()
+    assert_unchanged(twins.optimizer, before)
