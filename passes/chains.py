@@ -47,7 +47,7 @@ class ChainFinder:
         for node in self.nodes:
             source = renamed_tensor(node, self.ops.get(node))
             self.tensor[node] = self.tensor[source] if source else node
-            for target in self._writes(node):
+            for target in self.writes(node):
                 self.written_by_any.add(target, self.position[node])
                 if node in self.ops:
                     self.writers[self.tensor[target]].append(node)
@@ -69,7 +69,7 @@ class ChainFinder:
         is_new_state = op_name(node) in ALLOCATIONS and any(user.op == "output" for user in node.users)
         return is_new_state or self._inputs.touches(node, -1)
 
-    def _writes(self, node: Node) -> list[Node]:
+    def writes(self, node: Node) -> list[Node]:
         op = self.ops.get(node) or elementwise(node)
         if op is not None:
             return [op.written] if op.written else []
@@ -105,7 +105,7 @@ class ChainFinder:
                     continue
                 needed.update((argument, self.tensor[argument]))
                 read_later.add(argument, here)
-            for target in self._writes(node):
+            for target in self.writes(node):
                 written_later.add(target, here)
         return movable[::-1]
 
@@ -173,6 +173,6 @@ class ChainFinder:
         )
         operands = [node for node in inputs if not is_scalar(node)]
         written = {self.tensor[node] for node in nodes if self.ops[node].written} & set(operands)
-        if any(dtype_of(node) not in (*FLOATS, torch.bool) for node in operands):
+        if any(dtype_of(node) not in FLOATS for node in operands):
             written = set()
         return Chain(ordered, [node for node in inputs if is_scalar(node)], operands, written)

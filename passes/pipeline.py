@@ -8,18 +8,28 @@ from pathlib import Path
 from torch.fx import GraphModule
 
 from compiled_optim.kernel.update import PassReport
+from compiled_optim.passes.allocate_outputs import allocate_outputs
 from compiled_optim.passes.cancel_step_size import cancel_step_size
 from compiled_optim.passes.canonicalise import canonicalise
 from compiled_optim.passes.fuse_elementwise import fuse_elementwise
 from compiled_optim.passes.hoist_scalars import hoist_scalars
+from compiled_optim.passes.lift_host_scalars import lift_host_scalars
 from compiled_optim.passes.order_writes import order_writes
 from compiled_optim.passes.recognise_adam import recognise_adam
 from compiled_optim.passes.recognise_momentum import recognise_momentum
 from compiled_optim.passes.separate_writes import separate_writes
+from compiled_optim.passes.unroll_foreach import unroll_foreach
 
 # A pass edits the module in place and returns how many times it matched.
 Pass = Callable[[GraphModule], int]
 
+# For a graph from Dynamo.
+GRAPH_PASSES: tuple[Pass, ...] = (
+    unroll_foreach,
+    allocate_outputs,
+    fuse_elementwise,
+    lift_host_scalars,  # After the fusion, which takes each chain's scalar work along.
+)
 # For one tensor's update.
 KERNEL_PASSES: tuple[Pass, ...] = (
     canonicalise,

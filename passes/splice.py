@@ -1,5 +1,6 @@
 """Moving nodes between graphs while keeping their example values."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -38,11 +39,40 @@ def extract(
     copies: dict[Node, Node] = {}
     for index, node in enumerate(inputs):
         copies[node] = graph.placeholder(f"{'scalar' if is_scalar(node) else 'tensor'}{index}")
-        copies[node].meta["val"] = value_of(node)
+        copies[node].meta["val"] = copies[node].meta["example_value"] = value_of(node)
     for node in nodes:
         copies[node] = graph.node_copy(node, lambda argument: copies[resolve(argument)])
     graph.output(map_arg(outputs, lambda node: copies[resolve(node)]))
-    return GraphModule(root or torch.nn.Module(), graph)
+    return GraphModule(torch.nn.Module() if root is None else root, graph)
+
+
+def outline(
+    gm: GraphModule,
+    name: str,
+    nodes: Sequence[Node],
+    before: Node,
+    extra_inputs: Sequence[Node] = (),
+    keep_attributes: bool = False,
+) -> Node:
+    """Move `nodes` into a submodule that is called just ahead of `before`, and return that call."""
+    inside = set(nodes)
+    read = dict.fromkeys(
+        [*extra_inputs, *(a for node in nodes for a in node.all_input_nodes if a not in inside)]
+    )
+    attributes = [node for node in read if keep_attributes and node.op == "get_attr"]
+    inputs = [node for node in read if node not in attributes]
+    outside = (node for node in gm.graph.nodes if node not in inside)
+    results = list(dict.fromkeys(a for node in outside for a in node.all_input_nodes if a in inside))
+    gm.add_submodule(name, extract(inputs, [*attributes, *nodes], tuple(results), root=gm))
+    with gm.graph.inserting_before(before):
+        module_call = gm.graph.call_module(name, tuple(inputs))
+        for index, result in enumerate(results):
+            item = gm.graph.call_function(operator.getitem, (module_call, index))
+            item.meta["val"] = value_of(result)
+            result.replace_all_uses_with(item, lambda user: user not in inside)
+    for node in reversed(nodes):
+        gm.graph.erase_node(node)
+    return module_call
 
 
 def call(graph: Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:

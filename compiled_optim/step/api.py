@@ -2,11 +2,12 @@
 
 import inspect
 import types
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
-from compiled_optim.step import entry
+from compiled_optim.step import entry, foreign
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.report import Report
 from compiled_optim.step.stepper import Stepper
@@ -29,12 +30,16 @@ def compile_step(
     """
     _require_optimizer(optimizer)
     dispatcher = Dispatcher(target, strict, compiler_config)
-    if _follows_its_rule(optimizer):
+    current = _own_step(optimizer)
+    if _follows_its_rule(optimizer, current):
         setattr(optimizer, entry.STEPPER, Stepper(optimizer, dispatcher))
-        if inspect.unwrap(type(optimizer).step) is not entry.step and not is_disabled():
-            optimizer.step = types.MethodType(entry.step, optimizer)  # type: ignore[method-assign]
+        step = None if type(optimizer).step is entry.step else entry.step
     else:
-        dispatcher.fall_back(f"{type(optimizer).__name__} has a step of its own")
+        step = None if target == "eager" else foreign.make_step(current, dispatcher)
+        if step is None and hasattr(optimizer.step, "uncompiled"):
+            step = current
+    if step is not None and not is_disabled():
+        optimizer.step = types.MethodType(step, optimizer)  # type: ignore[method-assign]
     setattr(optimizer, _DISPATCHER, dispatcher)
     return optimizer
 
@@ -52,20 +57,28 @@ def _require_optimizer(optimizer: object) -> None:
         raise TypeError(f"Expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
 
 
-def _follows_its_rule(optimizer: torch.optim.Optimizer) -> bool:
+def _own_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+    """What `optimizer.step` does now, as a function of the optimizer, less a scheduler's wrapper or ours."""
+    step: Any = optimizer.step
+    if _is_torchs(step) and not inspect.ismethod(step):
+        return step.__wrapped__
+    if getattr(step, "__self__", None) is optimizer:
+        return getattr(step, "uncompiled", step.__func__)
+    return lambda _, *args, **kwargs: step(*args, **kwargs)
+
+
+def _follows_its_rule(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> bool:
     """False if a subclass or a wrapper changes what the step does; our rule must not replace that."""
-    cls = stock_class(optimizer)
+    cls, own = stock_class(optimizer), type(optimizer)
     if cls is None:
         return False
-    own = type(optimizer)
     if own.step is entry.step:
-        return True  # A wrapper on the instance still ends up here.
-    # Only torch's own wrappers may be dropped: its hook runner and a scheduler's call counter.
-    step = inspect.unwrap(getattr(optimizer.step, "__func__", optimizer.step), stop=_is_not_torchs)
+        return True  # A wrapper on the instance still ends up there.
     # Dynamo wraps each stock class's _init_group separately.
     own_init, stock_init = (inspect.unwrap(c._init_group) for c in (own, cls))  # type: ignore[attr-defined]
-    return step in (entry.step, inspect.unwrap(cls.step)) and own_init is stock_init
+    bare = inspect.unwrap(step, stop=lambda function: not _is_torchs(function))
+    return bare in (entry.step, inspect.unwrap(cls.step)) and own_init is stock_init
 
 
-def _is_not_torchs(function: object) -> bool:
-    return not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.optim.")
+def _is_torchs(function: object) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.optim.")

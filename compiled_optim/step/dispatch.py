@@ -9,7 +9,7 @@ import torch
 
 from compiled_optim.kernel.update import Update
 from compiled_optim.step.batch import Batch
-from compiled_optim.step.report import BucketReport, Report
+from compiled_optim.step.report import BucketReport, GraphReport, Report
 from compiled_optim.targets import ascend, cpu, eager, inductor, torchair_bridge
 from compiled_optim.targets.target import (
     Bucket,
@@ -42,10 +42,11 @@ class Dispatcher:
         self.compiler_config = compiler_config
         self.target = target
         self.strict = strict
-        self._compilations = 0
+        self.compilations = 0
         self._fallbacks: list[str] = []
         self._failed: set[tuple[Update, torch.device]] = set()
         self.last: list[BucketReport] = []
+        self.graphs: list[GraphReport] = []
 
     def prepare(
         self, batches: Sequence[Batch], together: Callable[[list[Bucket]], list[Launch]] | None = None
@@ -104,7 +105,7 @@ class Dispatcher:
             self.fall_back(cause, error)
             self._failed.add((bucket.update, bucket.device))
             return "eager", eager.prepare(bucket)
-        self._compilations += launch.compilations
+        self.compilations += launch.compilations
         return name, launch
 
     def fall_back(self, reason: str, cause: Exception | None = None) -> None:
@@ -121,6 +122,5 @@ class Dispatcher:
             self._fallbacks.append(message)
 
     def report(self) -> Report:
-        return Report(
-            self.target, tuple(self.last), self._compilations, tuple(self._fallbacks), is_disabled()
-        )
+        fallbacks, graphs = tuple(self._fallbacks), tuple(self.graphs)
+        return Report(self.target, tuple(self.last), self.compilations, fallbacks, is_disabled(), graphs)

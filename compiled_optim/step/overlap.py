@@ -1,8 +1,10 @@
 """Finds rows that cannot be updated side by side because they share memory."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+
+import torch
 
 from compiled_optim.kernel.spans import Span, overlapping
 from compiled_optim.step.batch import Batch
@@ -34,7 +36,8 @@ class OverlapCheck:
 def _shared_on_device(batches: list[Batch]) -> set[int]:
     starts = sorted([address for batch in batches for address in batch.addresses])
     if starts[0] < _LARGEST_OFFSET:
-        _refuse_freed(batches)
+        for batch in batches:
+            refuse_freed(chain.from_iterable(batch.columns), batch.addresses)
     ends = sorted([end for batch in batches for end in _ends(batch)])
     if all(map(operator.le, ends, starts[1:])):
         return set()
@@ -50,11 +53,12 @@ def _ends(batch: Batch) -> Iterator[int]:
     return map(operator.add, batch.addresses, chain.from_iterable(zip(*batch.extents, strict=True)))
 
 
-def _refuse_freed(batches: list[Batch]) -> None:
-    for batch in batches:
-        for tensor, address in zip(chain.from_iterable(batch.columns), batch.addresses, strict=True):
-            if address < _LARGEST_OFFSET and address == tensor.storage_offset() * tensor.element_size():
-                shape = tuple(tensor.shape)
-                raise RuntimeError(
-                    f"The storage of a parameter, gradient or state of shape {shape} was freed"
-                )
+def refuse_freed(tensors: Iterable[torch.Tensor], addresses: Iterable[int]) -> None:
+    for tensor, address in zip(tensors, addresses, strict=True):
+        if (
+            address < _LARGEST_OFFSET
+            and address == tensor.storage_offset() * tensor.element_size()
+            and tensor.numel()
+        ):
+            shape = tuple(tensor.shape)
+            raise RuntimeError(f"The storage of a parameter, gradient or state of shape {shape} was freed")

@@ -33,8 +33,27 @@ class BucketReport:
         ]
         if self.staged:
             lines.append("  staged: complex, or copied each step because the strides differ or leave gaps")
-        lines += [f"  {report.name}: {report.matches} matched" for report in self.passes]
-        return "\n".join(lines)
+        return "\n".join(lines + _lines(self.passes))
+
+
+@dataclass(frozen=True, eq=False)
+class GraphReport:
+    """A graph that Dynamo traced from an optimizer's own step, and who runs the ops that were not fused."""
+
+    passes: tuple[PassReport, ...]
+    other_ops: int
+    other_ops_run_by: str
+
+    def __bool__(self) -> bool:
+        return bool(self.passes) or self.other_ops_run_by != "eager"
+
+    def __str__(self) -> str:
+        head = f"traced graph: {self.other_ops} ops outside the kernels -> {self.other_ops_run_by}"
+        return "\n".join([head, *_lines(self.passes)])
+
+
+def _lines(passes: tuple[PassReport, ...]) -> list[str]:
+    return [f"  {report.name}: {report.matches} matched" for report in passes]
 
 
 @dataclass(frozen=True)
@@ -44,13 +63,13 @@ class Report:
     compilations: int = 0
     fallbacks: tuple[str, ...] = ()
     disabled: bool = False
+    graphs: tuple[GraphReport, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"target: {self.target}", f"compilations: {self.compilations}"]
         if self.disabled:
             lines.append("COMPILED_OPTIM_DISABLE is set: everything runs eagerly")
-        lines += [str(bucket) for bucket in self.buckets] or [
-            "no buckets: no step of ours has updated a tensor"
-        ]
+        lines += map(str, self.graphs)
+        lines += [str(bucket) for bucket in self.buckets] or ["no kernel of ours ran in the last step"]
         lines += [f"fallback: {reason}" for reason in self.fallbacks] or ["no fallbacks"]
         return "\n".join(lines)

@@ -1,0 +1,139 @@
+"""`torch.compile(..., backend="compiled_optim")`: update chains go to our targets, the rest downstream."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from compiled_optim.kernel.fused import MultiTensorUpdate
+from compiled_optim.passes.chains import ALLOCATIONS
+from compiled_optim.passes.nodes import is_input, op_name, value_of
+from compiled_optim.passes.pipeline import GRAPH_PASSES, run_passes
+from compiled_optim.passes.splice import outline
+from compiled_optim.step.dispatch import Dispatcher
+from compiled_optim.step.fused_launch import FusedLaunch
+from compiled_optim.step.graph_inputs import GraphInputs
+from compiled_optim.step.report import BucketReport, GraphReport
+from compiled_optim.targets.ascend_passes import torchair_backend
+from compiled_optim.targets.target import is_disabled
+
+# A graph of nothing but these makes state or renames tensors, and is not worth a compiler's minutes.
+_BOOKKEEPING = {*ALLOCATIONS, "clone", "detach", "_get_data_attr", "view", "view_as_real", "getitem"}
+
+
+def backend(
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: dict[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """Options: `target`, `strict` and `compiler_config` as in `compile_step`; others are Inductor's."""
+    options = dict(options or {})
+    dispatcher = Dispatcher(
+        options.pop("target", "auto"), options.pop("strict", False), options.pop("compiler_config", None)
+    )
+    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    return gm.forward if is_disabled() else compile_graph(gm, example_inputs, dispatcher, inductor).run
+
+
+@dataclass
+class CompiledGraph:
+    run: Callable[..., Any]
+    inputs: GraphInputs
+    report: GraphReport
+    launches: Sequence[FusedLaunch] = ()
+
+    @property
+    def last(self) -> list[BucketReport]:
+        return [bucket for launch in self.launches for bucket in launch.last]
+
+
+def compile_graph(
+    gm: GraphModule, example_inputs: Sequence[Any], dispatcher: Dispatcher, inductor: Any
+) -> CompiledGraph:
+    work = GraphModule(gm, copy.deepcopy(gm.graph))
+    # The example values belong to Dynamo's fake mode, not to the one set up for backends.
+    with torch._guards.tracing(None):
+        inputs = GraphInputs(gm)
+        reports = run_passes(work, GRAPH_PASSES)
+    fused = {name: module for name, module in work.named_children() if isinstance(module, MultiTensorUpdate)}
+    host: Any = getattr(work, "host", None)
+    lifts_floats = host is not None and any(op_name(node) == "item" for node in host.graph.nodes)
+    if not fused and not lifts_floats:
+        name, compiled = _downstream(gm, example_inputs, dispatcher, inductor)
+        return CompiledGraph(compiled, inputs, GraphReport((), len(_calls(gm)), name))
+
+    def eagerly(*args: Any) -> Any:
+        dispatcher.fall_back("a graph's inputs share memory that it writes")
+        return gm.forward(*args)
+
+    if inputs.overlap(example_inputs):
+        return CompiledGraph(eagerly, inputs, GraphReport((), len(_calls(gm)), "eager"))
+
+    launches = {name: FusedLaunch(module, dispatcher) for name, module in fused.items()}
+    for name, launch in launches.items():
+        setattr(work, name, launch)
+    ours = [node for node in work.graph.find_nodes(op="call_module") if node.target in ("host", *fused)]
+    host_results = {user for node in ours for user in node.users}
+    rest = [node for node in _calls(work) if node not in ours and node not in host_results]
+    name = _compile_rest(work, rest, example_inputs, dispatcher, inductor)
+    run_work = _reading_attributes_of(gm, work)
+
+    def run(*args: Any) -> Any:
+        return eagerly(*args) if inputs.overlap(args) else run_work(*args)
+
+    return CompiledGraph(run, inputs, GraphReport(reports, len(rest), name), list(launches.values()))
+
+
+def _calls(gm: GraphModule) -> list[Node]:
+    return [node for node in gm.graph.nodes if not is_input(node) and node.op != "output"]
+
+
+def _is_bookkeeping(nodes: list[Node]) -> bool:
+    return all(op_name(node) in _BOOKKEEPING or node.target is torch._C._set_grad_enabled for node in nodes)
+
+
+def _downstream(
+    gm: GraphModule, example_inputs: Sequence[Any], dispatcher: Dispatcher, inductor: Any
+) -> tuple[str, Callable[..., Any]]:
+    if dispatcher.target == "eager" or _is_bookkeeping(_calls(gm)):
+        return "eager", gm.forward
+    devices = {value.device for node in gm.graph.nodes if isinstance(value := value_of(node), torch.Tensor)}
+    if any(dispatcher.target_for(device) == "ascend" for device in devices):
+        return "torchair", torchair_backend(dispatcher.compiler_config)(gm, example_inputs)
+    return "inductor", inductor(gm, list(example_inputs))
+
+
+def _compile_rest(
+    work: GraphModule, rest: list[Node], example_inputs: Sequence[Any], dispatcher: Dispatcher, inductor: Any
+) -> str:
+    if _is_bookkeeping(rest):
+        return "eager"
+    examples = dict(zip(work.graph.find_nodes(op="placeholder"), example_inputs, strict=True))
+    # A size may be used only through a tensor's shape, and the compiler must still be given it.
+    sizes = [node for node in examples if isinstance(value_of(node), torch.SymInt)]
+    after_rest = next(n for n in work.graph.nodes if n.op == "output" or str(n.target).startswith("fused_"))
+    call = outline(work, "rest", rest, before=after_rest, extra_inputs=sizes, keep_attributes=True)
+    # Whatever is not one of the graph's arguments is a scalar from the host.
+    inputs = [
+        examples[node] if node in examples else torch.zeros((), dtype=value_of(node).dtype, device="cpu")
+        for node in call.all_input_nodes
+    ]
+    name, compiled = _downstream(work.get_submodule("rest"), inputs, dispatcher, inductor)  # type: ignore[arg-type]
+    del work.rest
+    work.rest = compiled  # type: ignore[assignment]
+    return name
+
+
+def _reading_attributes_of(gm: GraphModule, work: GraphModule) -> Callable[..., Any]:
+    """`work`, taking its weights and state from `gm`, so that they live no longer than Dynamo keeps them."""
+    for node in work.graph.find_nodes(op="get_attr"):
+        if hasattr(work, node.target):
+            delattr(work, node.target)
+        node.op, node.args, node.target = "call_function", (node.target,), lambda name: getattr(gm, name)
+    work.recompile()
+    return work.forward

@@ -1,0 +1,123 @@
+"""`compile_step` for an optimizer with a step of its own: Dynamo traces that step for our backend."""
+
+import collections
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from compiled_optim.step.backend import CompiledGraph, compile_graph
+from compiled_optim.step.dispatch import Dispatcher
+from compiled_optim.step.stock import without_hooks
+from compiled_optim.targets.target import is_disabled
+
+# Where torch.optim breaks the graph on purpose, or calls the closure.
+_HARMLESS = ("torch._dynamo.graph_break", "Skip calling `torch.compiler.disable()`d function")
+
+
+def make_step(original: Callable[..., Any], dispatcher: Dispatcher) -> Callable[..., Any]:
+    """A `step(optimizer, ...)` that runs `original(optimizer, ...)` compiled."""
+    has_hooks = hasattr(original, "hooked")
+    compiled = _CompiledStep(without_hooks(original), dispatcher)
+    with_hooks = torch.optim.Optimizer.profile_hook_step(compiled.run) if has_hooks else compiled.run
+
+    def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return original(self, *args, **kwargs)  # The caller's own torch.compile takes over.
+        self._opt_called = True  # type: ignore[attr-defined]
+        return (original if is_disabled() else with_hooks)(self, *args, **kwargs)
+
+    step.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]  # GradScaler reads it.
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    step.uncompiled = original  # type: ignore[attr-defined]
+    return step
+
+
+class _CompiledStep:
+    def __init__(self, function: Callable[..., Any], dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._compiled = torch.compile(function, backend=self._backend, isolate_recompiles=True)
+        self._ran: list[CompiledGraph] = []
+        self._written: set[int] = set()
+        self._obstacles: dict[str, None] = {}
+        self._proven = False
+
+    def _backend(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        inductor = torch._TorchCompileInductorWrapper(None, None, None)
+        graph = compile_graph(gm, example_inputs, self._dispatcher, inductor)
+        self._dispatcher.compilations += 1
+
+        def run(*args: Any) -> Any:
+            self._ran.append(graph)
+            self._written |= graph.inputs.written_addresses(args)
+            return graph.run(*args)
+
+        return run
+
+    def run(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        # Only a step shows whether Dynamo can trace it, so a strict first one must be able to be undone.
+        undo = _checkpoint(optimizer) if self._dispatcher.strict and not self._proven else None
+        try:
+            return self._run(optimizer, args, kwargs)
+        except Exception:
+            if undo is not None:
+                undo()
+            raise
+
+    def _run(self, optimizer: torch.optim.Optimizer, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        # The closure is the user's model, which is not ours to compile.
+        args = [
+            torch.compiler.disable(value) if callable(value) and not i else value
+            for i, value in enumerate(args)
+        ]
+        if callable(kwargs.get("closure")):
+            kwargs["closure"] = torch.compiler.disable(kwargs["closure"])
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        versions = [param._version for param in params]
+        self._ran, self._written, before = [], set(), _complaints()
+        strict = self._dispatcher.strict
+        with torch._dynamo.config.patch(suppress_errors=not strict, fail_on_recompile_limit_hit=strict):
+            loss = self._compiled(optimizer, *args, **kwargs)
+
+        self._dispatcher.last = [bucket for graph in self._ran for bucket in graph.last]
+        self._dispatcher.graphs = list(dict.fromkeys(graph.report for graph in self._ran if graph.report))
+        new = (text.strip().partition("\n")[0] for text in _complaints() - before)
+        self._obstacles.update(dict.fromkeys(t for t in new if not any(known in t for known in _HARMLESS)))
+        if any(
+            (param._version != version or (self._obstacles and param.grad is not None))
+            and param.numel()
+            and param.data_ptr() not in self._written
+            for param, version in zip(params, versions, strict=True)
+        ):
+            why = next(iter(self._obstacles), "it is excluded from tracing")
+            self._dispatcher.fall_back(f"Dynamo does not compile {type(optimizer).__name__}.step: {why}")
+        self._proven |= bool(self._written)
+        return loss
+
+
+def _complaints() -> collections.Counter[str]:
+    """Why Dynamo has broken graphs, given up on frames or failed, in this process."""
+    counters = torch._dynamo.utils.counters
+    failures = [m.fail_reason for m in torch._dynamo.utils.get_compilation_metrics() if m.fail_reason]
+    return counters["graph_break"] + counters["unimplemented"] + collections.Counter(failures)
+
+
+def _checkpoint(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
+    groups = [dict(group) for group in optimizer.param_groups]
+    weights = {param: param.detach().to("cpu", copy=True) for group in groups for param in group["params"]}
+    state = {key: copy.deepcopy(value) for key, value in optimizer.state.items()}
+
+    @torch.no_grad()
+    def undo() -> None:
+        for param, saved in weights.items():
+            param.copy_(saved)
+        optimizer.state.clear()
+        optimizer.state.update(state)
+        for group, saved_group in zip(optimizer.param_groups, groups, strict=True):
+            group.clear()
+            group.update(saved_group)
+
+    return undo
