@@ -3,7 +3,7 @@
     b = g.clone(); p.sub_(b); return b    ->    ...; out = empty(); out.copy_(b); return out
 
 This is SGD's first step, and every step of an optimizer that rebinds its state. A result that feeds no
-write to an input, or that any other kind of op reads, is left alone.
+write to an input, that any other kind of op reads, or that ends up in no chain, is left alone.
 """
 
 import torch
@@ -43,4 +43,10 @@ def allocate_outputs(gm: GraphModule) -> int:
                     buffers[tensor]
                 )
         output.replace_input_with(result, buffers[tensor])
-    return len(buffers)
+    chained = {node for chain in ChainFinder(gm.graph).find() for node in chain.written} if buffers else set()
+    for buffer in set(buffers.values()) - chained:
+        copy = buffer.next
+        output.replace_input_with(buffer, copy.all_input_nodes[1])
+        gm.graph.erase_node(copy)
+        gm.graph.erase_node(buffer)
+    return len(chained & set(buffers.values()))

@@ -1,5 +1,6 @@
 """The `Update` behind a multi-tensor node, which is how a foreign chain reaches the targets."""
 
+import copy
 from dataclasses import dataclass, field
 
 import torch
@@ -14,19 +15,20 @@ from compiled_optim.passes.nodes import is_scalar, value_of
 @dataclass(frozen=True)
 class ChainFormula:
     signature: str
-    chain: GraphModule = field(compare=False)
+    arithmetic: ExplicitArithmetic = field(compare=False)
 
     def __call__(self, *inputs: torch.Tensor) -> None:
-        ExplicitArithmetic(self.chain, exact_scalars=True).run(*inputs)
+        copy.copy(self.arithmetic).run(*inputs)  # An interpreter keeps the state of its run.
 
     def __str__(self) -> str:
-        return f"chain of {sum(node.op.startswith('call') for node in self.chain.graph.nodes)} ops"
+        return f"chain of {len(self.arithmetic.ops)} ops"
 
 
 def update_of(fused: MultiTensorUpdate) -> Update:
     inputs = fused.chain.graph.find_nodes(op="placeholder")
     dtypes = tuple(value_of(node).dtype for node in inputs if not is_scalar(node))
-    return Update(ChainFormula(fused.signature, fused.chain), len(inputs) - len(dtypes), dtypes, fused.writes)
+    formula = ChainFormula(fused.signature, ExplicitArithmetic(fused.chain, exact_scalars=True))
+    return Update(formula, len(inputs) - len(dtypes), dtypes, fused.writes)
 
 
 def fused_nodes(gm: GraphModule) -> list[tuple[torch.fx.Node, Update]]:

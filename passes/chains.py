@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 from compiled_optim.passes.memory import RegionSet, renamed_tensor, tangled
 from compiled_optim.passes.modes import plain_nodes
 from compiled_optim.passes.nodes import FLOATS, dtype_of, elementwise, is_input, is_scalar, op_name, value_of
+from compiled_optim.passes.splice import depth_first
 
 # After one of these the recorded shapes and strides no longer hold for the whole graph.
 _RESHAPES_IN_PLACE = {
@@ -111,8 +112,8 @@ class ChainFinder:
 
     def _can_overwrite(self, target: Node, here: int, read_later: RegionSet) -> bool:
         tensor = self.tensor[target]
-        saved_for_backward = not is_input(tensor) and value_of(tensor).grad_fn is not None
-        return not (saved_for_backward or tensor in self.tangled or read_later.touches(target, here))
+        made_by_autograd = value_of(tensor).requires_grad and not self._inputs.touches(tensor, -1)
+        return not (made_by_autograd or tensor in self.tangled or read_later.touches(target, here))
 
     def _scalar_work(self, scalar: Node, read_at: int) -> set[Node] | None:
         """Nodes that recompute a scalar's value at `read_at` from values that last to the graph's end.
@@ -165,6 +166,8 @@ class ChainFinder:
         ordered = sorted(
             (n for n in members if self.tensor[n] is n or self.ops[n].written), key=self.position.__getitem__
         )
+        if not any(is_scalar(node) and self.ops[node].written for node in ordered):
+            ordered = self._scalars_on_demand(ordered)
         inputs = dict.fromkeys(
             self.tensor[argument]
             for node in ordered
@@ -176,3 +179,8 @@ class ChainFinder:
         if any(dtype_of(node) not in FLOATS for node in operands):
             written = set()
         return Chain(ordered, [node for node in inputs if is_scalar(node)], operands, written)
+
+    def _scalars_on_demand(self, ordered: list[Node]) -> list[Node]:
+        """Shared scalar work precedes the first chain that uses it, which must not set that one apart."""
+        tensor_work = [node for node in ordered if not is_scalar(node)]
+        return depth_first(tensor_work, set(ordered), self.tensor.__getitem__)

@@ -68,6 +68,4 @@ def _decomposition(node: Any) -> Callable[..., Tensor] | None:
     op = elementwise(node, broadcasts=True) if node.target.__name__ in _ELEMENTWISE else None
     if op is None:
         return None
-    return lambda *args, **kwargs: evaluate(
-        node, op, dict(zip(op.arguments, args, strict=False), **kwargs), False
-    )
+    return lambda *args, **kwargs: evaluate(node, op, dict(zip(op.arguments, args, strict=False), **kwargs))

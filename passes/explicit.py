@@ -16,22 +16,27 @@ _MASKS = ("condition", "mask")
 class ExplicitArithmetic(Interpreter):
     """Like eager torch, computes 16-bit ops in fp32 and rounds after each.
 
-    With `exact_scalars`, scalar inputs arrive as fp64 0-d tensors and scalar work stays in fp64.
+    With `exact_scalars`, scalar inputs arrive as fp64 0-d tensors. Work on those that were fp32, such as
+    a bias correction from a step count, then moves to fp64 too, which is where eager torch does it.
     """
 
     def __init__(self, gm: GraphModule, exact_scalars: bool = False) -> None:
         super().__init__(gm)
         self.exact_scalars = exact_scalars
+        inputs = gm.graph.find_nodes(op="placeholder")
+        self._widens = exact_scalars and any(is_scalar(n) and dtype_of(n) == torch.float32 for n in inputs)
         self.ops = {node: op for node in gm.graph.nodes if (op := elementwise(node))}
+        # Worked out now: comparing symbolic shapes while a trace is running would be traced too.
+        self._same_as = {n: renamed_tensor(n, op) for n, op in self.ops.items() if op.written is None}
 
     def run_node(self, n: Node) -> Any:
         op = self.ops.get(n)
         if op is None or not (self.exact_scalars or isinstance(value_of(n), torch.Tensor)):
             return super().run_node(n)
-        if op.written is None and (same := renamed_tensor(n, op)):
+        if same := self._same_as.get(n):
             return self.env[same]
         arguments: Any = map_arg(op.arguments, self.env.__getitem__)
-        result = evaluate(n, op, arguments, self.exact_scalars)
+        result = evaluate(n, op, arguments, self._widens)
         if op.written is not None:
             return self.env[op.written].copy_(result)
         if result.dim() == 0 and not is_scalar(n):
@@ -39,12 +44,14 @@ class ExplicitArithmetic(Interpreter):
         return result.clone() if any(result is value for value in arguments.values()) else result
 
 
-def evaluate(node: Node, op: Elementwise, arguments: dict[str, Any], exact_scalars: bool) -> torch.Tensor:
+def evaluate(
+    node: Node, op: Elementwise, arguments: dict[str, Any], widen_scalars: bool = False
+) -> torch.Tensor:
     """Apply `node`'s formula, out of place, to the given values of its arguments."""
     result_dtype = dtype_of(node)
     assert result_dtype is not None
     common = _common_dtype(node, op)
-    if exact_scalars and is_scalar(node):
+    if widen_scalars and is_scalar(node):
         common = torch.float64 if common == torch.float32 else common
         result_dtype = torch.float64 if result_dtype == torch.float32 else result_dtype
     moves_only = op.name in ("cast", "copy", "zero") or common == torch.bool

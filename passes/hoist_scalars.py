@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 from compiled_optim.passes.chains import ChainFinder
 from compiled_optim.passes.nodes import is_scalar, value_of
-from compiled_optim.passes.splice import extract
+from compiled_optim.passes.splice import depth_first, extract
 
 
 def hoist_scalars(gm: GraphModule) -> int:
@@ -29,9 +29,10 @@ def hoist_scalars(gm: GraphModule) -> int:
 
     rest = [node for node in gm.graph.nodes if node not in known]
     results = list(dict.fromkeys(a for node in rest for a in node.all_input_nodes if a in known))
-    read = [*(argument for node in work for argument in node.all_input_nodes), *results]
+    ordered = depth_first(results, set(work))
+    read = [*(argument for node in ordered for argument in node.all_input_nodes), *results]
     inputs = list(dict.fromkeys(node for node in read if node.op == "placeholder"))
-    gm.add_submodule("prologue", extract(inputs, work, tuple(results)))
+    gm.add_submodule("prologue", extract(inputs, ordered, tuple(results)))
 
     with gm.graph.inserting_before(next(node for node in gm.graph.nodes if node.op != "placeholder")):
         call = gm.graph.call_module("prologue", tuple(inputs))

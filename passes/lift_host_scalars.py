@@ -103,7 +103,7 @@ def _takes_any(user: Node, lifted: set[Node], finder: ChainFinder) -> bool:
 
 def _take_tensors(node: Node, op: Elementwise, as_tensor: dict[Node, Node]) -> None:
     def elementwise_with_tensor_scalars(written: Any, **arguments: Any) -> torch.Tensor:
-        result = evaluate(node, op, arguments, exact_scalars=False)
+        result = evaluate(node, op, arguments)
         if written is not None:
             return written.copy_(result)
         # The formula may return a scalar as it is.

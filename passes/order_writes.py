@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from compiled_optim.kernel.cann_ops import COPY_AFTER, OVERWRITES
 from compiled_optim.passes.aliases import origin, readers
 from compiled_optim.passes.nodes import is_scalar, value_of
-from compiled_optim.passes.splice import ancestors, call
+from compiled_optim.passes.splice import ancestors, call, depth_first
 
 aten = torch.ops.aten
 
@@ -81,12 +81,6 @@ def _copy_after(value: Node, earlier: list[Node], user: Node) -> Node:
 
 def _sort(gm: GraphModule) -> None:
     """Put nodes after those that they now wait for, and all writes last."""
-    output, placed = gm.graph.output_node(), set()
-    pending = sorted(gm.graph.nodes, key=lambda n: (n.op == "output", n.target is aten.copy_.default))[::-1]
-    while pending:
-        missing = [argument for argument in pending[-1].all_input_nodes if argument not in placed]
-        if missing:
-            pending += missing
-        elif (node := pending.pop()) not in placed and node is not output:
-            placed.add(node)
-            output.prepend(node)
+    *nodes, output = gm.graph.nodes
+    for node in depth_first(sorted(nodes, key=lambda n: n.target is aten.copy_.default), set(nodes)):
+        output.prepend(node)

@@ -17,12 +17,14 @@ from compiled_optim.passes.splice import call
 def separate_writes(gm: GraphModule) -> int:
     """Return the number of copies added. The graph must be functionalised."""
     output = gm.graph.output_node()
-    taken = set(gm.graph.find_nodes(op="placeholder"))
+    inputs = gm.graph.find_nodes(op="placeholder")
+    taken = set(inputs)
     stored = set()
     copies = 0
     for write in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         if origin(write.args[1]) in taken:
-            with gm.graph.inserting_before(write):
+            # As early as possible: once torchair has dropped a clone, an earlier write may hit the source.
+            with gm.graph.inserting_after(max(write.args[1], inputs[-1])):
                 write.update_arg(1, call(gm.graph, COPY_AFTER, write.args[1], []))
             copies += 1
         stored.add(origin(write.args[1]))

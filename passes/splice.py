@@ -124,6 +124,21 @@ def ancestors(nodes: Iterable[Node], stop: Iterable[Node] = ()) -> set[Node]:
     return found
 
 
+def depth_first(
+    roots: Iterable[Node], among: set[Node], resolve: Callable[[Node], Node] = lambda node: node
+) -> list[Node]:
+    """Each root in turn, after whatever it still needs from `among`. It depends on structure alone."""
+    ordered: dict[Node, None] = {}
+    pending = list(roots)[::-1]
+    while pending:
+        needed = (resolve(argument) for argument in pending[-1].all_input_nodes)
+        missing = [node for node in needed if node in among and node not in ordered]
+        pending += missing[::-1]
+        if not missing and (node := pending.pop()) in among:
+            ordered[node] = None
+    return list(ordered)
+
+
 def move_readers_after(node: Node) -> None:
     """Restore the graph's order when `node` has been given readers that stand before it."""
     late, last = {node}, node

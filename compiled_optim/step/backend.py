@@ -1,7 +1,8 @@
 """`torch.compile(..., backend="compiled_optim")`: update chains go to our targets, the rest downstream."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +21,8 @@ from compiled_optim.step.report import BucketReport, GraphReport
 from compiled_optim.targets.ascend_passes import torchair_backend
 from compiled_optim.targets.target import is_disabled
 
-# A graph of nothing but these makes state or renames tensors, and is not worth a compiler's minutes.
-_BOOKKEEPING = {*ALLOCATIONS, "clone", "detach", "_get_data_attr", "view", "view_as_real", "getitem"}
+# These read no tensor's data, so they can run at any point, and no compiler would gain from them.
+_VIEWS = ("detach", "_get_data_attr", "view", "view_as_real", "unsqueeze")
 
 
 def backend(
@@ -93,8 +94,30 @@ def _calls(gm: GraphModule) -> list[Node]:
     return [node for node in gm.graph.nodes if not is_input(node) and node.op != "output"]
 
 
+def _moves_no_data(node: Node) -> bool:
+    is_integer = isinstance(value_of(node), torch.SymInt) and not any(
+        isinstance(value_of(argument), torch.Tensor) for argument in node.all_input_nodes
+    )
+    return is_integer or op_name(node) in (*ALLOCATIONS, *_VIEWS)
+
+
 def _is_bookkeeping(nodes: list[Node]) -> bool:
-    return all(op_name(node) in _BOOKKEEPING or node.target is torch._C._set_grad_enabled for node in nodes)
+    """A graph that only makes state or switches modes is not worth a compiler's minutes."""
+    return all(
+        _moves_no_data(node) or op_name(node) == "clone" or node.target is torch._C._set_grad_enabled
+        for node in nodes
+    )
+
+
+def _only_for_kernels(rest: list[Node]) -> list[Node]:
+    """Allocations and views that nothing else in `rest` reads. A returned view must keep its grad mode."""
+    inside, found = set(rest), []
+    for node in reversed(rest):
+        returned_view = op_name(node) in _VIEWS and any(user.op == "output" for user in node.users)
+        if _moves_no_data(node) and inside.isdisjoint(node.users) and not returned_view:
+            inside.remove(node)
+            found.append(node)
+    return found[::-1]
 
 
 def _downstream(
@@ -117,16 +140,36 @@ def _compile_rest(
     # A size may be used only through a tensor's shape, and the compiler must still be given it.
     sizes = [node for node in examples if isinstance(value_of(node), torch.SymInt)]
     after_rest = next(n for n in work.graph.nodes if n.op == "output" or str(n.target).startswith("fused_"))
+    for_kernels = _only_for_kernels(rest)
+    for node in for_kernels:
+        after_rest.prepend(node)
+    rest, after_rest = [node for node in rest if node not in for_kernels], [*for_kernels, after_rest][0]
     call = outline(work, "rest", rest, before=after_rest, extra_inputs=sizes, keep_attributes=True)
     # Whatever is not one of the graph's arguments is a scalar from the host.
     inputs = [
         examples[node] if node in examples else torch.zeros((), dtype=value_of(node).dtype, device="cpu")
         for node in call.all_input_nodes
     ]
-    name, compiled = _downstream(work.get_submodule("rest"), inputs, dispatcher, inductor)  # type: ignore[arg-type]
+    with _hiding_floats([node for node in examples if node not in call.all_input_nodes]):
+        name, compiled = _downstream(work.get_submodule("rest"), inputs, dispatcher, inductor)  # type: ignore[arg-type]
     del work.rest
     work.rest = compiled  # type: ignore[assignment]
     return name
+
+
+@contextlib.contextmanager
+def _hiding_floats(placeholders: list[Node]) -> Iterator[None]:
+    """AOTAutograd has Dynamo specialise every float of the frame that it does not meet in its graph."""
+    floats = [getattr(value_of(node), "item_memo", None) for node in placeholders]
+    symbols = [
+        (f.node.shape_env.backed_var_to_val, f.node._expr) for f in floats if isinstance(f, torch.SymFloat)
+    ]
+    hidden = [(known, symbol, known.pop(symbol)) for known, symbol in symbols if symbol in known]
+    try:
+        yield
+    finally:
+        for known, symbol, value in hidden:
+            known[symbol] = value
 
 
 def _reading_attributes_of(gm: GraphModule, work: GraphModule) -> Callable[..., Any]:

@@ -47,6 +47,7 @@ class Dispatcher:
         self._failed: set[tuple[Update, torch.device]] = set()
         self.last: list[BucketReport] = []
         self.graphs: list[GraphReport] = []
+        self.graph_breaks: dict[str, None] = {}
 
     def prepare(
         self, batches: Sequence[Batch], together: Callable[[list[Bucket]], list[Launch]] | None = None
@@ -122,5 +123,12 @@ class Dispatcher:
             self._fallbacks.append(message)
 
     def report(self) -> Report:
-        fallbacks, graphs = tuple(self._fallbacks), tuple(self.graphs)
-        return Report(self.target, tuple(self.last), self.compilations, fallbacks, is_disabled(), graphs)
+        return Report(
+            self.target,
+            tuple(self.last),
+            self.compilations,
+            tuple(self._fallbacks),
+            is_disabled(),
+            tuple(self.graphs),
+            tuple(self.graph_breaks),
+        )

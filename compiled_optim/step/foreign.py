@@ -42,7 +42,7 @@ class _CompiledStep:
         self._compiled = torch.compile(function, backend=self._backend, isolate_recompiles=True)
         self._ran: list[CompiledGraph] = []
         self._written: set[int] = set()
-        self._obstacles: dict[str, None] = {}
+        self._obstacles = dispatcher.graph_breaks
         self._proven = False
 
     def _backend(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -64,6 +64,7 @@ class Report:
     fallbacks: tuple[str, ...] = ()
     disabled: bool = False
     graphs: tuple[GraphReport, ...] = ()
+    graph_breaks: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"target: {self.target}", f"compilations: {self.compilations}"]
@@ -71,5 +72,6 @@ class Report:
             lines.append("COMPILED_OPTIM_DISABLE is set: everything runs eagerly")
         lines += map(str, self.graphs)
         lines += [str(bucket) for bucket in self.buckets] or ["no kernel of ours ran in the last step"]
+        lines += [f"graph break: {reason}" for reason in self.graph_breaks]
         lines += [f"fallback: {reason}" for reason in self.fallbacks] or ["no fallbacks"]
         return "\n".join(lines)

@@ -61,7 +61,7 @@ def _update(rule: Rule, group: Group, param: Any, state: dict[str, torch.Tensor]
 
 def _as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
-        return value.to(torch.float64).reshape(())
+        return (value.reshape(()) if value.dim() else value).to(torch.float64)
     # The only spelling that keeps a changing float an input. Arithmetic on the float itself can be
     # frozen into the graph without a guard, and torch.tensor(value) compiles again for each value.
     return torch.ones((), dtype=torch.float64, device="cpu") * value

@@ -61,6 +61,7 @@ class _AscendPasses:
             return _inline_kernels(gm, config)
 
         passes = (
+            separate_writes,  # First, so that the graph again means what its order says.
             *(unroll_foreach, fuse_elementwise, inline_kernels, decompose_for_torchair),
             *(separate_writes, order_writes),  # Last, since they must see every reader and writer.
         )

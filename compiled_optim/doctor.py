@@ -1,0 +1,77 @@
+"""`python -m compiled_optim doctor`: which targets work on this machine, each compared with eager torch."""
+
+import importlib.metadata
+import platform
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from compiled_optim.step.api import compile_step
+from compiled_optim.targets.target import FallbackWarning, is_disabled, summary
+
+_OPTIMIZERS: dict[str, dict[str, Any]] = {"AdamW": {"weight_decay": 0.1}, "SGD": {"momentum": 0.9}}
+_SHAPES = [(33, 7)] * 9 + [(5,)]
+_STEPS = 5
+# Rounding reaches about 1e-6. The smallest term, the decay, moves a weight by about 1e-2.
+_TOLERANCE = 1e-5
+
+
+def doctor() -> int:
+    """Print the report. The exit status is 1 if a target is wrong, or if none could be checked."""
+    print(f"python {platform.python_version()} on {platform.system()} {platform.machine()}")
+    for package in ("compiled_optim", "torch", "torch_npu", "triton"):
+        print(f"{package} {_version(package)}")
+    if is_disabled():
+        print("COMPILED_OPTIM_DISABLE is set, so no target can be checked")
+        return 1
+    outcomes = set()
+    for target, device in _targets():
+        outcome, detail = _check(target, device)
+        outcomes.add(outcome)
+        print(f"{target:<9}{device:<6}{outcome:<13}{detail}", flush=True)
+    return int("MISMATCH" in outcomes or "ok" not in outcomes)
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _targets() -> Iterator[tuple[str, str]]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    yield from (("cpu", "cpu"), ("inductor", "cpu"))
+    if accelerator is not None:
+        yield "inductor", accelerator.type
+    yield "ascend", "npu" if accelerator is not None and accelerator.type == "npu" else "cpu"
+
+
+def _check(target: str, device: str) -> tuple[str, str]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FallbackWarning)
+        try:
+            errors = [_train(name, target, device) - _train(name, None, device) for name in _OPTIMIZERS]
+        except Exception as error:
+            return "unavailable", summary(error)
+    worst = torch.cat(errors).abs().max().item()
+    notes = [str(warning.message) for warning in caught if warning.category is FallbackWarning]
+    # A CANN op that fails its own check is worked around, but it is still a mismatch.
+    agrees = worst <= _TOLERANCE and not any("failed its check" in note for note in notes)
+    return "ok" if agrees else "MISMATCH", "; ".join([f"largest difference from eager {worst:.1e}", *notes])
+
+
+def _train(name: str, target: str | None, device: str) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    params = [torch.randn(shape, generator=generator).to(device).requires_grad_() for shape in _SHAPES]
+    optimizer = getattr(torch.optim, name)(params, foreach=False, **_OPTIMIZERS[name])
+    if target is not None:
+        compile_step(optimizer, target, strict=True)
+    for step in range(_STEPS):
+        optimizer.param_groups[0]["lr"] = 0.01 * (step + 1)
+        for param in params:
+            param.grad = torch.randn(param.shape, generator=generator).to(device)
+        optimizer.step()
+    return torch.cat([param.detach().flatten() for param in params]).cpu()

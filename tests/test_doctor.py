@@ -1,0 +1,46 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+import compiled_optim as co
+from compiled_optim import doctor
+from compiled_optim.step import dispatch
+from compiled_optim.targets.target import Launch
+from tests.twins import parameters
+
+no_torchair = pytest.mark.skipif(doctor._version("torch_npu") != "not installed", reason="torchair is here")
+
+
+@no_torchair
+def test_command_line():
+    done = subprocess.run([sys.executable, "-m", "compiled_optim", "doctor"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for line in (
+        r"torch 2\.",
+        r"cpu +cpu +ok",
+        r"inductor +cpu +ok",
+        r"ascend +cpu +unavailable.*pip install",
+    ):
+        assert re.search(f"^{line}", done.stdout, re.MULTILINE), done.stdout
+
+
+@pytest.mark.parametrize("value", [0.0, float("nan")])
+def test_a_wrong_target_fails(value, monkeypatch, capsys):
+    monkeypatch.setitem(dispatch.TARGETS, "inductor", lambda b: Launch(lambda: b.columns[0][0].fill_(value)))
+    assert doctor.doctor() == 1
+    assert re.search(r"inductor +cpu +MISMATCH", capsys.readouterr().out)
+
+
+@no_torchair
+def test_ascend_without_torchair_says_what_to_install():
+    with pytest.raises(ImportError, match=r'pip install "\.\[ascend\]"'):
+        co.compile_step(co.SGD(parameters()), "ascend")
+
+
+def test_import_leaves_torchair_and_torch_npu_alone(tmp_path):
+    for name in ("torchair", "torch_npu"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(__name__ + ' was imported')")
+    done = subprocess.run([sys.executable, "-c", "import compiled_optim"], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, done.stderr
