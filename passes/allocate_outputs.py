@@ -43,7 +43,8 @@ def allocate_outputs(gm: GraphModule) -> int:
                     buffers[tensor]
                 )
         output.replace_input_with(result, buffers[tensor])
-    chained = {node for chain in ChainFinder(gm.graph).find() for node in chain.written} if buffers else set()
+    chains = ChainFinder(gm.graph).find() if buffers else []
+    chained = {node for chain in chains if any(map(is_input, chain.written)) for node in chain.written}
     for buffer in set(buffers.values()) - chained:
         copy = buffer.next
         output.replace_input_with(buffer, copy.all_input_nodes[1])

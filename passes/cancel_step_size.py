@@ -31,8 +31,8 @@ def _rewrite(quotient: Any) -> bool:
     if not scaled or is_scalar(scaled) or not (is_scalar(scaled.args[1]) and is_scalar(total.args[1])):
         return False
     product = _beneath_casts(scaled.args[1], aten.mul.Tensor)
-    eps = _beneath_casts(total.args[1], aten.div.Tensor)
-    if not product or not eps or product.args[1] is not eps.args[1]:
+    eps = _as_quotient(total.args[1])
+    if not product or not eps or product.args[1] is not eps[1]:
         return False
 
     def widened_for(node: Any, scalar: Any) -> Any:
@@ -40,11 +40,20 @@ def _rewrite(quotient: Any) -> bool:
             return call(node.graph, aten._to_copy.default, scalar, dtype=dtype_of(node))
 
     scaled.update_arg(1, widened_for(scaled, product.args[0]))
-    total.update_arg(1, widened_for(total, eps.args[0]))
-    step_size = widened_for(quotient, eps.args[1])
+    total.update_arg(1, widened_for(total, eps[0]))
+    step_size = widened_for(quotient, eps[1])
     with quotient.graph.inserting_before(quotient):
         quotient.update_arg(0, call(quotient.graph, aten.mul.Tensor, step_size, quotient.args[0]))
     return True
+
+
+def _as_quotient(node: Any) -> Any:
+    if quotient := _beneath_casts(node, aten.div.Tensor):
+        return quotient.args
+    # How a number divided by a tensor reaches ATen.
+    product = _beneath_casts(node, aten.mul.Tensor)
+    inverse = product and _beneath_casts(product.args[0], aten.reciprocal.default)
+    return inverse and (product.args[1], inverse.args[0])
 
 
 def _beneath_casts(node: Any, target: Any, private: bool = False) -> Any:

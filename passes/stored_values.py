@@ -23,7 +23,7 @@ class Stored(NamedTuple):
 def stored_values(graph: Graph) -> list[Stored]:
     """Empty unless all writes come last, as they do after `canonicalise`."""
     calls: list[Any] = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr", "output")]
-    writes = []
+    writes: list[Any] = []
     while calls and calls[-1].target is aten.copy_.default:
         writes.insert(0, calls.pop())
     if any(not _is_pure(node) for node in calls):

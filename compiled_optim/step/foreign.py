@@ -39,7 +39,7 @@ def make_step(original: Callable[..., Any], dispatcher: Dispatcher) -> Callable[
 class _CompiledStep:
     def __init__(self, function: Callable[..., Any], dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._compiled = torch.compile(function, backend=self._backend, isolate_recompiles=True)
+        self._compiled = torch.compile(function, backend=self._backend, isolate_recompiles=True)  # type: ignore[call-overload]
         self._ran: list[CompiledGraph] = []
         self._written: set[int] = set()
         self._obstacles = dispatcher.graph_breaks

@@ -22,6 +22,8 @@ def unordered_readers(graph):
     """Find the nodes that need an input's old value but may run after it is overwritten."""
     readers = defaultdict(dict)
     for node in graph.live_nodes:
+        if node.type == "Shape":  # It looks at a tensor's description, not at its memory.
+            continue
         # An aliasing op touches no memory; its consumers do.
         for value in node.inputs[1:] if is_alias(node) else node.inputs:
             if value:
