@@ -1,5 +1,7 @@
 """The native checks take ordinary steps, and decline the rest to Python's."""
 
+import types
+
 import pytest
 import torch
 
@@ -29,7 +31,7 @@ def test_memory_that_becomes_shared_is_noticed():
 
 
 def test_python_checks_serve_when_the_scan_cannot_be_built(monkeypatch):
-    monkeypatch.setattr(native_scan, "load", lambda: "no headers")
+    monkeypatch.setattr(native_scan, "loading", lambda: types.SimpleNamespace(result=lambda: "no headers"))
     with pytest.warns(co.FallbackWarning, match="checked more slowly in Python: no headers") as caught:
         twins = Twins().step(3, missing={1}).step(3).check()
     assert len(caught) == 1 and twins.report.buckets[0].target == "cpu"

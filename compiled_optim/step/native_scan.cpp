@@ -12,7 +12,8 @@ PyObject* PyDict_GetItemWithError(PyObject*, PyObject*);
 PyObject* PyList_GetItem(PyObject*, intptr_t);
 PyObject* PyObject_GetAttr(PyObject*, PyObject*);
 intptr_t PyList_Size(PyObject*);
-int PyList_Append(PyObject*, PyObject*);
+int PyDict_Next(PyObject*, intptr_t*, PyObject**, PyObject**);
+void Py_IncRef(PyObject*);
 void Py_DecRef(PyObject*);
 }
 
@@ -39,6 +40,8 @@ struct Count {
   double taken;
 };
 struct Scan {
+  intptr_t position;
+  std::vector<PyObject*> held;
   std::vector<Row> rows;
   std::vector<Span> spans;
   std::vector<Count> counts;
@@ -78,9 +81,25 @@ bool lies_like(c10::TensorImpl* tensor, c10::TensorImpl* model) {
   return true;
 }
 
-bool add_operand(Scan& scan, Row& row, PyObject* object, c10::TensorImpl* param, bool written, PyObject* held) {
+// Kernels run without the GIL, so another thread could otherwise free a tensor under them.
+void hold(Scan& scan, PyObject* object) {
+  scan.held.push_back(object);
+  Py_IncRef(object);
+}
+
+// State is usually in the parameters' order, and hashing a tensor calls back into Python.
+PyObject* state_of(Scan& scan, PyObject* states, PyObject* param) {
+  PyObject *key, *state;
+  intptr_t next = scan.position;
+  if (!PyDict_Next(states, &next, &key, &state) || key != param) return PyDict_GetItemWithError(states, param);
+  scan.position = next;
+  return state;
+}
+
+bool add_operand(Scan& scan, Row& row, PyObject* object, c10::TensorImpl* param, bool written) {
   c10::TensorImpl* tensor = plain(object);
-  if (!tensor || dtype_code(tensor) < 0 || !lies_like(tensor, param) || PyList_Append(held, object)) return false;
+  if (!tensor || dtype_code(tensor) < 0 || !lies_like(tensor, param)) return false;
+  hold(scan, object);
   const auto start = uintptr_t(written ? tensor->mutable_data() : tensor->data());
   scan.spans.push_back({start, start + row.size * tensor->itemsize(), written});
   if (written) scan.written.push_back(tensor);
@@ -88,17 +107,17 @@ bool add_operand(Scan& scan, Row& row, PyObject* object, c10::TensorImpl* param,
   return true;
 }
 
-bool add_count(Scan& scan, Row& row, PyObject* object, PyObject* held) {
+bool add_count(Scan& scan, Row& row, PyObject* object) {
   c10::TensorImpl* count = plain(object);
-  if (!count || count->numel() != 1 || dtype_code(count) < 2 || PyList_Append(held, object)) return false;
+  if (!count || count->numel() != 1 || dtype_code(count) < 2) return false;
+  hold(scan, object);
   row.taken = dtype_code(count) == 2 ? *(float*)count->mutable_data() : *(double*)count->mutable_data();
   scan.counts.push_back({count, row.taken});
   return row.taken == row.taken;  // NaN would break the sort.
 }
 
 // `keys` lists the state, with the step count last if `counted`.
-bool add_group(Scan& scan, int64_t group, PyObject* params, PyObject* states, PyObject* keys, bool counted,
-               PyObject* held) {
+bool add_group(Scan& scan, int64_t group, PyObject* params, PyObject* states, PyObject* keys, bool counted) {
   const intptr_t key_count = PyList_Size(keys);
   for (intptr_t index = 0; index < PyList_Size(params); ++index) {
     PyObject* object = PyList_GetItem(params, index);
@@ -106,17 +125,17 @@ bool add_group(Scan& scan, int64_t group, PyObject* params, PyObject* states, Py
     if (!grad) return false;
     c10::TensorImpl* param = grad == none ? nullptr : plain(object);
     Row row = {group, 0, 1, param ? param->numel() : 0, int64_t(scan.spans.size()), 0};
-    const bool fits = param && add_operand(scan, row, object, param, true, held) &&
-                      add_operand(scan, row, grad, param, false, held);
+    const bool fits = param && add_operand(scan, row, object, param, true) &&
+                      add_operand(scan, row, grad, param, false);
     Py_DecRef(grad);
     if (grad == none) continue;
     if (!fits) return false;
-    PyObject* state = key_count ? PyDict_GetItemWithError(states, object) : nullptr;
+    PyObject* state = key_count ? state_of(scan, states, object) : nullptr;
     if (key_count && (!state || type_of(state) != dict_type)) return false;
     for (intptr_t key = 0; key < key_count; ++key) {
       PyObject* value = PyDict_GetItemWithError(state, PyList_GetItem(keys, key));
       const bool is_count = counted && key == key_count - 1;
-      if (!(is_count ? add_count(scan, row, value, held) : add_operand(scan, row, value, param, true, held)))
+      if (!(is_count ? add_count(scan, row, value) : add_operand(scan, row, value, param, true)))
         return false;
     }
     if (row.size) scan.rows.push_back(row);
@@ -165,13 +184,14 @@ extern "C" void initialise(PyObject* constants) {
   plain_keys = payload(PyList_GetItem(constants, 5))->key_set();
 }
 
-// Returns the number of runs, or -1 to decline. `held` receives every tensor, to keep it alive.
-extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, int counted, PyObject* held, Run** runs) {
+// Returns the number of runs, or -1 to decline. Either way, `release` must follow.
+extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, int counted, Run** runs) {
   Scan& s = current;
   s.rows.clear(), s.spans.clear(), s.counts.clear(), s.written.clear(), s.runs.clear();
+  s.position = 0;
   try {
     for (intptr_t group = 0; group < PyList_Size(params); ++group)
-      if (!add_group(s, group, PyList_GetItem(params, group), states, PyList_GetItem(keys, group), counted, held))
+      if (!add_group(s, group, PyList_GetItem(params, group), states, PyList_GetItem(keys, group), counted))
         return -1;
     make_runs(s);
   } catch (...) {
@@ -189,4 +209,13 @@ extern "C" void commit() {
   }
   for (c10::TensorImpl* tensor : current.written)
     if (tensor->version_counter().enabled()) tensor->bump_version();
+}
+
+extern "C" void release() {
+  // Freeing a tensor can run any Python code, another step included.
+  while (!current.held.empty()) {
+    PyObject* object = current.held.back();
+    current.held.pop_back();
+    Py_DecRef(object);
+  }
 }

@@ -6,15 +6,15 @@ In Python the checks cost about 3 microseconds per tensor, which is more than up
 import collections
 import ctypes
 import functools
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
 
 import torch
 
 from compiled_optim.kernel.update import Update
-from compiled_optim.passes.modes import isolated
 from compiled_optim.passes.nodes import FLOATS
-from compiled_optim.rules.rule import Rule
+from compiled_optim.rules.rule import Group, Rule
 from compiled_optim.step.formula import read_scalars, rule_update
 from compiled_optim.step.report import BucketReport
 from compiled_optim.step.state import all_keys
@@ -36,10 +36,16 @@ class _Run(ctypes.Structure):
 
 
 @functools.cache
-def load() -> ctypes.CDLL | str:
-    """The library, or why there is none."""
-    with isolated():
-        sample = torch.empty(1)
+def loading() -> "Future[ctypes.CDLL | str]":
+    """The library, or why there is none. It is built on another core while the first kernel is traced."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(_load)
+    pool.shutdown(wait=False)
+    return future
+
+
+def _load() -> ctypes.CDLL | str:
+    sample = torch.empty(1, device="cpu")  # On a new thread, so none of the caller's modes apply.
     header = object.__basicsize__
     words = (ctypes.c_void_p * 2).from_address(id(sample) + header - ctypes.sizeof(ctypes.c_void_p))
     if list(words) != [id(torch.Tensor), sample._cdata]:
@@ -59,7 +65,7 @@ def load() -> ctypes.CDLL | str:
     except TargetError as error:
         return str(error)
     objects = [ctypes.py_object] * 3
-    library.scan.argtypes = (*objects, ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
+    library.scan.argtypes = (*objects, ctypes.c_int, ctypes.c_void_p)
     library.scan.restype = ctypes.c_int64
     _constants.append(sample)
     library.initialise(ctypes.py_object(_constants))
@@ -75,15 +81,20 @@ def try_step(
     groups = optimizer.param_groups
     rules = [rule_type.for_group(group) for group in groups]
     params, keys = [list(group["params"]) for group in groups], [list(all_keys(rule)) for rule in rules]
-    held: list[torch.Tensor] = []
     runs = ctypes.POINTER(_Run)()
-    count = library.scan(params, keys, optimizer.state, rule_type.counts_steps, held, ctypes.byref(runs))
-    if count < 0:
-        return None
+    try:
+        count = library.scan(params, keys, optimizer.state, rule_type.counts_steps, ctypes.byref(runs))
+        return None if count < 0 else _step(library, runs[:count], rules, groups)
+    finally:
+        library.release()
 
+
+def _step(
+    library: ctypes.CDLL, runs: list[_Run], rules: list[Rule], groups: list[Group]
+) -> list[BucketReport] | None:
     calls = []
     totals: dict[Update, tuple[int, int]] = {}
-    for run in runs[:count]:
+    for run in runs:
         rule = rules[run.group]
         scalars = read_scalars(rule, groups[run.group], run.taken)
         dtypes = tuple([FLOATS[run.dtypes >> 2 * column & 3] for column in range(2 + len(rule.state_keys))])

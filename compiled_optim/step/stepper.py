@@ -54,24 +54,33 @@ class Stepper:
                 self.dispatcher.last = reports
                 return
 
+        scan = native_scan.loading() if self._scan is None and self._may_use_cpu_target(optimizer) else None
         plan = self._gatherer.plan(optimizer)
         if shared := self._overlap.shared(plan.batches):
             plan = self._gatherer.plan(optimizer, shared)
         leftovers = self._groups_for_torch(plan)
         write = self.dispatcher.prepare(plan.batches, self.caller_compile.launcher())
-        if self._scan is None and any(report.target == "cpu" for report in self.dispatcher.last):
-            self._load_scan()
+        if scan is not None:
+            self._adopt(scan.result())
         if leftovers:
             run_stock_step(optimizer, leftovers)  # First, since it may still refuse them.
         write()
         plan.commit(optimizer)
 
-    def _load_scan(self) -> None:
-        loaded = native_scan.load()
-        if isinstance(loaded, str):
-            self.dispatcher.note(f"compiled, but tensors are checked more slowly in Python: {loaded}")
+    def _may_use_cpu_target(self, optimizer: torch.optim.Optimizer) -> bool:
+        if self.dispatcher.target_for(torch.device("cpu")) != "cpu" or self.caller_compile.callback:
+            return False
+        return not is_disabled() and all(
+            p.is_cpu for group in optimizer.param_groups for p in group["params"]
+        )
+
+    def _adopt(self, scan: ctypes.CDLL | str) -> None:
+        if not any(report.target == "cpu" for report in self.dispatcher.last):
+            return
+        if isinstance(scan, str):
+            self.dispatcher.note(f"compiled, but tensors are checked more slowly in Python: {scan}")
         else:
-            self._scan = loaded
+            self._scan = scan
 
     def _groups_for_torch(self, plan: Plan) -> list[Group]:
         groups: dict[int, Group] = {}
