@@ -1,0 +1,16 @@
+import re
+
+import pytest
+
+from tests.documented import ASCEND_PAGES, PAGES, ROOT, examples, run_examples
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in ASCEND_PAGES and examples(page)])
+def test_examples_run(page):
+    run_examples(page)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / page).read_text())
+    assert [link for link in links if not (ROOT / page).parent.joinpath(link).exists()] == []
