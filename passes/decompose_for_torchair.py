@@ -19,6 +19,7 @@ from compiled_optim.passes.splice import expand
 aten = torch.ops.aten
 _ELEMENTWISE = (
     "lerp.Tensor",
+    "rsub.Scalar",  # It converts, but to Sxpy, for which CANN 8.1 lists no kernel.
     "fma.default",
     "isnan.default",
     "clamp_max.default",

@@ -49,7 +49,9 @@ def _rewrite(param: Stored, first: Stored, second: Stored) -> bool:
             algebra.cast(node, torch.float32) for node in (*rates, *map(algebra.emit, (beta1, beta2, eps)))
         ]
 
-    return replace_chain(APPLY_ADAM_W, (param, first, second), grad, scalars)
+    return replace_chain(
+        APPLY_ADAM_W, (param, first, second), grad, scalars, neutral=(0.0, 0.0, 1.0, 1.0, 1.0)
+    )
 
 
 def _match_step(

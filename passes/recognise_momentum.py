@@ -47,4 +47,4 @@ def _rewrite(param: Stored, buffer: Stored, grad: Node) -> bool:
     def scalars() -> list[Node]:
         return [algebra.cast(algebra.emit(value), torch.float32) for value in (lr, momentum)]
 
-    return replace_chain(APPLY_MOMENTUM, (param, buffer), grad, scalars, nesterov)
+    return replace_chain(APPLY_MOMENTUM, (param, buffer), grad, scalars, (0.0, 1.0), nesterov)

@@ -18,6 +18,8 @@ class Stored(NamedTuple):
 
     old: Node
     new: Node
+    # `where(skip, old, new)`, if that is what is stored.
+    unless_skipped: Any = None
 
 
 def stored_values(graph: Graph) -> list[Stored]:
@@ -36,7 +38,10 @@ def stored_values(graph: Graph) -> list[Stored]:
                 continue
             target, value = loads[0], value.args[0]
         if dtype_of(target) == dtype_of(value) == torch.float32 and not is_scalar(value):
-            found.append(Stored(target, value))
+            can_skip = (
+                value.target is aten.where.self and is_scalar(value.args[0]) and value.args[1] is target
+            )
+            found.append(Stored(target, value.args[2], value) if can_skip else Stored(target, value))
     return found
 
 
@@ -57,16 +62,35 @@ def tensors_before(node: Node) -> list[Node]:
 
 
 def replace_chain(
-    op: Any, state: Sequence[Stored], grad: Node, scalars: Callable[[], Sequence[Node]], *options: Any
+    op: Any,
+    state: Sequence[Stored],
+    grad: Node,
+    scalars: Callable[[], Sequence[Node]],
+    neutral: Sequence[float],
+    *options: Any,
 ) -> bool:
-    """Compute `state` by `op(*old, grad, *scalars, *options)`, unless an intermediate is read elsewhere."""
-    graph, results = grad.graph, [stored.new for stored in state]
+    """Compute `state` by `op(*old, grad, *scalars, *options)`, unless an intermediate is read elsewhere.
+
+    The op works in place, so old values cannot be selected after it. A step is skipped instead by giving it
+    a zero gradient and the `neutral` scalars, with which it changes nothing.
+    """
+    skips = {stored.unless_skipped and stored.unless_skipped.args[0] for stored in state}
+    if len(skips) > 1:
+        return False
+    (skip,) = skips
+    graph, results = grad.graph, [stored.unless_skipped or stored.new for stored in state]
     operands = [*(stored.old for stored in state), grad]
     chain = {node for node in ancestors(results, stop=operands) if not is_scalar(node)}
     if any(user not in chain for node in chain - set(results) for user in node.users):
         return False
     with graph.inserting_before(results[0]):
         inputs = [*operands, *scalars()]
+        if skip is not None:
+            for index, value in enumerate((0.0, *neutral), len(state)):
+                constant = call(
+                    graph, aten.scalar_tensor.default, value, dtype=torch.float32, device=torch.device("cpu")
+                )
+                inputs[index] = call(graph, aten.where.self, skip, constant, inputs[index])
         if not ancestors(inputs).isdisjoint(results):
             graph.eliminate_dead_code()
             return False

@@ -19,7 +19,10 @@ libraries = pytest.mark.parametrize("library", [co, torch.optim], ids=["ours", "
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD"])
 def test_arguments_and_defaults(name):
     ours, stock = getattr(co, name), getattr(torch.optim, name)
-    assert inspect.signature(ours) == inspect.signature(stock)
+    arguments = [dict(inspect.signature(cls).parameters) for cls in (ours, stock)]
+    if name == "SGD":
+        assert arguments[0].pop("capturable").default is False
+    assert list(arguments[0].items()) == list(arguments[1].items())
     assert ours(parameters()).defaults == stock(parameters()).defaults
 
 

@@ -27,13 +27,15 @@ def give_gradients(params):
 class Twins:
     def __init__(self, name="AdamW", params=None, *, target="cpu", library=co, strict=True, **options):
         options.setdefault("lr", 1e-2)
+        max_grad_norm = options.pop("max_grad_norm", None)
         self.params = parameters() if params is None else params
         self.expected = clones(self.params)
         self.optimizer = getattr(library, name)(self.params, **copy.deepcopy(options))
         options.update(foreach=False, fused=None)
+        options.pop("capturable", None)
         self.reference = getattr(torch.optim, name)(self.expected, **options)
         if target is not None:
-            co.compile_step(self.optimizer, target=target, strict=strict)
+            co.compile_step(self.optimizer, target, max_grad_norm, strict)
         self.run = lambda: self.optimizer.step()
         self.schedulers = []
 
@@ -65,9 +67,11 @@ class Twins:
     def check(self, tolerance=None):
         for param, expected in zip(self.params, self.expected, strict=True):
             bound = tolerance or TOLERANCE[param.dtype]
-            close = {"rtol": bound, "atol": bound, "equal_nan": True}
+            close = {"rtol": bound, "atol": bound, "equal_nan": True, "check_device": False}
             torch.testing.assert_close(param, expected, **close)
             state, wanted = self.optimizer.state.get(param), self.reference.state.get(expected)
+            if state and wanted and "momentum_buffer" in wanted and self.optimizer.defaults.get("capturable"):
+                state = {key: value for key, value in state.items() if key != "step"}  # torch's SGD has none.
             assert list(state or ()) == list(wanted or ())
             torch.testing.assert_close(state or {}, wanted or {}, **close)
         return self

@@ -17,8 +17,6 @@ class AdamRule(Rule):
     amsgrad: bool
     maximize: bool
 
-    counts_steps = True
-
     @classmethod
     def for_group(cls, group: Group) -> Self:
         l2_decay = not group["decoupled_weight_decay"] and bool(group["weight_decay"] != 0)

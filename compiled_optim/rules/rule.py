@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -12,8 +12,6 @@ Group = dict[str, Any]
 class Rule(ABC):
     """A frozen dataclass whose fields are the choices that change the formula. Values are scalars."""
 
-    # Whether the state has a `step` count.
-    counts_steps: ClassVar[bool]
     # The formula itself: `update(param, grad, *state, **scalars)` returns `(param, *state)`. It is a
     # pure, element-wise function; the scalars are fp64 0-d tensors.
     update: Callable[..., tuple[Tensor, ...]]
@@ -21,6 +19,11 @@ class Rule(ABC):
     @classmethod
     @abstractmethod
     def for_group(cls, group: Group) -> Self: ...
+
+    @property
+    def counts_steps(self) -> bool:
+        """Whether the state has a `step` count."""
+        return True
 
     @property
     @abstractmethod

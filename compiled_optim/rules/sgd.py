@@ -15,8 +15,7 @@ class SGDRule(Rule):
     nesterov: bool
     maximize: bool
     dampened: bool
-
-    counts_steps = False
+    capturable: bool
 
     @classmethod
     def for_group(cls, group: Group) -> Self:
@@ -27,7 +26,13 @@ class SGDRule(Rule):
             nesterov=has_momentum and bool(group["nesterov"]),
             maximize=bool(group["maximize"]),
             dampened=has_momentum and bool(group["dampening"] != 0),
+            capturable=bool(group.get("capturable")),
         )
+
+    @property
+    def counts_steps(self) -> bool:
+        """A capturable buffer can exist before any step was taken, and the first is not dampened."""
+        return self.dampened and self.capturable
 
     @property
     def state_keys(self) -> tuple[str, ...]:
@@ -37,14 +42,14 @@ class SGDRule(Rule):
         return {
             "lr": group["lr"],
             "momentum": group["momentum"],
-            # The buffer starts as the first gradient: zeros plus an undampened one, by the same kernel.
-            "dampening": group["dampening"] if steps_taken else 0.0,
+            "dampening": group["dampening"],
             "weight_decay": group["weight_decay"],
+            "steps_taken": steps_taken,
         }
 
     def sparse_refusal(self, group: Group) -> str | None:
-        if self.l2_decay or group["fused"]:
-            return "SGD does not support sparse gradients with weight_decay or fused=True"
+        if self.l2_decay or self.capturable or group["fused"]:
+            return "SGD does not support sparse gradients with weight_decay, capturable or fused"
         return None
 
     def update(
@@ -57,6 +62,7 @@ class SGDRule(Rule):
         momentum: Tensor,
         dampening: Tensor,
         weight_decay: Tensor,
+        steps_taken: Tensor,
     ) -> tuple[Tensor, ...]:
         if self.maximize:
             grad = -grad
@@ -64,5 +70,6 @@ class SGDRule(Rule):
             grad = grad + weight_decay * param
         if buffer is None:
             return (param - lr * grad,)
-        buffer = momentum * buffer + ((1 - dampening) * grad if self.dampened else grad)
+        # The buffer starts as the first gradient: zeros plus an undampened one, by the same kernel.
+        buffer = momentum * buffer + ((1 - dampening * steps_taken.sign()) * grad if self.dampened else grad)
         return param - lr * (grad + momentum * buffer if self.nesterov else buffer), buffer

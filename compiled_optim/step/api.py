@@ -1,6 +1,7 @@
 """`compile_step` and `explain`."""
 
 import inspect
+import numbers
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,47 +10,97 @@ import torch
 
 from compiled_optim.step import entry, foreign
 from compiled_optim.step.dispatch import Dispatcher
+from compiled_optim.step.norm import norm_buffer
 from compiled_optim.step.report import Report
 from compiled_optim.step.stepper import Stepper
-from compiled_optim.step.stock import stock_class
+from compiled_optim.step.stock import rule_type_of, stock_class
 from compiled_optim.targets.target import is_disabled
 
 OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
 _DISPATCHER = "_compiled_optim_dispatcher"
+_SETTINGS = "_compiled_optim_settings"
 
 
 def compile_step(
-    optimizer: OptimizerT, target: str = "auto", *, strict: bool = False, compiler_config: Any = None
+    optimizer: OptimizerT,
+    target: str = "auto",
+    max_grad_norm: float | None = None,
+    strict: bool = False,
+    *,
+    compiler_config: Any = None,
 ) -> OptimizerT:
     """Make `optimizer.step` run compiled, in place, and return the optimizer.
 
     Args:
         target: "auto" picks by device. "cpu", "inductor", "ascend" and "eager" are used whatever the device.
+        max_grad_norm: clip the gradients' global L2 norm in the step, and keep it in `optimizer.grad_norm`.
         strict: raise, before anything is written, where the step would otherwise warn and run eagerly.
         compiler_config: a `torchair.CompilerConfig` for the `ascend` target.
     """
     _require_optimizer(optimizer)
+    if max_grad_norm is not None:
+        if (
+            isinstance(max_grad_norm, bool)
+            or not isinstance(max_grad_norm, numbers.Real)
+            or not max_grad_norm > 0
+        ):
+            raise ValueError(f"max_grad_norm must be a positive number or None, but is {max_grad_norm!r}")
+        max_grad_norm = float(max_grad_norm)
     dispatcher = Dispatcher(target, strict, compiler_config)
     current = _own_step(optimizer)
     if _follows_its_rule(optimizer, current):
-        setattr(optimizer, entry.STEPPER, Stepper(optimizer, dispatcher))
-        step = None if type(optimizer).step is entry.step else entry.step
+        setattr(optimizer, entry.STEPPER, Stepper(rule_type_of(optimizer), dispatcher, max_grad_norm))
+        # Switched off, a stock optimizer keeps torch's own step, unless it needs what only ours does.
+        needs_ours = max_grad_norm is not None or any(g.get("capturable") for g in optimizer.param_groups)
+        if type(optimizer).step is not entry.step and (needs_ours or not is_disabled()):
+            _set_method(optimizer, "step", entry.step)
     else:
-        step = None if target == "eager" else foreign.make_step(current, dispatcher)
-        if step is None and hasattr(optimizer.step, "uncompiled"):
-            step = current
-    if step is not None and not is_disabled():
-        optimizer.step = types.MethodType(step, optimizer)  # type: ignore[method-assign]
+        _set_method(optimizer, "step", foreign.make_step(current, dispatcher, max_grad_norm))
+    if max_grad_norm is not None:
+        norm_buffer(optimizer)
+    if type(optimizer).__reduce_ex__ is object.__reduce_ex__:
+        _set_method(optimizer, "__reduce_ex__", reduce_compiled)
     setattr(optimizer, _DISPATCHER, dispatcher)
+    settings = {"target": target, "max_grad_norm": max_grad_norm, "strict": strict}
+    setattr(optimizer, _SETTINGS, {**settings, "compiler_config": compiler_config})
     return optimizer
 
 
 def explain(optimizer: torch.optim.Optimizer) -> Report:
     """How the last step ran: its buckets, their targets and passes, compilations, and any fallbacks."""
-    _require_optimizer(optimizer)
     stepper = getattr(optimizer, entry.STEPPER, None)
-    dispatcher = getattr(optimizer, _DISPATCHER, stepper and stepper.dispatcher)
+    dispatcher = dispatcher_of(optimizer) or (stepper and stepper.dispatcher)
     return dispatcher.report() if dispatcher else Report("eager", disabled=is_disabled())
+
+
+def dispatcher_of(optimizer: torch.optim.Optimizer) -> Dispatcher | None:
+    """None until `compile_step` has been applied."""
+    _require_optimizer(optimizer)
+    return getattr(optimizer, _DISPATCHER, None)
+
+
+def reduce_compiled(self: torch.optim.Optimizer, protocol: Any) -> Any:
+    """A copy or a pickle is compiled like the original: losing `max_grad_norm` would change its training."""
+    settings = getattr(self, _SETTINGS, None)
+    if settings is None:
+        return object.__reduce_ex__(self, protocol)
+    state = {
+        k: v
+        for k, v in self.__getstate__().items()
+        if k not in (_DISPATCHER, _SETTINGS, entry.STEPPER, "step", "__reduce_ex__")
+    }
+    return restore_compiled, (type(self), state, settings)
+
+
+def restore_compiled(cls: type[OptimizerT], state: dict[str, Any], settings: dict[str, Any]) -> OptimizerT:
+    """Pickles refer to this function by its module and name, which must therefore stay."""
+    optimizer = cls.__new__(cls)
+    optimizer.__setstate__(state)
+    return compile_step(optimizer, **settings)
+
+
+def _set_method(optimizer: torch.optim.Optimizer, name: str, function: Callable[..., Any]) -> None:
+    setattr(optimizer, name, types.MethodType(function, optimizer))
 
 
 def _require_optimizer(optimizer: object) -> None:

@@ -90,6 +90,34 @@ def compile_graph(
     return CompiledGraph(run, inputs, GraphReport(reports, len(rest), name), list(launches.values()))
 
 
+class RecordingBackend:
+    """The backend for our own uses of torch.compile, which tells `explain` what ran."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._ran: list[CompiledGraph] = []
+        self._written: set[int] = set()
+
+    def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        inductor = torch._TorchCompileInductorWrapper(None, None, None)
+        graph = compile_graph(gm, example_inputs, self._dispatcher, inductor)
+        self._dispatcher.compilations += 1
+
+        def run(*args: Any) -> Any:
+            self._ran.append(graph)
+            self._written |= graph.inputs.written_addresses(args)
+            return graph.run(*args)
+
+        return run
+
+    def publish(self) -> set[int]:
+        """Report the graphs run since the last call, and return the addresses that they wrote."""
+        ran, written, self._ran, self._written = self._ran, self._written, [], set()
+        self._dispatcher.last = [bucket for graph in ran for bucket in graph.last]
+        self._dispatcher.graphs = list(dict.fromkeys(graph.report for graph in ran if graph.report))
+        return written
+
+
 def _calls(gm: GraphModule) -> list[Node]:
     return [node for node in gm.graph.nodes if not is_input(node) and node.op != "output"]
 

@@ -29,6 +29,12 @@ def run_in_python(function: Callable[..., Any]) -> None:
     set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
 
 
+def private_copy(function: Any) -> Callable[..., Any]:
+    """Dynamo counts recompilations and guesses dynamic shapes per function, so each user gets its own."""
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
+    return types.FunctionType(code, function.__globals__)
+
+
 def _apply(work: list[tuple[Any, Any, list[torch.Tensor], list[Row]]]) -> None:
     for prologue, body, scalars, rows in work:
         coefficients = prologue(*scalars)
@@ -44,9 +50,7 @@ class CallerCompile:
     def __init__(self) -> None:
         self.callback: Any = None
         self._used = False
-        # Dynamo counts recompilations and guesses dynamic shapes per function, so each optimizer has its own.
-        code = _apply.__code__.replace(co_name=f"optimizer_step_{next(_copies)}")
-        self._apply = types.FunctionType(code, globals())
+        self._apply = private_copy(_apply)
 
     def launcher(self) -> Callable[[list[Bucket]], list[Launch]] | None:
         return self._prepare if self.callback else None

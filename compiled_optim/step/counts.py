@@ -18,6 +18,12 @@ def cell_type(count: torch.Tensor) -> Any:
     return _CELLS.get(count.dtype) if reachable else None
 
 
+def host_value(tensor: torch.Tensor) -> float:
+    """The value of a one-element tensor that is already in the host's memory."""
+    cell = cell_type(tensor)
+    return cell.from_address(tensor.data_ptr()).value if cell else float(tensor.item())
+
+
 class Counts:
     """On the host, counts are reached by address: a torch op on each costs more than a small update."""
 
@@ -30,9 +36,10 @@ class Counts:
             self._values = array("d", [cell.value for cell in map(self._cell.from_address, self._addresses)])
             self.taken = self._values
 
-    def advance(self) -> None:
+    def advance(self, skip: torch.Tensor | None) -> None:
         if self._cell is None:
-            torch._foreach_add_(self._tensors, 1)
-            return
-        for cell, taken in zip(map(self._cell.from_address, self._addresses), self._values, strict=True):
-            cell.value = taken + 1
+            taken: Any = 1 if skip is None else [(1 - skip).to(self._tensors[0])] * len(self._tensors)
+            torch._foreach_add_(self._tensors, taken)
+        elif skip is None or not host_value(skip):
+            for cell, taken in zip(map(self._cell.from_address, self._addresses), self._values, strict=True):
+                cell.value = taken + 1

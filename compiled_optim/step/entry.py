@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from compiled_optim.step.caller_compile import run_in_python
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.stepper import Stepper
-from compiled_optim.step.traced import can_trace, traced_step
-
-STEPPER = "_compiled_optim_stepper"
+from compiled_optim.step.stock import rule_type_of
+from compiled_optim.step.traced import STEPPER, can_trace, traced_step
 
 
 def step(self: torch.optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:
@@ -44,9 +44,31 @@ run_in_python(is_dynamo_compiling)
 def stepper_of(optimizer: torch.optim.Optimizer) -> Stepper:
     stepper = getattr(optimizer, STEPPER, None)
     if stepper is None:
-        stepper = Stepper(optimizer, Dispatcher("eager", strict=False))
+        stepper = Stepper(rule_type_of(optimizer), Dispatcher("eager", strict=False))
         setattr(optimizer, STEPPER, stepper)
     return stepper
+
+
+def has_our_step(optimizer: torch.optim.Optimizer) -> bool:
+    """False behind a wrapper, a proxy or a subclass, any of which may look at the gradients."""
+    return getattr(optimizer.step, "__func__", None) is step
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer, when: str) -> bool:
+    everyones = _global_optimizer_pre_hooks if when == "pre" else _global_optimizer_post_hooks
+    return bool(everyones or getattr(optimizer, f"_optimizer_step_{when}_hooks"))
+
+
+def can_fold_scaling(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether nothing but our step will see the gradients while they are still scaled."""
+    return has_our_step(optimizer) and not has_step_hooks(optimizer, "pre")
+
+
+def require_scaler(scaler: Any) -> Any:
+    """Our scaler if it is enabled, else None."""
+    if scaler is not None and not hasattr(scaler, "_begin_step"):
+        raise TypeError(f"Expected a compiled_optim.GradScaler, but got {torch.typename(scaler)}")
+    return scaler if scaler is not None and scaler.is_enabled() else None
 
 
 def _step(optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:

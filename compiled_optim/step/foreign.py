@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
 
-from compiled_optim.step.backend import CompiledGraph, compile_graph
+from compiled_optim.step.backend import RecordingBackend
+from compiled_optim.step.clip_in_place import clipping_first
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.stock import without_hooks
 from compiled_optim.targets.target import is_disabled
@@ -18,17 +18,20 @@ from compiled_optim.targets.target import is_disabled
 _HARMLESS = ("torch._dynamo.graph_break", "Skip calling `torch.compiler.disable()`d function")
 
 
-def make_step(original: Callable[..., Any], dispatcher: Dispatcher) -> Callable[..., Any]:
+def make_step(
+    original: Callable[..., Any], dispatcher: Dispatcher, max_grad_norm: float | None
+) -> Callable[..., Any]:
     """A `step(optimizer, ...)` that runs `original(optimizer, ...)` compiled."""
-    has_hooks = hasattr(original, "hooked")
-    compiled = _CompiledStep(without_hooks(original), dispatcher)
-    with_hooks = torch.optim.Optimizer.profile_hook_step(compiled.run) if has_hooks else compiled.run
+    compiled = _CompiledStep(without_hooks(original), dispatcher).run
+    if hasattr(original, "hooked"):
+        compiled = torch.optim.Optimizer.profile_hook_step(compiled)
+    plain, compiled = (clipping_first(function, max_grad_norm) for function in (original, compiled))
 
     def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return original(self, *args, **kwargs)  # The caller's own torch.compile takes over.
+            return plain(self, *args, **kwargs)  # The caller's own torch.compile takes over.
         self._opt_called = True  # type: ignore[attr-defined]
-        return (original if is_disabled() else with_hooks)(self, *args, **kwargs)
+        return (plain if is_disabled() or dispatcher.target == "eager" else compiled)(self, *args, **kwargs)
 
     step.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]  # GradScaler reads it.
     step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
@@ -39,23 +42,10 @@ def make_step(original: Callable[..., Any], dispatcher: Dispatcher) -> Callable[
 class _CompiledStep:
     def __init__(self, function: Callable[..., Any], dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
+        self._backend = RecordingBackend(dispatcher)
         self._compiled = torch.compile(function, backend=self._backend, isolate_recompiles=True)  # type: ignore[call-overload]
-        self._ran: list[CompiledGraph] = []
-        self._written: set[int] = set()
         self._obstacles = dispatcher.graph_breaks
         self._proven = False
-
-    def _backend(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        inductor = torch._TorchCompileInductorWrapper(None, None, None)
-        graph = compile_graph(gm, example_inputs, self._dispatcher, inductor)
-        self._dispatcher.compilations += 1
-
-        def run(*args: Any) -> Any:
-            self._ran.append(graph)
-            self._written |= graph.inputs.written_addresses(args)
-            return graph.run(*args)
-
-        return run
 
     def run(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         # Only a step shows whether Dynamo can trace it, so a strict first one must be able to be undone.
@@ -77,24 +67,23 @@ class _CompiledStep:
             kwargs["closure"] = torch.compiler.disable(kwargs["closure"])
         params = [param for group in optimizer.param_groups for param in group["params"]]
         versions = [param._version for param in params]
-        self._ran, self._written, before = [], set(), _complaints()
+        before = _complaints()
         strict = self._dispatcher.strict
         with torch._dynamo.config.patch(suppress_errors=not strict, fail_on_recompile_limit_hit=strict):
             loss = self._compiled(optimizer, *args, **kwargs)
 
-        self._dispatcher.last = [bucket for graph in self._ran for bucket in graph.last]
-        self._dispatcher.graphs = list(dict.fromkeys(graph.report for graph in self._ran if graph.report))
+        written = self._backend.publish()
         new = (text.strip().partition("\n")[0] for text in _complaints() - before)
         self._obstacles.update(dict.fromkeys(t for t in new if not any(known in t for known in _HARMLESS)))
         if any(
             (param._version != version or (self._obstacles and param.grad is not None))
             and param.numel()
-            and param.data_ptr() not in self._written
+            and param.data_ptr() not in written
             for param, version in zip(params, versions, strict=True)
         ):
             why = next(iter(self._obstacles), "it is excluded from tracing")
             self._dispatcher.fall_back(f"Dynamo does not compile {type(optimizer).__name__}.step: {why}")
-        self._proven |= bool(self._written)
+        self._proven |= bool(written)
         return loss
 
 

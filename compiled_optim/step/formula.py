@@ -2,18 +2,25 @@
 
 import dataclasses
 import functools
-import numbers
 
 import torch
 
-from compiled_optim.kernel.update import Scalar, Update
-from compiled_optim.rules.rule import Group, Rule
+from compiled_optim.kernel.update import Update
+from compiled_optim.rules.rule import Rule
 from compiled_optim.storage import plain
 
 
 def apply_rule(rule: Rule, scalars: dict[str, torch.Tensor], row: tuple[torch.Tensor, ...]) -> None:
-    """Update `(param, grad, *state)` in place."""
-    plain.store((row[0], *row[2:]), rule.update(*plain.load(row), **scalars))
+    """Update `(param, grad, *state)` in place. `grad_factor` and `skip` are optional scalars of any rule."""
+    own = {name: value for name, value in scalars.items() if name not in ("grad_factor", "skip")}
+    param, grad, *state = plain.load(row)
+    if "grad_factor" in scalars:
+        grad = grad * scalars["grad_factor"]
+    new = rule.update(param, grad, *state, **own)
+    if "skip" in scalars:
+        skip = scalars["skip"] != 0
+        new = tuple(torch.where(skip, old, value) for old, value in zip((param, *state), new, strict=True))
+    plain.store((row[0], *row[2:]), new)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,23 +33,11 @@ class RuleFormula:
         apply_rule(self.rule, dict(zip(self.scalar_names, inputs[:count], strict=True)), inputs[count:])
 
     def __str__(self) -> str:
-        options = ", ".join(name for name, chosen in vars(self.rule).items() if chosen)
+        gates = [name for name in self.scalar_names if name in ("grad_factor", "skip")]
+        options = ", ".join([*(name for name, chosen in vars(self.rule).items() if chosen), *gates])
         return f"{type(self.rule).__name__.removesuffix('Rule')}({options})"
 
 
 @functools.cache
 def rule_update(rule: Rule, scalar_names: tuple[str, ...], dtypes: tuple[torch.dtype, ...]) -> Update:
     return Update(RuleFormula(rule, scalar_names), len(scalar_names), dtypes, (0, *range(2, len(dtypes))))
-
-
-def read_scalars(rule: Rule, group: Group, steps_taken: Scalar) -> dict[str, Scalar]:
-    """The rule's scalars as floats; those on a device stay there."""
-    scalars = rule.scalars(group, steps_taken)
-    for name, value in scalars.items():
-        if isinstance(value, float | int | numbers.Real):
-            scalars[name] = float(value)
-        elif isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
-            scalars[name] = float(value.item()) if value.is_cpu else value.reshape(())
-        else:
-            raise TypeError(f"{name} must be one real number, but is {value!r}")
-    return scalars

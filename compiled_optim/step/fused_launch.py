@@ -10,6 +10,7 @@ from compiled_optim.kernel.update import Row, Scalar
 from compiled_optim.passes.chain_update import update_of
 from compiled_optim.step import layout
 from compiled_optim.step.batch import Batch, Kind
+from compiled_optim.step.counts import host_value
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.report import BucketReport
 
@@ -62,5 +63,5 @@ class FusedLaunch(torch.nn.Module):
 
 def _as_scalar(value: Any) -> Scalar:
     if isinstance(value, torch.Tensor):
-        return float(value.item()) if value.is_cpu else value
+        return host_value(value) if value.is_cpu else value
     return float(value)

@@ -14,7 +14,8 @@ from compiled_optim.rules.rule import Group, Rule
 from compiled_optim.step import layout
 from compiled_optim.step.batch import Batch, Kind
 from compiled_optim.step.counts import Counts, cell_type
-from compiled_optim.step.formula import read_scalars, rule_update
+from compiled_optim.step.formula import rule_update
+from compiled_optim.step.gate import Gate
 from compiled_optim.step.state import all_keys, describe, is_new, new_state, why_invalid
 
 
@@ -37,6 +38,7 @@ _NO_STATE: dict[str, Any] = {}
 class Plan:
     """Everything that a step will write. Making it changes nothing."""
 
+    gate: Gate
     by_kind: dict[int, Batch] = field(default_factory=dict)
     # Parameters for torch's own code, with their group and the reason.
     left_to_torch: list[tuple[Group, torch.Tensor, str]] = field(default_factory=list)
@@ -51,7 +53,7 @@ class Plan:
         for param, state in self.new_state.items():
             optimizer.state[param].update(state)
         for counts in self.counts:
-            counts.advance()
+            counts.advance(self.gate.skip)
 
 
 class Gatherer:
@@ -61,14 +63,14 @@ class Gatherer:
         self._rule_type = rule_type
         # Kinds are numbered because hashing one per tensor is slow.
         self._kinds: list[Kind] = []
-        self._slots: dict[Rule, dict[int, _Slot]] = {}
+        self._slots: dict[tuple[Any, ...], dict[int, _Slot]] = {}
 
-    def plan(self, optimizer: torch.optim.Optimizer, shared: Container[int] = ()) -> Plan:
+    def plan(self, optimizer: torch.optim.Optimizer, gate: Gate, shared: Container[int] = ()) -> Plan:
         """`shared` holds the `id` of parameters to leave out because their memory overlaps."""
         known = sum(map(len, self._slots.values()))
         if known > 4 * sum(len(group["params"]) for group in optimizer.param_groups):
             self._slots.clear()  # Mostly parameters that have been replaced.
-        plan = Plan()
+        plan = Plan(gate)
         for group in optimizer.param_groups:
             rule = self._rule_type.for_group(group)
             columns, slots = self._checked_columns(optimizer, group, rule, shared, plan)
@@ -93,7 +95,7 @@ class Gatherer:
         present = [grad is not None for grad in grads]
         if not all(present):
             params, grads = _only(present, params, grads)
-        keys, known = all_keys(rule), self._slots.setdefault(rule, {})
+        keys, known = all_keys(rule), self._slots.setdefault((rule, *plan.gate.extras), {})
         states = list(map(optimizer.state.get, params, repeat(_NO_STATE)))
         columns = [params, grads, *([state.get(key) for state in states] for key in keys)]
         slots = list(map(known.get, map(id, params), repeat(_UNKNOWN)))
@@ -121,12 +123,14 @@ class Gatherer:
                 continue
             if fresh:
                 plan.new_state[param] = state
-            slots[index] = known[id(param)] = self._slot(rule, group, tensors)
+            slots[index] = known[id(param)] = self._slot(
+                rule, tuple(plan.gate.scalars(rule, group, 0)), tensors
+            )
         return _only(ours, *columns), list(compress(slots, ours))
 
-    def _slot(self, rule: Rule, group: Group, tensors: tuple[torch.Tensor, ...]) -> _Slot:
+    def _slot(self, rule: Rule, scalar_names: tuple[str, ...], tensors: tuple[torch.Tensor, ...]) -> _Slot:
         row = _row(rule, tensors)
-        update = rule_update(rule, tuple(rule.scalars(group, 0)), tuple(map(layout.real_dtype, row)))
+        update = rule_update(rule, scalar_names, tuple(map(layout.real_dtype, row)))
         kind = Kind(update, row[0].device, layout.is_uniform(row))
         if kind not in self._kinds:
             self._kinds.append(kind)
@@ -163,7 +167,7 @@ class Gatherer:
             sets = {
                 count: index for index, count in enumerate(dict.fromkeys(own_taken), len(batch.scalar_sets))
             }
-            batch.scalar_sets += [tuple(read_scalars(rule, group, count).values()) for count in sets]
+            batch.scalar_sets += [tuple(plan.gate.scalars(rule, group, count).values()) for count in sets]
             batch.set_of_row += map(sets.__getitem__, own_taken)
 
 

@@ -185,13 +185,14 @@ extern "C" void initialise(PyObject* constants) {
 }
 
 // Returns the number of runs, or -1 to decline. Either way, `release` must follow.
-extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, int counted, Run** runs) {
+extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, PyObject* counted, Run** runs) {
   Scan& s = current;
   s.rows.clear(), s.spans.clear(), s.counts.clear(), s.written.clear(), s.runs.clear();
   s.position = 0;
   try {
     for (intptr_t group = 0; group < PyList_Size(params); ++group)
-      if (!add_group(s, group, PyList_GetItem(params, group), states, PyList_GetItem(keys, group), counted))
+      if (!add_group(s, group, PyList_GetItem(params, group), states, PyList_GetItem(keys, group),
+                     PyList_GetItem(counted, group) != none))
         return -1;
     make_runs(s);
   } catch (...) {
@@ -202,10 +203,10 @@ extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, int 
 }
 
 // Completes this thread's last scan: advances the counts, and tells autograd what has changed.
-extern "C" void commit() {
+extern "C" void commit(int advance) {
   for (const Count& count : current.counts) {
-    if (dtype_code(count.tensor) == 2) *(float*)count.tensor->mutable_data() = count.taken + 1;
-    else *(double*)count.tensor->mutable_data() = count.taken + 1;
+    if (dtype_code(count.tensor) == 2) *(float*)count.tensor->mutable_data() = count.taken + advance;
+    else *(double*)count.tensor->mutable_data() = count.taken + advance;
   }
   for (c10::TensorImpl* tensor : current.written)
     if (tensor->version_counter().enabled()) tensor->bump_version();

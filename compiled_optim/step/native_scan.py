@@ -15,7 +15,9 @@ import torch
 from compiled_optim.kernel.update import Update
 from compiled_optim.passes.nodes import FLOATS
 from compiled_optim.rules.rule import Group, Rule
-from compiled_optim.step.formula import read_scalars, rule_update
+from compiled_optim.step.counts import host_value
+from compiled_optim.step.formula import rule_update
+from compiled_optim.step.gate import Gate
 from compiled_optim.step.report import BucketReport
 from compiled_optim.step.state import all_keys
 from compiled_optim.targets import cpu
@@ -64,8 +66,8 @@ def _load() -> ctypes.CDLL | str:
         )
     except TargetError as error:
         return str(error)
-    objects = [ctypes.py_object] * 3
-    library.scan.argtypes = (*objects, ctypes.c_int, ctypes.c_void_p)
+    objects = [ctypes.py_object] * 4
+    library.scan.argtypes = (*objects, ctypes.c_void_p)
     library.scan.restype = ctypes.c_int64
     _constants.append(sample)
     library.initialise(ctypes.py_object(_constants))
@@ -73,7 +75,7 @@ def _load() -> ctypes.CDLL | str:
 
 
 def try_step(
-    library: ctypes.CDLL, optimizer: torch.optim.Optimizer, rule_type: type[Rule]
+    library: ctypes.CDLL, optimizer: torch.optim.Optimizer, rule_type: type[Rule], gate: Gate
 ) -> list[BucketReport] | None:
     """Take the step and report it, or return None having changed nothing."""
     if type(optimizer.state) not in (dict, collections.defaultdict):
@@ -83,20 +85,22 @@ def try_step(
     params, keys = [list(group["params"]) for group in groups], [list(all_keys(rule)) for rule in rules]
     runs = ctypes.POINTER(_Run)()
     try:
-        count = library.scan(params, keys, optimizer.state, rule_type.counts_steps, ctypes.byref(runs))
-        return None if count < 0 else _step(library, runs[:count], rules, groups)
+        count = library.scan(
+            params, keys, optimizer.state, [rule.counts_steps or None for rule in rules], ctypes.byref(runs)
+        )
+        return None if count < 0 else _step(library, runs[:count], rules, groups, gate)
     finally:
         library.release()
 
 
 def _step(
-    library: ctypes.CDLL, runs: list[_Run], rules: list[Rule], groups: list[Group]
+    library: ctypes.CDLL, runs: list[_Run], rules: list[Rule], groups: list[Group], gate: Gate
 ) -> list[BucketReport] | None:
     calls = []
     totals: dict[Update, tuple[int, int]] = {}
     for run in runs:
         rule = rules[run.group]
-        scalars = read_scalars(rule, groups[run.group], run.taken)
+        scalars = gate.scalars(rule, groups[run.group], run.taken)
         dtypes = tuple([FLOATS[run.dtypes >> 2 * column & 3] for column in range(2 + len(rule.state_keys))])
         update = rule_update(rule, tuple(scalars), dtypes)
         if (program := cpu.PROGRAMS.get(update)) is None:
@@ -106,7 +110,7 @@ def _step(
         totals[update] = (tensors + run.rows, elements + run.elements)
     for call in calls:
         call()
-    library.commit()
+    library.commit(gate.skip is None or not host_value(gate.skip))
     return [
         BucketReport(u, _CPU, "cpu", *total, False, cpu.PROGRAMS[u].kernel) for u, total in totals.items()
     ]

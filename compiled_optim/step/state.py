@@ -19,8 +19,9 @@ def is_new(rule: Rule, state: dict[str, Any] | None) -> bool:
 def new_state(rule: Rule, group: Group, param: torch.Tensor) -> dict[str, torch.Tensor]:
     state = {}
     if rule.counts_steps:
+        on_device = group["fused"] or group.get("capturable")
         wide = torch.get_default_dtype() == torch.float64 and not group["fused"]
-        device = param.device if group["fused"] else "cpu"
+        device = param.device if on_device else "cpu"
         state["step"] = torch.zeros((), dtype=torch.float64 if wide else torch.float32, device=device)
     for key in rule.state_keys:
         state[key] = torch.zeros_like(param, memory_format=torch.preserve_format)
@@ -29,8 +30,8 @@ def new_state(rule: Rule, group: Group, param: torch.Tensor) -> dict[str, torch.
 
 def why_invalid(rule: Rule, group: Group, param: torch.Tensor, state: dict[str, Any]) -> str | None:
     """What makes a step on this parameter impossible."""
-    assert param.grad is not None
-    if param.grad.layout != torch.strided and (refusal := rule.sparse_refusal(group)):
+    grad = param if param.grad is None else param.grad
+    if grad.layout != torch.strided and (refusal := rule.sparse_refusal(group)):
         return refusal
     for key in all_keys(rule):
         if not isinstance(state.get(key), torch.Tensor):
@@ -39,7 +40,7 @@ def why_invalid(rule: Rule, group: Group, param: torch.Tensor, state: dict[str, 
     if rule.counts_steps and state["step"].numel() != 1:
         return f"state 'step' has shape {tuple(state['step'].shape)}, but must be one number"
     written = {"the parameter": param, **{f"state {key!r}": state[key] for key in rule.state_keys}}
-    for name, tensor in {"the gradient": param.grad, **written}.items():
+    for name, tensor in {"the gradient": grad, **written}.items():
         if tensor.shape != param.shape:
             return f"{name} has shape {tuple(tensor.shape)}, but the parameter has {tuple(param.shape)}"
         if tensor.device != param.device:

@@ -23,6 +23,10 @@ def stock_class(optimizer: torch.optim.Optimizer) -> type[torch.optim.Optimizer]
     return next((cls for cls in RULES if isinstance(optimizer, cls)), None)
 
 
+def rule_type_of(optimizer: torch.optim.Optimizer) -> type[Rule]:
+    return next(rule for cls, rule in RULES.items() if isinstance(optimizer, cls))
+
+
 def run_stock_step(optimizer: torch.optim.Optimizer, groups: list[Group]) -> None:
     """torch's own update of `groups`, sharing the optimizer's state, without hooks."""
     cls = stock_class(optimizer)

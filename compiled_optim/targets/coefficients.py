@@ -1,8 +1,12 @@
 """Runs a kernel's prologue for all rows at once, for targets that compile only the body."""
 
+import copy
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from compiled_optim.kernel.update import Kernel, Scalar
 from compiled_optim.passes.nodes import value_of
@@ -23,29 +27,42 @@ def coefficient_table(
 ) -> torch.Tensor:
     """One row of coefficients per row of scalars, on `device`, with one upload and no read back."""
     columns = [[row[index] for row in scalars] for index in kernel.scalars]
-    on_host = [[0.0 if isinstance(v, torch.Tensor) else v for v in column] for column in columns]
-    inputs = torch.tensor(on_host, dtype=torch.float64, device="cpu")
-    if any(isinstance(value, torch.Tensor) for column in columns for value in column):
-        inputs = _upload(inputs, device)
-        vectors = [_with_device_values(*pair) for pair in zip(columns, inputs, strict=True)]
-    else:
-        vectors = list(inputs)
-    table = inputs.new_zeros((len(scalars), table_width(kernel)), dtype=table_dtype(kernel))
-    for index, coefficient in enumerate(kernel.prologue(*vectors)):
+    on_device = [isinstance(value, torch.Tensor) for column in columns for value in column]
+    where = device if any(on_device) else torch.device("cpu")
+    vectors: list[Any] = [None] * len(columns)
+    if not all(on_device):  # Inside a captured graph they all are, and nothing may be uploaded.
+        on_host = [[0.0 if isinstance(v, torch.Tensor) else v for v in column] for column in columns]
+        vectors = list(upload(torch.tensor(on_host, dtype=torch.float64, device="cpu"), where))
+    vectors = [
+        _with_device_values(column, vector, where) for column, vector in zip(columns, vectors, strict=True)
+    ]
+    table = torch.zeros(len(scalars), table_width(kernel), dtype=table_dtype(kernel), device=where)
+    for index, coefficient in enumerate(_prologue_on(kernel, where)(*vectors)):
         table[:, index] = coefficient
-    return _upload(table, device)
+    return upload(table, device)
 
 
-def _with_device_values(column: list[Scalar], uploaded: torch.Tensor) -> torch.Tensor:
-    tensors = [value for value in column if isinstance(value, torch.Tensor)]
-    if not tensors:
+def _with_device_values(column: list[Scalar], uploaded: Any, device: torch.device) -> torch.Tensor:
+    if not any(isinstance(value, torch.Tensor) for value in column):
         return uploaded
-    if len(tensors) < len(column):
-        tensors = [v if isinstance(v, torch.Tensor) else u for v, u in zip(column, uploaded, strict=True)]
-    return torch.stack([tensor.to(uploaded.device) for tensor in tensors]).to(torch.float64)
+    if all(value is column[0] for value in column):
+        return column[0].to(device, torch.float64).expand(len(column))  # type: ignore[union-attr]
+    tensors = [v.to(device) if isinstance(v, torch.Tensor) else uploaded[i] for i, v in enumerate(column)]
+    return torch.stack(tensors).to(torch.float64)
 
 
-def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+@functools.cache
+def _prologue_on(kernel: Kernel, device: torch.device) -> GraphModule:
+    """The prologue with its constants made on `device`."""
+    prologue = GraphModule(kernel.prologue, copy.deepcopy(kernel.prologue.graph))
+    for node in prologue.graph.nodes:
+        if "device" in node.kwargs:
+            node.update_kwarg("device", device)
+    prologue.recompile()
+    return prologue
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.is_cpu and device.type not in ("cpu", "meta"):
         tensor = tensor.pin_memory()  # A copy from pageable memory would wait for the device.
     return tensor.to(device, non_blocking=True)

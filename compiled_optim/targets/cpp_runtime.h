@@ -1,4 +1,4 @@
-// The fixed part of every cpu kernel: 16-bit conversions, and the split of rows among threads.
+// The fixed part of all cpu code: 16-bit conversions, and the split of rows among threads.
 // Conversions are branch-free integer code, which compilers vectorise for any instruction set.
 #include <stdint.h>
 
@@ -63,21 +63,10 @@ INLINE void store_tile(const float* tile, uint16_t* target, int64_t size) {
 template <class T> INLINE T maximum(T a, T b) { return a != a ? a : (a > b ? a : b); }
 template <class T> INLINE T minimum(T a, T b) { return a != a ? a : (a < b ? a : b); }
 
-// One row of the table of addresses, which is stored column after column.
-struct Row {
-  void* const* first_column;
-  const int64_t* column_starts;
-  void* operator[](int operand) const { return first_column[column_starts[operand]]; }
-};
-
-static void update(const double* scalar_sets, int set, Row tensors, int64_t begin, int64_t end);
-
 // Threads take blocks of the rows laid end to end, so large and small tensors balance alike.
-extern "C" void step(int64_t rows, int threads, const int64_t* ends, void* const* addresses,
-                     const int64_t* column_starts, const double* scalar_sets, const int* set_of_row) {
+// `visit(block, row, begin, end)` gets each part of a row that falls in a block.
+template <class Visit> void for_each_piece(int64_t rows, int threads, int64_t block, const int64_t* ends, Visit visit) {
   const int64_t total = ends[rows - 1];
-  const int64_t smallest = 1 << 15, largest = 1 << 20, share = total / (8 * threads) & ~int64_t(1023);
-  const int64_t block = share < smallest ? smallest : share > largest ? largest : share;
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (threads > 1 && total > block)
   for (int64_t first = 0; first < total; first += block) {
     const int64_t last = first + block < total ? first + block : total;
@@ -88,9 +77,7 @@ extern "C" void step(int64_t rows, int threads, const int64_t* ends, void* const
     }
     for (int64_t at = first; at < last; at = ends[row++]) {
       const int64_t start = row ? ends[row - 1] : 0;
-      const int64_t stop = ends[row] < last ? ends[row] : last;
-      const int set = set_of_row ? set_of_row[row] : 0;
-      update(scalar_sets, set, {addresses + row, column_starts}, at - start, stop - start);
+      visit(first / block, row, at - start, (ends[row] < last ? ends[row] : last) - start);
     }
   }
 }

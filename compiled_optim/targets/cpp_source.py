@@ -51,17 +51,20 @@ def print_kernel(kernel: Kernel) -> str:
         pointer = "uint16_t*" if dtype.itemsize == 2 else f"{_TYPES[dtype]}*"
         lines.append(f"{pointer} __restrict t{index} = ({pointer})tensors[{index}] + begin;")
     lines += ["const int64_t size = end - begin;", *printer.loops()]
-    header = "void update(const double* scalar_sets, int set, Row tensors, int64_t begin, int64_t end)"
-    runtime = resources.files(__package__).joinpath("cpp_runtime.h").read_text(encoding="utf-8")
-    return "\n".join([runtime, *_block(header, lines), ""])
+    signature = "void update(const double* scalar_sets, int set, Row tensors, int64_t begin, int64_t end)"
+    return "\n".join([header("cpp_runtime.h"), header("cpp_step.h"), *_block(signature, lines), ""])
+
+
+def header(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 def _simd(count: str, lines: list[str]) -> list[str]:
     return ["#pragma omp simd", *_block(f"for (int64_t i = 0; i < {count}; ++i)", lines)]
 
 
-def _block(header: str, lines: list[str]) -> list[str]:
-    return [f"{header} {{", *(f"  {line}" for line in lines), "}"]
+def _block(opening: str, lines: list[str]) -> list[str]:
+    return [f"{opening} {{", *(f"  {line}" for line in lines), "}"]
 
 
 class _Printer:

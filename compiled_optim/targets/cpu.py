@@ -28,7 +28,7 @@ class Program:
         scalar_sets: Sequence[Sequence[Scalar]],
         set_of_row: int = 0,
     ) -> Callable[[], None]:
-        """The call to `step` in cpp_runtime.h. Tables are given by address and must outlive it."""
+        """The call to `step` in cpp_step.h. Tables are given by address and must outlive it."""
         starts = array("q", [index * rows for index in self.kernel.operands])
         scalars = array("d", [float(values[i]) for values in scalar_sets for i in self.kernel.scalars])
         return lambda: self.function(

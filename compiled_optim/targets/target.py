@@ -54,7 +54,9 @@ class Bucket:
         rows: dict[int, list[Row]] = {}
         for index, row in zip(self.set_of_row, self.rows, strict=True):
             rows.setdefault(index, []).append(row)
-        return [(list(map(_as_tensor, self.scalar_sets[index])), rows[index]) for index in rows]
+        return [
+            ([_as_tensor(v, self.device) for v in self.scalar_sets[index]], rows[index]) for index in rows
+        ]
 
 
 @dataclass
@@ -84,7 +86,7 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.stride() == (1,) else tensor.as_strided((tensor.numel(),), (1,))
 
 
-def _as_tensor(value: Scalar) -> torch.Tensor:
+def _as_tensor(value: Scalar, device: torch.device) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
-        return value.to(torch.float64)
+        return value.to(device, torch.float64)
     return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")

@@ -16,7 +16,11 @@ from tests.configurations import ALL, label
 from tests.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
 
 SHAPES = [(3, 4)] * 9 + [(), (0,)]
-EXPORTED = [name for name in co.__all__ if inspect.isclass(c := getattr(co, name)) and hasattr(c, "step")]
+EXPORTED = [
+    name
+    for name in co.__all__
+    if inspect.isclass(c := getattr(co, name)) and issubclass(c, torch.optim.Optimizer)
+]
 
 
 @pytest.fixture(autouse=True)
@@ -120,9 +124,9 @@ def test_one_upload_and_no_read_back(counts_on_device, monkeypatch):
         optimizer.param_groups[0]["lr"] = torch.tensor(0.1, device="meta")
         for state in optimizer.state.values():
             state["step"] = state["step"].to("meta")
-    uploads, upload = [], coefficients._upload
+    uploads, upload = [], coefficients.upload
     monkeypatch.setattr(
-        coefficients, "_upload", lambda t, device: uploads.append(t.is_cpu) or upload(t, device)
+        coefficients, "upload", lambda t, device: uploads.append(t.device != device) or upload(t, device)
     )
     optimizer.step()
     assert sum(uploads) == 1

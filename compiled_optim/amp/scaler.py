@@ -1,0 +1,146 @@
+"""Dynamic loss scaling whose check and unscaling are folded into our step."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch.amp.grad_scaler import OptState
+
+from compiled_optim.amp.arguments import resolve
+from compiled_optim.amp.paddle_names import PaddleNames
+from compiled_optim.step import entry
+
+_REQUIREMENTS = {
+    "init_scale": (lambda value: 0 < value < math.inf, "positive and finite"),
+    "growth_factor": (lambda value: value > 1, "above 1"),
+    "backoff_factor": (lambda value: 0 < value < 1, "between 0 and 1"),
+    "growth_interval": (lambda value: value >= 1, "at least 1"),
+    "decr_every_n_nan_or_inf": (lambda value: value >= 1, "at least 1"),
+}
+# What torch's scaler does. A checkpoint names these settings only where they differ.
+_AS_IN_TORCH = {"decr_every_n_nan_or_inf": 1, "use_dynamic_loss_scaling": True}
+
+
+class AmpScaler(PaddleNames, torch.amp.GradScaler):
+    """`GradScaler` with Paddle's defaults: a first scale of 2**15, doubled after 1000 good steps."""
+
+    _DEFAULTS: ClassVar[dict[str, Any]] = {"init_scale": 2.0**15, "growth_interval": 1000}
+    _decr_every_n_nan_or_inf: int
+    _use_dynamic_loss_scaling: bool
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        settings = {**self._DEFAULTS, **_AS_IN_TORCH, **resolve(args, kwargs)}
+        super().__init__("cpu")
+        self._enabled = bool(settings.pop("enabled", True))
+        self._configure(**settings)
+        if not self._enabled:
+            self._init_scale = 1.0
+        # Overflows in a row. Like the scale, it becomes a tensor once the loss shows the device.
+        self._overflows = torch.zeros((), dtype=torch.int32, device="cpu")
+
+    def _configure(self, **settings: Any) -> None:
+        for name, value in settings.items():
+            if self._enabled and name in _REQUIREMENTS and not _REQUIREMENTS[name][0](value):
+                raise ValueError(f"{name} must be {_REQUIREMENTS[name][1]}, but is {value!r}")
+        for name, value in settings.items():
+            setattr(self, f"_{name}", float(value) if name == "init_scale" else value)
+
+    def _lazy_init_scale_growth_tracker(self, dev: torch.device) -> None:
+        super()._lazy_init_scale_growth_tracker(dev)
+        self._device, self._overflows = dev.type, self._overflows.to(dev)
+
+    def set_init_loss_scaling(self, new_init_loss_scaling: float) -> None:
+        """Also sets the current scale."""
+        self._configure(init_scale=new_init_loss_scaling)
+        if self._scale is not None:
+            self._scale.fill_(self._init_scale)
+
+    def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Unscale and step, unless a gradient overflowed. With our step, `.grad` itself stays scaled."""
+        if not self._enabled or args or kwargs or not entry.can_fold_scaling(optimizer):
+            return super().step(optimizer, *args, **kwargs)
+        stepper = entry.stepper_of(optimizer)
+        gate = stepper.gate(optimizer, *self._begin_step(optimizer))
+        assert gate.skip is not None
+        stepper.step_through(optimizer, gate)
+        self._end_step(optimizer, gate.skip)
+        return None
+
+    def minimize(self, optimizer: torch.optim.Optimizer) -> None:
+        """`step`, then `update`."""
+        self.step(optimizer)
+        self.update()
+
+    def _begin_step(
+        self, optimizer: torch.optim.Optimizer
+    ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """The factor that unscales the gradients, or, if `unscale_` has done that, what it found."""
+        scale, _ = self._check_scale_growth_tracker("step")
+        state = self._per_optimizer_states[id(optimizer)]
+        if state["stage"] is OptState.STEPPED:
+            raise RuntimeError("step() has already been called since the last update().")
+        if state["stage"] is OptState.UNSCALED:
+            return None, _any(list(state["found_inf_per_device"].values()), scale.device)
+        return scale.reciprocal(), None
+
+    def _end_step(self, optimizer: torch.optim.Optimizer, overflow: torch.Tensor) -> None:
+        state = self._per_optimizer_states[id(optimizer)]
+        state["stage"], state["found_inf_per_device"] = OptState.STEPPED, {overflow.device: overflow}
+
+    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        """Adjust the scale after a step, on the device, or set it to `new_scale`."""
+        if not self._enabled or new_scale is not None:
+            return super().update(new_scale)
+        scale, _ = self._check_scale_growth_tracker("update")
+        flags = [
+            f for state in self._per_optimizer_states.values() for f in state["found_inf_per_device"].values()
+        ]
+        if not flags:
+            raise AssertionError("No inf checks were recorded prior to update.")
+        self._adjust(_any(flags, scale.device))
+        self._per_optimizer_states.clear()
+
+    def _adjust(self, overflow: torch.Tensor) -> None:
+        """In traceable ops, since it is also part of `compile_train_step`'s graph."""
+        if not self._use_dynamic_loss_scaling:
+            return
+        scale, tracker = self._scale, self._growth_tracker
+        assert scale is not None and tracker is not None
+        failed = overflow != 0
+        good, bad = (tracker + 1).masked_fill(failed, 0), (self._overflows + 1).masked_fill(~failed, 0)
+        grows, shrinks = good >= self._growth_interval, bad >= self._decr_every_n_nan_or_inf
+        larger = scale * self._growth_factor
+        grown = torch.where(grows & (larger < math.inf), larger, scale)
+        scale.copy_(torch.where(shrinks, scale * self._backoff_factor, grown))
+        tracker.copy_(good.masked_fill(grows, 0))
+        self._overflows.copy_(bad.masked_fill(shrinks, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's layout, so that either scaler loads the other's."""
+        state = super().state_dict()
+        extras = {name: getattr(self, f"_{name}") for name in _AS_IN_TORCH}
+        if state and extras != _AS_IN_TORCH:
+            state.update(extras, _overflows=int(self._overflows))
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._enabled and state_dict and (missing := super().state_dict().keys() - state_dict.keys()):
+            raise ValueError(f"This is not a scaler's checkpoint: it lacks {', '.join(sorted(missing))}")
+        super().load_state_dict(state_dict)
+        if self._enabled:
+            self._configure(**{name: state_dict[name] for name in _AS_IN_TORCH if name in state_dict})
+            self._overflows.fill_(state_dict.get("_overflows", 0))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_overflows": self._overflows.cpu()}
+
+
+class GradScaler(AmpScaler):
+    """A drop-in for `torch.amp.GradScaler` that also takes Paddle's arguments. See docs/graph-mode.md."""
+
+    _DEFAULTS: ClassVar[dict[str, Any]] = {"init_scale": 2.0**16, "growth_interval": 2000}
+
+
+def _any(flags: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    total = sum((flag.to(device, non_blocking=True) for flag in flags), torch.zeros((), device=device))
+    return (total != 0).float()

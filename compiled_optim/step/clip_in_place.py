@@ -1,0 +1,43 @@
+"""`max_grad_norm` for an optimizer whose step is not ours, and so cannot take a factor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from compiled_optim.step.norm import norm_buffer
+
+
+def clipping_first(step: Callable[..., Any], max_norm: float | None) -> Callable[..., Any]:
+    if max_norm is None:
+        return step
+
+    def clipped_step(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
+
+        def then_clip() -> Any:
+            loss = closure() if closure else None
+            _clip(optimizer, max_norm)
+            return loss
+
+        if closure is None:
+            then_clip()
+            return step(optimizer, *args, **kwargs)
+        if "closure" in kwargs:
+            return step(optimizer, *args, **{**kwargs, "closure": then_clip})
+        return step(optimizer, then_clip, *args[1:], **kwargs)
+
+    return clipped_step
+
+
+@torch.no_grad()
+def _clip(optimizer: torch.optim.Optimizer, max_norm: float) -> None:
+    params = [
+        param for group in optimizer.param_groups for param in group["params"] if param.grad is not None
+    ]
+    total = torch.nn.utils.get_total_norm([param.grad for param in params])
+    # A scaler leaves the unscaling to a fused optimizer.
+    if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+        total = total / scale
+    torch.nn.utils.clip_grads_with_norm_(params, max_norm, total)
+    norm_buffer(optimizer).copy_(total)

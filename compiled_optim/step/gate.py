@@ -1,0 +1,55 @@
+"""What loss scaling, clipping and capture feed into a step, as extra scalars of its kernel."""
+
+import math
+import numbers
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from compiled_optim.kernel.update import Scalar
+from compiled_optim.rules.rule import Group, Rule
+from compiled_optim.step.counts import host_value
+
+
+@dataclass
+class Gate:
+    # Multiplies each gradient as it is read.
+    grad_factor: Tensor | None = None
+    # 1.0 if the step must change nothing, else 0.0.
+    skip: Tensor | None = None
+    # By the `id` of a group: tensors at fixed addresses that stand in for its hyperparameters.
+    captured: dict[int, dict[str, Tensor]] = field(default_factory=dict)
+
+    @property
+    def extras(self) -> dict[str, Tensor]:
+        extras = {"grad_factor": self.grad_factor, "skip": self.skip}
+        return {name: value for name, value in extras.items() if value is not None}
+
+    def scalars(self, rule: Rule, group: Group, steps_taken: Scalar) -> dict[str, Scalar]:
+        """All of a kernel's scalars, as floats; those on a device stay there."""
+        scalars = {**rule.scalars(group, steps_taken), **self.captured.get(id(group), {}), **self.extras}
+        return {name: _as_scalar(name, value) for name, value in scalars.items()}
+
+
+def _as_scalar(name: str, value: Any) -> Scalar:
+    if isinstance(value, float | int | numbers.Real):
+        return float(value)
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        return host_value(value) if value.is_cpu else value.reshape(())
+    raise TypeError(f"{name} must be one real number, but is {value!r}")
+
+
+def gate_for(
+    norm: Tensor | None, max_norm: float | None, inverse_scale: Tensor | None, overflowed: Tensor | None
+) -> Gate:
+    """`norm` is of the unscaled gradients. `overflowed` is an overflow that was found earlier."""
+    factor, skip = inverse_scale, overflowed
+    if norm is not None and max_norm is not None:
+        # As in torch.nn.utils.clip_grad_norm_.
+        clip = ((norm + 1e-6).reciprocal() * max_norm).clamp(max=1.0)
+        factor = clip if factor is None else clip * factor
+    if norm is not None and inverse_scale is not None:
+        found = ~(norm < math.inf)
+        skip = (found if skip is None else found | (skip != 0)).float()
+    return Gate(factor, skip)

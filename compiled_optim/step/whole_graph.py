@@ -1,0 +1,169 @@
+"""Forward, backward, scaling, clipping and update as one traced function, and the host's part around it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from compiled_optim.rules.rule import Rule
+from compiled_optim.step import layout
+from compiled_optim.step.backend import RecordingBackend
+from compiled_optim.step.caller_compile import private_copy
+from compiled_optim.step.counts import cell_type, host_value
+from compiled_optim.step.dispatch import Dispatcher
+from compiled_optim.step.gate import Gate, gate_for
+from compiled_optim.step.norm import norm_buffer, traceable_norm
+from compiled_optim.step.report import GraphReport
+from compiled_optim.step.state import all_keys, describe, is_new, new_state, why_invalid
+from compiled_optim.step.stepper import Stepper, is_capturable
+from compiled_optim.step.traced import as_tensor, update_parameter
+from compiled_optim.targets.ascend_passes import torchair_backend
+
+
+class _Entry(NamedTuple):
+    rule: Rule
+    param: Tensor
+    accumulated: Tensor | None
+    state: list[Tensor]
+    scalars: dict[str, Tensor]
+    # Only a count that the graph itself advances.
+    count: Tensor | None
+
+
+def _train(
+    loss_fn: Callable[..., Tensor],
+    batch: tuple[tuple[Any, ...], dict[str, Any]],
+    entries: list[_Entry],
+    accumulate: int,
+    updates: bool,
+    scaler: Any,
+    clipping: tuple[float, Tensor] | None,
+) -> tuple[Tensor, list[Any], Tensor | None]:
+    """Return the loss, each parameter's gradient (after an update, just whether it had one), and the skip."""
+    loss = loss_fn(*batch[0], **batch[1])
+    objective = loss if scaler is None else loss * scaler._scale
+    objective = objective if accumulate == 1 else objective / accumulate
+    new = torch.autograd.grad(objective, [entry.param for entry in entries], allow_unused=True)
+    with torch.no_grad():
+        grads = [_total(entry.accumulated, grad, updates) for entry, grad in zip(entries, new, strict=True)]
+        if not updates:
+            return loss.detach(), grads, None
+        gate = Gate()
+        if scaler is not None or clipping is not None:
+            inverse_scale = None if scaler is None else scaler._scale.reciprocal()
+            norm = traceable_norm([grad for grad in grads if grad is not None], inverse_scale)
+            gate = gate_for(norm, None if clipping is None else clipping[0], inverse_scale, None)
+            if clipping is not None:
+                clipping[1].copy_(norm)
+        for entry, grad in zip(entries, grads, strict=True):
+            if grad is not None:
+                update_parameter(
+                    entry.rule, entry.scalars, (entry.param, grad, *entry.state), entry.count, gate
+                )
+        if scaler is not None:
+            scaler._adjust(gate.skip)
+    return loss.detach(), [grad is not None for grad in grads], gate.skip
+
+
+def _total(accumulated: Tensor | None, grad: Tensor | None, is_last: bool) -> Tensor | None:
+    if accumulated is None:
+        # Autograd may hand two parameters the same tensor, or an expanded one.
+        return grad if is_last or grad is None else grad.clone(memory_format=torch.contiguous_format)
+    if grad is None:
+        return accumulated
+    return accumulated + grad if is_last else accumulated.add_(grad)
+
+
+class WholeGraph:
+    def __init__(self, stepper: Stepper, dispatcher: Dispatcher) -> None:
+        self._stepper, self._dispatcher = stepper, dispatcher
+        self._recorder = RecordingBackend(dispatcher)
+        self._compiled = torch.compile(private_copy(_train), backend=self._backend, fullgraph=True)
+        self._params: list[Tensor] = []
+        # State for parameters that have not been updated yet. It is all zeros until they are.
+        self._unborn: dict[Tensor, tuple[Rule, dict[str, Tensor]]] = {}
+        self._checked: dict[int, Callable[..., bool]] = {}
+
+    def run(
+        self, optimizer: Any, loss_fn: Any, batch: Any, accumulate: int, updates: bool, scaler: Any
+    ) -> Tensor:
+        entries, states = self._entries(optimizer)
+        self._params = [entry.param for entry in entries]
+        if scaler is not None and scaler._scale is None:
+            scaler._lazy_init_scale_growth_tracker(self._params[0].device)
+        max_norm = self._stepper.max_grad_norm
+        clipping = None if max_norm is None else (max_norm, norm_buffer(optimizer))
+        with torch._dynamo.config.patch(trace_autograd_ops=True), torch.enable_grad():
+            loss, grads, skip = self._compiled(loss_fn, batch, entries, accumulate, updates, scaler, clipping)
+        if not self._on_ascend():
+            self._recorder.publish()
+
+        for entry, grad in zip(entries, grads, strict=True):
+            entry.param.grad = None if updates else grad
+        if updates and (skip is None or is_capturable(optimizer) or not skip.item()):
+            counts = []
+            for entry, state, was_updated in zip(entries, states, grads, strict=True):
+                if was_updated and self._unborn.pop(entry.param, None):
+                    optimizer.state[entry.param].update(state)
+                if was_updated and entry.rule.counts_steps and entry.count is None:
+                    counts.append(state["step"])
+            if counts:
+                torch._foreach_add_(counts, 1)
+        return loss
+
+    def _entries(self, optimizer: Any) -> tuple[list[_Entry], list[dict[str, Tensor]]]:
+        entries, states = [], []
+        for group in optimizer.param_groups:
+            rule = self._stepper.rule_type.for_group(group)
+            by_count: dict[float, dict[str, Tensor]] = {}
+            for param in (param for param in group["params"] if param.requires_grad):
+                state = self._state(optimizer, rule, group, param)
+                count = state["step"] if rule.counts_steps else None
+                taken = float(count is not None or param not in self._unborn)
+                if count is not None and not group.get("capturable") and cell_type(count):
+                    count, taken = None, host_value(count)
+                if taken not in by_count:
+                    scalars = Gate().scalars(rule, group, taken)
+                    by_count[taken] = {name: as_tensor(value) for name, value in scalars.items()}
+                tensors = [state[key] for key in rule.state_keys]
+                entries.append(_Entry(rule, param, param.grad, tensors, by_count[taken], count))
+                states.append(state)
+        if not entries:
+            raise RuntimeError("None of the optimizer's parameters requires a gradient")
+        return entries, states
+
+    def _state(self, optimizer: Any, rule: Rule, group: dict[str, Any], param: Tensor) -> dict[str, Tensor]:
+        state, keys = optimizer.state.get(param, {}), all_keys(rule)
+        if not keys or not is_new(rule, state):
+            self._unborn.pop(param, None)
+        else:
+            if param not in self._unborn or self._unborn[param][0] != rule:
+                self._unborn[param] = rule, new_state(rule, group, param)
+            state = self._unborn[param][1]
+        tensors = (param, *map(state.get, keys))
+        key = hash((id(param), rule))
+        if key not in self._checked or not self._checked[key](*tensors):
+            if problem := why_invalid(rule, group, param, state):
+                raise RuntimeError(f"{describe(optimizer.param_groups, group, param)}: {problem}")
+            self._checked[key] = layout.guard(tensors)
+        return state
+
+    def _on_ascend(self) -> bool:
+        return self._dispatcher.target_for(self._params[0].device) == "ascend"
+
+    def _backend(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        ours = set(map(id, self._params))
+        for tensor in (*example_inputs, *gm.parameters()):
+            if isinstance(tensor, Tensor) and tensor.requires_grad and id(tensor) not in ours:
+                raise RuntimeError(
+                    f"a tensor of shape {tuple(tensor.shape)} needs a gradient but is not optimized"
+                )
+        if not self._on_ascend():
+            return self._recorder(gm, example_inputs)
+        # One GE graph holds the model and the fused update.
+        compiled = torchair_backend(self._dispatcher.compiler_config)(gm, example_inputs)
+        self._dispatcher.compilations += 1
+        self._dispatcher.graphs = [GraphReport((), len(gm.graph.nodes), "torchair")]
+        return compiled

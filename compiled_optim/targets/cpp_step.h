@@ -1,0 +1,19 @@
+// The entry point of a kernel. It follows cpp_runtime.h, and the generated `update` follows it.
+
+// One row of the table of addresses, which is stored column after column.
+struct Row {
+  void* const* first_column;
+  const int64_t* column_starts;
+  void* operator[](int operand) const { return first_column[column_starts[operand]]; }
+};
+
+static void update(const double* scalar_sets, int set, Row tensors, int64_t begin, int64_t end);
+
+extern "C" void step(int64_t rows, int threads, const int64_t* ends, void* const* addresses,
+                     const int64_t* column_starts, const double* scalar_sets, const int* set_of_row) {
+  const int64_t smallest = 1 << 15, largest = 1 << 20, share = ends[rows - 1] / (8 * threads) & ~int64_t(1023);
+  const int64_t block = share < smallest ? smallest : share > largest ? largest : share;
+  for_each_piece(rows, threads, block, ends, [&](int64_t, int64_t row, int64_t begin, int64_t end) {
+    update(scalar_sets, set_of_row ? set_of_row[row] : 0, {addresses + row, column_starts}, begin, end);
+  });
+}

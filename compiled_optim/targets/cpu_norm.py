@@ -1,0 +1,33 @@
+"""The global L2 norm of dense CPU tensors, summed in fp64 so that it is finite exactly when they all are."""
+
+import ctypes
+import functools
+import math
+from array import array
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import torch
+
+from compiled_optim.passes.nodes import FLOATS
+from compiled_optim.targets.cpp_build import load_library
+from compiled_optim.targets.cpp_source import header
+
+_BLOCK = 1 << 18
+
+
+@functools.cache
+def load() -> Callable[..., float]:
+    function = load_library(header("cpp_runtime.h") + header("cpp_norm.h")).sum_squares
+    function.argtypes = (ctypes.c_int64, ctypes.c_int, ctypes.c_int64, *[ctypes.c_void_p] * 4)
+    function.restype = ctypes.c_double
+    return function
+
+
+def norm(tensors: Sequence[torch.Tensor], addresses: list[int]) -> float:
+    ends = array("q", list(accumulate(map(torch.Tensor.numel, tensors))))
+    dtypes = array("q", [FLOATS.index(tensor.dtype) for tensor in tensors])
+    tables = (ends, array("Q", addresses), dtypes, array("d", [0.0]) * (ends[-1] // _BLOCK + 1))
+    return math.sqrt(
+        load()(len(ends), torch.get_num_threads(), _BLOCK, *(t.buffer_info()[0] for t in tables))
+    )

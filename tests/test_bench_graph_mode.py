@@ -1,0 +1,13 @@
+from bench import graph_mode
+
+
+def test_every_comparison_runs_and_agrees(capsys):
+    assert graph_mode.main(["--params", "lora", "--layers", "1", "--width", "8", "--rounds", "2"]) == 0
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("unscale, clip and step", "ours, one graph"))
+
+
+def test_a_step_that_does_not_clip_is_caught(monkeypatch, capsys):
+    monkeypatch.setattr(graph_mode, "clip_grad_norm_", lambda *_: None)
+    assert graph_mode.main(["--params", "lora", "--layers", "0", "--rounds", "2"]) == 1
+    assert "differs" in capsys.readouterr().err
