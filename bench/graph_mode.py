@@ -21,8 +21,8 @@ MAX_NORM = 1.0
 SCALE = 1024.0
 # Large enough for the update to depend on the gradient's size, so that a wrong clip factor shows.
 ADAMW: dict[str, Any] = {"lr": 1e-2, "eps": 1e-2}
-# Relative to the update. torch sums a tensor's squares in fp32, which alone is off by up to 1% on GPT-2's.
-TOLERANCE = 3e-2
+# Relative to the update. torch sums squares in fp32, which alone is off by 3e-4 on the GPT-2 set.
+TOLERANCE = 3e-3
 
 Row = tuple[list[torch.Tensor], Callable[[], object]]
 
@@ -85,7 +85,7 @@ def training_rows(layers: int, width: int, device: str) -> dict[str, Row]:
 
     net = copy.deepcopy(model).to(device)
     optimizer = co.compile_step(co.AdamW(net.parameters(), **ADAMW), max_grad_norm=MAX_NORM, strict=True)
-    whole = (list(net.parameters()), co.compile_train_step(lambda: loss_of(net), optimizer))
+    whole: Row = (list(net.parameters()), co.compile_train_step(lambda: loss_of(net), optimizer))
     return {"eager": in_parts(False), "compiled model, fused=True": in_parts(True), "ours, one graph": whole}
 
 
@@ -113,9 +113,8 @@ def compare(
     for name, timing in timings.items():
         quartiles = f"{timing.lower_quartile_s * 1e3:.1f}-{timing.upper_quartile_s * 1e3:.1f}"
         speed = baseline / timing.median_s
-        print(
-            f"  {name:<30}{timing.median_s * 1e3:>9.1f}{quartiles:>14}{speed:>7.2f}x{first_calls[name]:>14.1f}"
-        )
+        times = f"{timing.median_s * 1e3:>9.1f}{quartiles:>14}{speed:>7.2f}x{first_calls[name]:>14.1f}"
+        print(f"  {name:<30}{times}")
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -45,8 +45,9 @@ class _TrainStep:
         self._accumulators_are_free = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        if self._dispatcher is not dispatcher_of(self._optimizer):  # Compiled again, with other settings.
-            self._dispatcher, self._whole, self._forward = dispatcher_of(self._optimizer), None, None
+        dispatcher: Any = dispatcher_of(self._optimizer)
+        if dispatcher is not self._dispatcher:  # Compiled again, with other settings.
+            self._dispatcher, self._whole, self._forward = dispatcher, None, None
         updates = (self._calls + 1) % self._accumulate == 0
         if is_disabled() or self._dispatcher.target == "eager":
             loss = self._in_parts(self._fn, args, kwargs, updates)
@@ -120,6 +121,11 @@ def _accumulator_is_held(param: Tensor) -> bool:
     """Hooks on the node that accumulates `.grad` cannot be listed, but they last only while it is held."""
     if not param.is_leaf:
         return True
+
+    def metadata() -> Any:
+        return torch.autograd.graph.get_gradient_edge(param).node.metadata
+
+    # A mark survives only if someone else keeps the node alive in between.
     with torch.enable_grad():
-        torch.autograd.graph.get_gradient_edge(param).node.metadata["compiled_optim"] = True
-        return torch.autograd.graph.get_gradient_edge(param).node.metadata.pop("compiled_optim", False)
+        metadata()["compiled_optim"] = True
+        return metadata().pop("compiled_optim", False)

@@ -29,7 +29,7 @@ class _Entry(NamedTuple):
     state: list[Tensor]
     scalars: dict[str, Tensor]
     # Only a count that the graph itself advances.
-    count: Tensor | None
+    counter: Tensor | None
 
 
 def _train(
@@ -60,7 +60,7 @@ def _train(
         for entry, grad in zip(entries, grads, strict=True):
             if grad is not None:
                 update_parameter(
-                    entry.rule, entry.scalars, (entry.param, grad, *entry.state), entry.count, gate
+                    entry.rule, entry.scalars, (entry.param, grad, *entry.state), entry.counter, gate
                 )
         if scaler is not None:
             scaler._adjust(gate.skip)
@@ -107,7 +107,7 @@ class WholeGraph:
             for entry, state, was_updated in zip(entries, states, grads, strict=True):
                 if was_updated and self._unborn.pop(entry.param, None):
                     optimizer.state[entry.param].update(state)
-                if was_updated and entry.rule.counts_steps and entry.count is None:
+                if was_updated and entry.rule.counts_steps and entry.counter is None:
                     counts.append(state["step"])
             if counts:
                 torch._foreach_add_(counts, 1)
@@ -123,7 +123,7 @@ class WholeGraph:
                 count = state["step"] if rule.counts_steps else None
                 taken = float(count is not None or param not in self._unborn)
                 if count is not None and not group.get("capturable") and cell_type(count):
-                    count, taken = None, host_value(count)
+                    taken, count = host_value(count), None
                 if taken not in by_count:
                     scalars = Gate().scalars(rule, group, taken)
                     by_count[taken] = {name: as_tensor(value) for name, value in scalars.items()}
