@@ -1,6 +1,8 @@
 """The Python examples in the manual."""
 
 import re
+import sys
+import types
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -15,7 +17,7 @@ def examples(page):
 
 def run_examples(page):
     """A page's examples run in order, and later ones may use earlier ones' names."""
-    scope = {"__name__": __name__}
+    # A real module, since Dynamo looks a function's globals up by its module's name.
+    module = sys.modules["manual_example"] = types.ModuleType("manual_example")
     for example in examples(page):
-        exec(compile(example, page, "exec"), scope)
-    return scope
+        exec(compile(example, page, "exec"), vars(module))

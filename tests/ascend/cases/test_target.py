@@ -146,7 +146,7 @@ def test_config_is_inherited(device, engine):
     config.experimental_config.topology_sorting_strategy = "BFS"
     twins = on_ascend(device, shapes=[(4,)])
     co.compile_step(twins.optimizer, "ascend", strict=True, compiler_config=co.install_ascend_passes(config))
-    (run,) = one_step(engine, twins)
+    run = one_step(engine, twins)[-1]  # A fused op's own check may come first.
     twins.check()
     assert seen and run.options["ge.topoSortingMode"] == "0"
 
