@@ -6,7 +6,6 @@ Without --params and --dtype it runs the headline cases: gpt2 in fp32 and bf16, 
 import argparse
 import itertools
 import json
-import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from bench.bandwidth import measure_bandwidth
 from bench.case import DTYPES, Case
 from bench.comparison import check_fits, compare, stage_count
 from bench.devices import DEVICES, open_device
-from bench.errors import BenchError, Disagreement
+from bench.errors import exit_status
 from bench.machine import describe_machine
 from bench.optimizers import OPTIMIZERS
 from bench.parameter_sets import PARAMETER_SETS
@@ -30,12 +29,7 @@ HEADLINE = [("gpt2", "fp32"), ("gpt2", "bf16"), ("lora", "fp32"), ("tiny", "fp32
 
 def main(argv: list[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
-    try:
-        run(arguments)
-    except BenchError as error:
-        print(f"bench: error: {error}", file=sys.stderr)
-        return 1 if isinstance(error, Disagreement) else 2
-    return 0
+    return exit_status("bench", lambda: run(arguments))
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -22,7 +22,7 @@ from tqdm import tqdm
 import compiled_optim as co
 from bench.corpus import DEFAULT_CREDIT, draw_batches, read_text, split_into_blocks
 from bench.devices import DEVICES, open_device
-from bench.errors import BenchError, Disagreement
+from bench.errors import BenchError, Disagreement, exit_status
 from bench.machine import describe_machine
 from bench.preflight import TARGETS, at_least, prepare_output_folder, require_compiling_enabled
 from bench.timing import Timing
@@ -48,12 +48,7 @@ class Outcome:
 
 def main(argv: list[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
-    try:
-        run(arguments)
-    except BenchError as error:
-        print(f"bench.finetune: error: {error}", file=sys.stderr)
-        return 1 if isinstance(error, Disagreement) else 2
-    return 0
+    return exit_status("bench.finetune", lambda: run(arguments))
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -5,13 +5,11 @@
 A scalar computed from a tensor, or from an input that the graph overwrites, stays.
 """
 
-import operator
-
 from torch.fx import GraphModule, Node
 
 from compiled_optim.passes.chains import ChainFinder
-from compiled_optim.passes.nodes import is_scalar, value_of
-from compiled_optim.passes.splice import depth_first, extract
+from compiled_optim.passes.nodes import is_scalar
+from compiled_optim.passes.splice import depth_first, extract, replace_with_call
 
 
 def hoist_scalars(gm: GraphModule) -> int:
@@ -33,13 +31,6 @@ def hoist_scalars(gm: GraphModule) -> int:
     read = [*(argument for node in ordered for argument in node.all_input_nodes), *results]
     inputs = list(dict.fromkeys(node for node in read if node.op == "placeholder"))
     gm.add_submodule("prologue", extract(inputs, ordered, tuple(results)))
-
-    with gm.graph.inserting_before(next(node for node in gm.graph.nodes if node.op != "placeholder")):
-        call = gm.graph.call_module("prologue", tuple(inputs))
-        for index, result in enumerate(results):
-            item = gm.graph.call_function(operator.getitem, (call, index))
-            item.meta["val"] = value_of(result)
-            result.replace_all_uses_with(item, lambda user: user not in known and user is not call)
-    for node in reversed(work):
-        gm.graph.erase_node(node)
+    first = next(node for node in gm.graph.nodes if node.op != "placeholder")
+    replace_with_call("prologue", inputs, results, work, before=first)
     return len(work)

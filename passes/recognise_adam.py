@@ -17,7 +17,7 @@ from compiled_optim.kernel.cann_ops import APPLY_ADAM_W
 from compiled_optim.passes.algebra import Algebra, is_one
 from compiled_optim.passes.nodes import op_name
 from compiled_optim.passes.splice import ancestors, call
-from compiled_optim.passes.stored_values import Stored, replace_chain, stored_values, tensors_before
+from compiled_optim.passes.stored_values import Stored, replace_chain, tensors_before, weights_with_state
 
 aten = torch.ops.aten
 _TINY_LR = 1e-30
@@ -25,13 +25,10 @@ _TINY_LR = 1e-30
 
 def recognise_adam(gm: GraphModule) -> int:
     """Return the number of chains rewritten. The graph must be canonical."""
-    matches = 0
-    state = stored_values(gm.graph)
-    for param in state:
-        earlier = ancestors([param.new])
-        moments = [other for other in state if other is not param and other.new in earlier]
-        matches += any(_rewrite(param, first, second) for first, second in itertools.permutations(moments, 2))
-    return matches
+    return sum(
+        any(_rewrite(param, first, second) for first, second in itertools.permutations(moments, 2))
+        for param, moments in weights_with_state(gm.graph)
+    )
 
 
 def _rewrite(param: Stored, first: Stored, second: Stored) -> bool:

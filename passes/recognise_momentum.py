@@ -11,21 +11,15 @@ from torch.fx import GraphModule, Node
 
 from compiled_optim.kernel.cann_ops import APPLY_MOMENTUM
 from compiled_optim.passes.algebra import Algebra, is_one
-from compiled_optim.passes.splice import ancestors
-from compiled_optim.passes.stored_values import Stored, replace_chain, stored_values, tensors_before
+from compiled_optim.passes.stored_values import Stored, replace_chain, tensors_before, weights_with_state
 
 
 def recognise_momentum(gm: GraphModule) -> int:
     """Return the number of chains rewritten. The graph must be canonical."""
-    matches = 0
-    state = stored_values(gm.graph)
-    for param in state:
-        earlier = ancestors([param.new])
-        buffers = [other for other in state if other is not param and other.new in earlier]
-        matches += any(
-            _rewrite(param, buffer, grad) for buffer in buffers for grad in tensors_before(buffer.new)
-        )
-    return matches
+    return sum(
+        any(_rewrite(param, buffer, grad) for buffer in buffers for grad in tensors_before(buffer.new))
+        for param, buffers in weights_with_state(gm.graph)
+    )
 
 
 def _rewrite(param: Stored, buffer: Stored, grad: Node) -> bool:

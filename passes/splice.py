@@ -64,14 +64,22 @@ def outline(
     outside = (node for node in gm.graph.nodes if node not in inside)
     results = list(dict.fromkeys(a for node in outside for a in node.all_input_nodes if a in inside))
     gm.add_submodule(name, extract(inputs, [*attributes, *nodes], tuple(results), root=gm))
-    with gm.graph.inserting_before(before):
-        module_call = gm.graph.call_module(name, tuple(inputs))
+    return replace_with_call(name, inputs, results, nodes, before)
+
+
+def replace_with_call(
+    name: str, inputs: Sequence[Node], results: Sequence[Node], nodes: Sequence[Node], before: Node
+) -> Node:
+    """Erase `nodes`, and take `results` from a call to the submodule `name` instead."""
+    graph, inside = before.graph, set(nodes)
+    with graph.inserting_before(before):
+        module_call = graph.call_module(name, tuple(inputs))
         for index, result in enumerate(results):
-            item = gm.graph.call_function(operator.getitem, (module_call, index))
+            item = graph.call_function(operator.getitem, (module_call, index))
             item.meta["val"] = value_of(result)
-            result.replace_all_uses_with(item, lambda user: user not in inside)
+            result.replace_all_uses_with(item, lambda user: user not in inside and user is not module_call)
     for node in reversed(nodes):
-        gm.graph.erase_node(node)
+        graph.erase_node(node)
     return module_call
 
 

@@ -22,7 +22,17 @@ class Stored(NamedTuple):
     unless_skipped: Any = None
 
 
-def stored_values(graph: Graph) -> list[Stored]:
+def weights_with_state(graph: Graph) -> list[tuple[Stored, list[Stored]]]:
+    """Each stored value, with the others whose new values it is computed from."""
+    stored = _stored_values(graph)
+    feeding = (ancestors([value.new]) for value in stored)
+    return [
+        (value, [other for other in stored if other is not value and other.new in earlier])
+        for value, earlier in zip(stored, feeding, strict=True)
+    ]
+
+
+def _stored_values(graph: Graph) -> list[Stored]:
     """Empty unless all writes come last, as they do after `canonicalise`."""
     calls: list[Any] = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr", "output")]
     writes: list[Any] = []

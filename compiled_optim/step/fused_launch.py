@@ -10,8 +10,8 @@ from compiled_optim.kernel.update import Row, Scalar
 from compiled_optim.passes.chain_update import update_of
 from compiled_optim.step import layout
 from compiled_optim.step.batch import Batch, Kind
-from compiled_optim.step.counts import host_value
 from compiled_optim.step.dispatch import Dispatcher
+from compiled_optim.step.gate import as_scalar
 from compiled_optim.step.report import BucketReport
 
 
@@ -43,7 +43,8 @@ class FusedLaunch(torch.nn.Module):
             for column, tensor in zip(batch.columns, row, strict=True):
                 column.append(tensor)
             batch.sizes.append(size)
-            batch.set_of_row.append(sets.setdefault(tuple(map(_as_scalar, values)), len(sets)))
+            own = tuple([as_scalar("a chain's scalar", value) for value in values])
+            batch.set_of_row.append(sets.setdefault(own, len(sets)))
         for batch, sets in batches.values():
             batch.scalar_sets = list(sets)
         self._dispatcher.prepare([batch for batch, _ in batches.values()])()
@@ -59,9 +60,3 @@ class FusedLaunch(torch.nn.Module):
         if any(layout.repeats_elements(row[index]) for index in self._update.writes):
             return "an expanded tensor is written"
         return None
-
-
-def _as_scalar(value: Any) -> Scalar:
-    if isinstance(value, torch.Tensor):
-        return host_value(value) if value.is_cpu else value
-    return float(value)

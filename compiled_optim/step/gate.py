@@ -29,27 +29,29 @@ class Gate:
     def scalars(self, rule: Rule, group: Group, steps_taken: Scalar) -> dict[str, Scalar]:
         """All of a kernel's scalars, as floats; those on a device stay there."""
         scalars = {**rule.scalars(group, steps_taken), **self.captured.get(id(group), {}), **self.extras}
-        return {name: _as_scalar(name, value) for name, value in scalars.items()}
+        return {name: as_scalar(name, value) for name, value in scalars.items()}
 
 
-def _as_scalar(name: str, value: Any) -> Scalar:
+def as_scalar(name: str, value: Any) -> Scalar:
     if isinstance(value, float | int | numbers.Real):
         return float(value)
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-        return host_value(value) if value.is_cpu else value.reshape(())
+        if value.is_cpu:
+            return host_value(value)
+        return value.reshape(()) if value.dim() else value
     raise TypeError(f"{name} must be one real number, but is {value!r}")
 
 
 def gate_for(
-    norm: Tensor | None, max_norm: float | None, inverse_scale: Tensor | None, overflowed: Tensor | None
+    norm: Tensor, max_norm: float | None, inverse_scale: Tensor | None, overflowed: Tensor | None
 ) -> Gate:
     """`norm` is of the unscaled gradients. `overflowed` is an overflow that was found earlier."""
     factor, skip = inverse_scale, overflowed
-    if norm is not None and max_norm is not None:
+    if max_norm is not None:
         # As in torch.nn.utils.clip_grad_norm_.
         clip = ((norm + 1e-6).reciprocal() * max_norm).clamp(max=1.0)
         factor = clip if factor is None else clip * factor
-    if norm is not None and inverse_scale is not None:
+    if inverse_scale is not None:
         found = ~(norm < math.inf)
         skip = (found if skip is None else found | (skip != 0)).float()
     return Gate(factor, skip)
