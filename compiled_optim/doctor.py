@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from compiled_optim.step.api import compile_step
+from compiled_optim.api import compile_step
 from compiled_optim.targets.target import FallbackWarning, is_disabled, summary
 
 _OPTIMIZERS: dict[str, dict[str, Any]] = {"AdamW": {"weight_decay": 0.1}, "SGD": {"momentum": 0.9}}

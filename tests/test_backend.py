@@ -11,7 +11,7 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
 import compiled_optim as co
-from compiled_optim.step import backend
+from compiled_optim.backend import graph as backend
 from compiled_optim.targets import cpu
 from tests.twins import Twins, parameters
 

@@ -24,7 +24,7 @@ configurations = pytest.mark.parametrize(("name", "options"), COVERING, ids=labe
 def device(request, monkeypatch):
     """ "traced" stands in for a device graph: it freezes whatever the step does not read from a buffer."""
     if request.param == "traced":
-        monkeypatch.setattr("compiled_optim.step.capture.record", lambda step, _: make_fx(step)())
+        monkeypatch.setattr("compiled_optim.graph_mode.capture.record", lambda step, _: make_fx(step)())
     return "cuda" if request.param == "cuda" else "cpu"
 
 

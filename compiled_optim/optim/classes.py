@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
+from compiled_optim import api
 from compiled_optim.optim.loading import load_in_place
-from compiled_optim.step import api, entry
+from compiled_optim.step import entry
 
 
 class _Absent:

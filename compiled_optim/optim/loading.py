@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from compiled_optim.state.entries import is_new
 from compiled_optim.step.entry import stepper_of
-from compiled_optim.step.state import is_new
 
 
 @contextlib.contextmanager

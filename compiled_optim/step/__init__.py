@@ -1,1 +1,1 @@
-"""From an optimizer's `state` and `param_groups` to launches on a target."""
+"""One step of an optimizer that has a rule, from `step()` to the targets."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from compiled_optim.kernel.update import Update
-from compiled_optim.step.layout import stage
+from compiled_optim.state.layout import stage
 from compiled_optim.targets.target import Bucket
 
 WriteBack = list[tuple[torch.Tensor, torch.Tensor]]

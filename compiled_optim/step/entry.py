@@ -8,10 +8,10 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from compiled_optim.state.stock import rule_type_of
 from compiled_optim.step.caller_compile import run_in_python
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.stepper import Stepper
-from compiled_optim.step.stock import rule_type_of
 from compiled_optim.step.traced import STEPPER, can_trace, traced_step
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compiled_optim.kernel.update import Scalar
 from compiled_optim.rules.rule import Group, Rule
-from compiled_optim.step.counts import host_value
+from compiled_optim.state.numbers import host_value
 
 
 @dataclass

@@ -11,12 +11,12 @@ import torch
 from compiled_optim.kernel.spans import extent
 from compiled_optim.kernel.update import Scalar
 from compiled_optim.rules.rule import Group, Rule
-from compiled_optim.step import layout
+from compiled_optim.state import layout
+from compiled_optim.state.entries import all_keys, describe, is_new, new_state, why_invalid
+from compiled_optim.state.numbers import Counts, cell_type
 from compiled_optim.step.batch import Batch, Kind
-from compiled_optim.step.counts import Counts, cell_type
 from compiled_optim.step.formula import rule_update
 from compiled_optim.step.gate import Gate
-from compiled_optim.step.state import all_keys, describe, is_new, new_state, why_invalid
 
 
 @dataclass(slots=True)

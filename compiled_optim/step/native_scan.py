@@ -15,11 +15,11 @@ import torch
 from compiled_optim.kernel.update import Update
 from compiled_optim.passes.nodes import FLOATS
 from compiled_optim.rules.rule import Group, Rule
-from compiled_optim.step.counts import host_value
+from compiled_optim.state.entries import all_keys
+from compiled_optim.state.numbers import host_value
 from compiled_optim.step.formula import rule_update
 from compiled_optim.step.gate import Gate
 from compiled_optim.step.report import BucketReport
-from compiled_optim.step.state import all_keys
 from compiled_optim.targets import cpu
 from compiled_optim.targets.cpp_build import load_library
 from compiled_optim.targets.target import TargetError

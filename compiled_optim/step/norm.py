@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim.step import layout
+from compiled_optim.state import layout
 from compiled_optim.step.overlap import refuse_freed
 from compiled_optim.storage import plain
 from compiled_optim.targets import cpu_norm

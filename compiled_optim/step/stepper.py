@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from compiled_optim.rules.rule import Group, Rule
+from compiled_optim.state.stock import run_stock_step
 from compiled_optim.step import native_scan, norm, traced
 from compiled_optim.step.caller_compile import CallerCompile
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.gate import Gate, gate_for
 from compiled_optim.step.gather import Gatherer, Plan
 from compiled_optim.step.overlap import OverlapCheck
-from compiled_optim.step.stock import run_stock_step
 from compiled_optim.targets.target import TargetError, is_disabled
 
 # Above this many elements per tensor, checks in Python are under 2% of a step: not worth building the scan.

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from compiled_optim.rules.rule import Group, Rule
+from compiled_optim.state.entries import is_new, new_state, why_invalid
+from compiled_optim.state.stock import rule_type_of
 from compiled_optim.step.formula import apply_rule
 from compiled_optim.step.gate import Gate, gate_for
 from compiled_optim.step.norm import traceable_norm
-from compiled_optim.step.state import is_new, new_state, why_invalid
-from compiled_optim.step.stock import rule_type_of
 
 STEPPER = "_compiled_optim_stepper"
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from compiled_optim.backend.fused_launch import FusedLaunch
+from compiled_optim.backend.graph_inputs import GraphInputs
 from compiled_optim.kernel.fused import MultiTensorUpdate
 from compiled_optim.passes.chains import ALLOCATIONS
 from compiled_optim.passes.nodes import is_input, op_name, value_of
 from compiled_optim.passes.pipeline import GRAPH_PASSES, run_passes
 from compiled_optim.passes.splice import outline
 from compiled_optim.step.dispatch import Dispatcher
-from compiled_optim.step.fused_launch import FusedLaunch
-from compiled_optim.step.graph_inputs import GraphInputs
 from compiled_optim.step.report import BucketReport, GraphReport
 from compiled_optim.targets.ascend_passes import torchair_backend
 from compiled_optim.targets.target import is_disabled

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from compiled_optim.rules.rule import Group, Rule
-from compiled_optim.step.layout import repeats_elements
+from compiled_optim.state.layout import repeats_elements
 
 
 def all_keys(rule: Rule) -> tuple[str, ...]:

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from compiled_optim.backend.graph import RecordingBackend
 from compiled_optim.rules.rule import Rule
-from compiled_optim.step import layout
-from compiled_optim.step.backend import RecordingBackend
+from compiled_optim.state import layout
+from compiled_optim.state.entries import all_keys, describe, is_new, new_state, why_invalid
+from compiled_optim.state.numbers import cell_type, host_value
 from compiled_optim.step.caller_compile import private_copy
-from compiled_optim.step.counts import cell_type, host_value
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.gate import Gate, gate_for
 from compiled_optim.step.norm import norm_buffer, traceable_norm
 from compiled_optim.step.report import GraphReport
-from compiled_optim.step.state import all_keys, describe, is_new, new_state, why_invalid
 from compiled_optim.step.stepper import Stepper, is_capturable
 from compiled_optim.step.traced import as_tensor, update_parameter
 from compiled_optim.targets.ascend_passes import torchair_backend

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from compiled_optim.kernel.spans import Span, extent, overlapping
 from compiled_optim.passes.chains import ChainFinder
 from compiled_optim.passes.nodes import is_input, value_of
-from compiled_optim.step.layout import guard
+from compiled_optim.state.layout import guard
 from compiled_optim.step.overlap import refuse_freed
 
 

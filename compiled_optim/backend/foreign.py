@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from compiled_optim.step.backend import RecordingBackend
-from compiled_optim.step.clip_in_place import clipping_first
+from compiled_optim.backend.clip_in_place import clipping_first
+from compiled_optim.backend.graph import RecordingBackend
+from compiled_optim.state.stock import without_hooks
 from compiled_optim.step.dispatch import Dispatcher
-from compiled_optim.step.stock import without_hooks
 from compiled_optim.targets.target import is_disabled
 
 # Where torch.optim breaks the graph on purpose, or calls the closure.

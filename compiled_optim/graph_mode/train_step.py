@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim.step import entry, layout
-from compiled_optim.step.api import compile_step, dispatcher_of
-from compiled_optim.step.whole_graph import WholeGraph
+from compiled_optim.api import compile_step, dispatcher_of
+from compiled_optim.graph_mode.whole_graph import WholeGraph
+from compiled_optim.state import layout
+from compiled_optim.step import entry
 from compiled_optim.targets.ascend_passes import torchair_backend
 from compiled_optim.targets.target import is_disabled, summary
 

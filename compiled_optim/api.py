@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from compiled_optim.step import entry, foreign
+from compiled_optim.backend import foreign
+from compiled_optim.state.stock import rule_type_of, stock_class
+from compiled_optim.step import entry
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.norm import norm_buffer
 from compiled_optim.step.report import Report
 from compiled_optim.step.stepper import Stepper
-from compiled_optim.step.stock import rule_type_of, stock_class
 from compiled_optim.targets.target import is_disabled
 
 OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from compiled_optim.api import compile_step, dispatcher_of
+from compiled_optim.graph_mode.recording import record
 from compiled_optim.rules.rule import Rule
-from compiled_optim.step import entry, layout
-from compiled_optim.step.api import compile_step, dispatcher_of
+from compiled_optim.state import layout
+from compiled_optim.state.entries import all_keys, describe, is_new, new_state, why_invalid
+from compiled_optim.step import entry
 from compiled_optim.step.gate import Gate
 from compiled_optim.step.norm import norm_buffer
-from compiled_optim.step.recording import record
-from compiled_optim.step.state import all_keys, describe, is_new, new_state, why_invalid
 from compiled_optim.targets.coefficients import upload
 
 

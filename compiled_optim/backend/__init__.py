@@ -1,0 +1,1 @@
+"""Steps that Dynamo traces: our `torch.compile` backend, and optimizers that have no rule."""

@@ -1,0 +1,1 @@
+"""What an optimizer keeps for each parameter: making it, checking it, converting it."""
