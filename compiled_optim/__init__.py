@@ -1,27 +1,86 @@
 """PyTorch optimizer steps, traced once per kind of tensor, fused and compiled."""
 
+import sys as _sys
+
+from torch.optim import (
+    LBFGS,
+    Adafactor,
+    Muon,
+    Optimizer,
+    SparseAdam,
+    lr_scheduler,
+    swa_utils,
+    swap_in_optimizer_params_and_state,
+)
+
 from compiled_optim.amp.scaler import AmpScaler, GradScaler
 from compiled_optim.api import compile_step, explain
+from compiled_optim.api import restore_compiled as _restore_compiled
 from compiled_optim.graph_mode.capture import capture
 from compiled_optim.graph_mode.train_step import compile_train_step
-from compiled_optim.optim.classes import SGD, Adam, AdamW
+from compiled_optim.optim.base import RuleOptimizer
+from compiled_optim.optim.classes import (
+    ASGD,
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    NAdam,
+    RAdam,
+    RMSprop,
+    Rprop,
+)
+from compiled_optim.optim.fused_adam import FusedAdam
+from compiled_optim.optim.fused_sgd import FusedSGD
+from compiled_optim.optim.lion import Lion
+from compiled_optim.optim.moving import optimizer_to
+from compiled_optim.rules.rule import Rule
 from compiled_optim.targets.ascend_passes import install_ascend_passes
 from compiled_optim.targets.target import FallbackWarning
 
 __all__ = [
+    "ASGD",
+    "LBFGS",
     "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
     "Adam",
     "AdamW",
+    "Adamax",
     "AmpScaler",
     "FallbackWarning",
+    "FusedAdam",
+    "FusedSGD",
     "GradScaler",
+    "Lion",
+    "Muon",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "Rule",
+    "RuleOptimizer",
+    "SparseAdam",
     "capture",
     "compile_step",
     "compile_train_step",
     "explain",
     "install_ascend_passes",
+    "lr_scheduler",
+    "optimizer_to",
+    "swa_utils",
+    "swap_in_optimizer_params_and_state",
 ]
 
+# For `from compiled_optim.lr_scheduler import ...`.
+_sys.modules.update({f"{__name__}.lr_scheduler": lr_scheduler, f"{__name__}.swa_utils": swa_utils})
+
 # Pickles name these by their module, which must outlast any reshuffle of the files.
-for _public in (SGD, Adam, AdamW, AmpScaler, GradScaler, FallbackWarning):
-    _public.__module__ = __name__
+for _public in map(globals().__getitem__, __all__):
+    if isinstance(_public, type) and _public.__module__.startswith(__name__):
+        _public.__module__ = __name__
+_restore_compiled.__module__, _restore_compiled.__qualname__ = __name__, "_restore_compiled"

@@ -1,7 +1,9 @@
 """`compile_step` and `explain`."""
 
+import functools
 import inspect
 import numbers
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,7 +11,8 @@ from typing import Any, TypeVar
 import torch
 
 from compiled_optim.backend import foreign
-from compiled_optim.state.stock import rule_type_of, stock_class
+from compiled_optim.state.loading import load_checked
+from compiled_optim.state.stock import stock_class
 from compiled_optim.step import entry
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.norm import norm_buffer
@@ -49,11 +52,18 @@ def compile_step(
         max_grad_norm = float(max_grad_norm)
     dispatcher = Dispatcher(target, strict, compiler_config)
     current = _own_step(optimizer)
-    if _follows_its_rule(optimizer, current):
-        setattr(optimizer, entry.STEPPER, Stepper(rule_type_of(optimizer), dispatcher, max_grad_norm))
+    if _is_zero_redundancy(optimizer):
+        # The inner optimizer sees only this rank's parameters, so the outer one clips.
+        inner = compile_step(optimizer.optim, target, None, strict, compiler_config=compiler_config)  # type: ignore[attr-defined]
+        dispatcher = getattr(inner, _DISPATCHER)
+        _set_method(optimizer, "step", foreign.make_step(current, None, max_grad_norm))
+    elif _follows_its_rule(optimizer, current):
+        setattr(optimizer, entry.STEPPER, Stepper(dispatcher, max_grad_norm))
+        if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
+            _set_method(optimizer, "load_state_dict", _load_state_dict)
         # Switched off, a stock optimizer keeps torch's own step, unless it needs what only ours does.
         needs_ours = max_grad_norm is not None or any(g.get("capturable") for g in optimizer.param_groups)
-        if type(optimizer).step is not entry.step and (needs_ours or not is_disabled()):
+        if not entry.is_ours(type(optimizer).step) and (needs_ours or not is_disabled()):
             _set_method(optimizer, "step", entry.step)
     else:
         _set_method(optimizer, "step", foreign.make_step(current, dispatcher, max_grad_norm))
@@ -88,16 +98,25 @@ def reduce_compiled(self: torch.optim.Optimizer, protocol: Any) -> Any:
     state = {
         k: v
         for k, v in self.__getstate__().items()
-        if k not in (_DISPATCHER, _SETTINGS, entry.STEPPER, "step", "__reduce_ex__")
+        if k not in (_DISPATCHER, _SETTINGS, entry.STEPPER, "step", "load_state_dict", "__reduce_ex__")
     }
     return restore_compiled, (type(self), state, settings)
 
 
 def restore_compiled(cls: type[OptimizerT], state: dict[str, Any], settings: dict[str, Any]) -> OptimizerT:
-    """Pickles refer to this function by its module and name, which must therefore stay."""
+    """Pickles refer to this function as `compiled_optim._restore_compiled`."""
     optimizer = cls.__new__(cls)
     optimizer.__setstate__(state)
     return compile_step(optimizer, **settings)
+
+
+def _load_state_dict(self: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+    load_checked(self, state_dict, functools.partial(torch.optim.Optimizer.load_state_dict, self))
+
+
+def _is_zero_redundancy(optimizer: torch.optim.Optimizer) -> bool:
+    module = sys.modules.get("torch.distributed.optim")
+    return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
 
 
 def _set_method(optimizer: torch.optim.Optimizer, name: str, function: Callable[..., Any]) -> None:
@@ -122,10 +141,10 @@ def _own_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
 def _follows_its_rule(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> bool:
     """False if a subclass or a wrapper changes what the step does; our rule must not replace that."""
     cls, own = stock_class(optimizer), type(optimizer)
+    if entry.is_ours(own.step):
+        return True  # A wrapper on the instance still ends up there.
     if cls is None:
         return False
-    if own.step is entry.step:
-        return True  # A wrapper on the instance still ends up there.
     # Dynamo wraps each stock class's _init_group separately.
     own_init, stock_init = (inspect.unwrap(c._init_group) for c in (own, cls))  # type: ignore[attr-defined]
     bare = inspect.unwrap(step, stop=lambda function: not _is_torchs(function))

@@ -19,14 +19,15 @@ from compiled_optim.passes.splice import extract, inline, trace
 def build_kernel(update: Update, passes: Sequence[Pass] = KERNEL_PASSES) -> Kernel:
     with isolated():
         scalars = [torch.zeros((), dtype=torch.float64) for _ in range(update.scalar_count)]
-        gm = trace(update.formula, [*scalars, *(torch.zeros(2, dtype=dtype) for dtype in update.dtypes)])
+        dtypes = (*update.dtypes, torch.int32) if update.positioned else update.dtypes
+        gm = trace(update.formula, [*scalars, *(torch.zeros(2, dtype=dtype) for dtype in dtypes)])
         reports = run_passes(gm, passes)
 
     position = {node: index for index, node in enumerate(gm.graph.find_nodes(op="placeholder"))}
     prologue_call = next((node for node in gm.graph.nodes if node.target == "prologue"), None)
     hoisted = {prologue_call, *prologue_call.users} if prologue_call else set()
     work = [node for node in gm.graph.nodes if node.op.startswith("call") and node not in hoisted]
-    body, coefficients, operands = _body(gm, work)
+    body, coefficients, operands = _body(gm, work, list(position)[-1] if update.positioned else None)
     prologue, inputs = _prologue_returning(coefficients, gm, prologue_call)
     return Kernel(
         prologue,
@@ -34,10 +35,13 @@ def build_kernel(update: Update, passes: Sequence[Pass] = KERNEL_PASSES) -> Kern
         tuple(position[node] for node in inputs),
         tuple(position[node] - update.scalar_count for node in operands),
         reports,
+        update.positioned,
     )
 
 
-def _body(gm: GraphModule, work: list[Any]) -> tuple[GraphModule, list[Node], list[Node]]:
+def _body(
+    gm: GraphModule, work: list[Any], positions: Node | None
+) -> tuple[GraphModule, list[Node], list[Node]]:
     """The per-element work as a module, with the coefficients and the operands that it takes."""
     modules = [gm.get_submodule(node.target) for node in work if node.op == "call_module"]
     if len(work) == 1 and modules and isinstance(modules[0], MultiTensorUpdate) and len(work[0].args[1]) == 1:
@@ -56,8 +60,14 @@ def _body(gm: GraphModule, work: list[Any]) -> tuple[GraphModule, list[Node], li
         if n.op == "call_function" and getattr(n.args[0], "target", "") != "prologue"
     ]
     inputs = dict.fromkeys(a for node in calls for a in node.all_input_nodes if a not in calls)
-    coefficients, operands = [n for n in inputs if is_scalar(n)], [n for n in inputs if not is_scalar(n)]
-    return extract([*coefficients, *operands], calls), coefficients, operands
+    coefficients = [node for node in inputs if is_scalar(node)]
+    operands = [node for node in inputs if not is_scalar(node) and node is not positions]
+    last = [positions] if positions else []
+    return (
+        extract([*coefficients, *operands, *last], calls, gm.graph.output_node().args[0]),
+        coefficients,
+        operands,
+    )
 
 
 def _prologue_returning(

@@ -6,11 +6,13 @@ Later passes and the targets then see one spelling, and every rounding is a node
 Other ops are traced as they are.
 """
 
+from typing import Any
+
 import torch
 from torch.fx import GraphModule, Node
 
 from compiled_optim.passes.explicit import ExplicitArithmetic
-from compiled_optim.passes.nodes import elementwise, is_scalar, value_of
+from compiled_optim.passes.nodes import dtype_of, elementwise, is_scalar, value_of
 from compiled_optim.passes.splice import trace
 
 aten = torch.ops.aten
@@ -34,15 +36,29 @@ def canonicalise(gm: GraphModule) -> int:
 def _drop_copies(gm: GraphModule) -> None:
     """A copy is needed only to outlive a write to its source, to broadcast, or to be seen from outside."""
     for node in list(gm.graph.nodes):
-        if node.target in (aten.clone.default, aten.copy.default):
+        if node.target is aten.detach.default and node.args[0].target is aten.view.dtype:
+            node.replace_all_uses_with(node.args[0])  # Functionalisation adds one to every bit cast.
+            gm.graph.erase_node(node)
+        elif node.target in (aten.clone.default, aten.copy.default):
             source = node.args[-1]
             only_elementwise = all(elementwise(user) for user in node.users)
             stored = any(user.target is aten.copy_.default for user in node.users)
             fresh = elementwise(source) is not None
             same = elementwise(node) and is_scalar(source) == is_scalar(node)
-            if same and only_elementwise and (fresh or not stored):
+            if (same and only_elementwise and (fresh or not stored)) or _only_stores_a_cast(node):
                 node.replace_all_uses_with(source)
                 gm.graph.erase_node(node)
+
+
+def _only_stores_a_cast(node: Any) -> bool:
+    """As for int16 and fp8 state, which `elementwise` does not describe."""
+    source = node.args[-1]
+    return (
+        node.target is aten.copy.default
+        and getattr(source, "target", None) is aten._to_copy.default
+        and (dtype_of(source), is_scalar(source)) == (dtype_of(node), is_scalar(node))
+        and all(user.target is aten.copy_.default for user in node.users)
+    )
 
 
 def _share_repeats(gm: GraphModule) -> None:

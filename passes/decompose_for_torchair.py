@@ -2,7 +2,7 @@
 
     isnan(x)    ->    ne(x, x)
 
-Chains that become kernels do not need this, since `canonicalise` emits only ops that convert.
+A kernel needs this only for its integer ops, since `canonicalise` emits only ops that convert.
 """
 
 from collections.abc import Callable
@@ -52,6 +52,19 @@ _DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
 }
 
 
+# For integers and a Python number. torchair has no shifts, and takes a mask only as a tensor.
+_BITWISE: dict[Any, Callable[..., Tensor]] = {
+    **dict.fromkeys(
+        (aten.bitwise_and.Scalar, aten.__and__.Scalar),
+        lambda x, mask: x & torch.scalar_tensor(mask, dtype=x.dtype, device=x.device),
+    ),
+    **dict.fromkeys(
+        (aten.bitwise_right_shift.Tensor_Scalar, aten.__rshift__.Scalar),
+        lambda x, count: torch.div(x, 1 << count, rounding_mode="floor"),
+    ),
+}
+
+
 def decompose_for_torchair(gm: GraphModule) -> int:
     """Return the number of ops replaced."""
     matches = 0
@@ -63,6 +76,8 @@ def decompose_for_torchair(gm: GraphModule) -> int:
 
 
 def _decomposition(node: Any) -> Callable[..., Tensor] | None:
+    if node.target in _BITWISE:
+        return _BITWISE[node.target] if dtype_of(node) in (torch.int32, torch.int64) else None
     if node.target in _DECOMPOSITIONS:
         dtype = dtype_of(node.args[0])
         return _DECOMPOSITIONS[node.target] if dtype is not None and dtype.is_floating_point else None

@@ -11,6 +11,7 @@ from compiled_optim.kernel.update import PassReport
 from compiled_optim.passes.allocate_outputs import allocate_outputs
 from compiled_optim.passes.cancel_step_size import cancel_step_size
 from compiled_optim.passes.canonicalise import canonicalise
+from compiled_optim.passes.decompose_for_torchair import decompose_for_torchair
 from compiled_optim.passes.fuse_elementwise import fuse_elementwise
 from compiled_optim.passes.hoist_scalars import hoist_scalars
 from compiled_optim.passes.lift_host_scalars import lift_host_scalars
@@ -43,6 +44,7 @@ ASCEND_KERNEL_PASSES: tuple[Pass, ...] = (
     recognise_adam,  # Before the hoist, which hides how the scalars relate.
     recognise_momentum,
     hoist_scalars,
+    decompose_for_torchair,
     separate_writes,
     order_writes,
 )

@@ -5,6 +5,7 @@ import copy
 import torch
 
 import compiled_optim as co
+from bench.lion import Lion as PlainLion
 
 SHAPES = [(7, 5), (33,), (), (1,), (0, 3), (2, 3, 4)]
 # Rounding accumulates over 100 steps; one wrong term in a formula is at least 1e-3 here.
@@ -24,6 +25,14 @@ def give_gradients(params):
         param.grad = torch.randn_like(param)
 
 
+def reference(name, params, **options):
+    """torch's single-tensor path. For Lion, which torch lacks, the loop that the benchmark has."""
+    options = {key: value for key, value in options.items() if key not in ("capturable", "fused", "foreach")}
+    if name == "Lion":
+        return PlainLion(params, **options)
+    return getattr(torch.optim, name)(params, foreach=False, **options)
+
+
 class Twins:
     def __init__(self, name="AdamW", params=None, *, target="cpu", library=co, strict=True, **options):
         options.setdefault("lr", 1e-2)
@@ -31,9 +40,7 @@ class Twins:
         self.params = parameters() if params is None else params
         self.expected = clones(self.params)
         self.optimizer = getattr(library, name)(self.params, **copy.deepcopy(options))
-        options.update(foreach=False, fused=None)
-        options.pop("capturable", None)
-        self.reference = getattr(torch.optim, name)(self.expected, **options)
+        self.reference = reference(name, self.expected, **options)
         if target is not None:
             co.compile_step(self.optimizer, target, max_grad_norm, strict)
         self.run = lambda: self.optimizer.step()

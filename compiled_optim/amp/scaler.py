@@ -1,6 +1,7 @@
 """Dynamic loss scaling whose check and unscaling are folded into our step."""
 
 import math
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -8,6 +9,7 @@ from torch.amp.grad_scaler import OptState
 
 from compiled_optim.amp.arguments import resolve
 from compiled_optim.amp.paddle_names import PaddleNames
+from compiled_optim.state.recipe import recipe_of
 from compiled_optim.step import entry
 
 _REQUIREMENTS = {
@@ -65,6 +67,18 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
         stepper.step_through(optimizer, gate)
         self._end_step(optimizer, gate.skip)
         return None
+
+    def _unscale_grads_(self, optimizer: Any, inv_scale: Any, found_inf: Any, allow_fp16: bool) -> Any:
+        """torch refuses fp16 gradients, whose weights would have no master. Ours have one."""
+        if not hasattr(optimizer, "_recipe"):
+            return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+        recipe = recipe_of(optimizer)
+        if recipe.grad_name != "grad":  # torch looks only at `.grad`.
+            holders = [grad.detach() for grad in recipe.grads(optimizer.param_groups)]
+            for holder in holders:
+                holder.grad = holder.detach()
+            optimizer = SimpleNamespace(param_groups=[{"params": holders}])
+        return super()._unscale_grads_(optimizer, inv_scale, found_inf, True)
 
     def minimize(self, optimizer: torch.optim.Optimizer) -> None:
         """`step`, then `update`."""

@@ -10,7 +10,7 @@ import torch
 
 from compiled_optim.backend.clip_in_place import clipping_first
 from compiled_optim.backend.graph import RecordingBackend
-from compiled_optim.state.stock import without_hooks
+from compiled_optim.state.stock import LEFT_TO_TORCH, without_hooks
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.targets.target import is_disabled
 
@@ -19,24 +19,37 @@ _HARMLESS = ("torch._dynamo.graph_break", "Skip calling `torch.compiler.disable(
 
 
 def make_step(
-    original: Callable[..., Any], dispatcher: Dispatcher, max_grad_norm: float | None
+    original: Callable[..., Any], dispatcher: Dispatcher | None, max_grad_norm: float | None
 ) -> Callable[..., Any]:
-    """A `step(optimizer, ...)` that runs `original(optimizer, ...)` compiled."""
-    compiled = _CompiledStep(without_hooks(original), dispatcher).run
-    if hasattr(original, "hooked"):
-        compiled = torch.optim.Optimizer.profile_hook_step(compiled)
-    plain, compiled = (clipping_first(function, max_grad_norm) for function in (original, compiled))
+    """A `step(optimizer, ...)` that runs `original(optimizer, ...)`: compiled, if there is a dispatcher."""
+    plain = compiled = clipping_first(original, max_grad_norm)
+    untraceable = _why_left_to_torch(original)
+    if dispatcher is not None and untraceable is None:
+        compiled = _CompiledStep(without_hooks(original), dispatcher).run
+        if hasattr(original, "hooked"):
+            compiled = torch.optim.Optimizer.profile_hook_step(compiled)
+        compiled = clipping_first(compiled, max_grad_norm)
 
     def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return plain(self, *args, **kwargs)  # The caller's own torch.compile takes over.
+        if dispatcher is not None and untraceable is not None:
+            dispatcher.fall_back(untraceable)
         self._opt_called = True  # type: ignore[attr-defined]
-        return (plain if is_disabled() or dispatcher.target == "eager" else compiled)(self, *args, **kwargs)
+        is_eager = dispatcher is None or is_disabled() or dispatcher.target == "eager"
+        return (plain if is_eager else compiled)(self, *args, **kwargs)
 
     step.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]  # GradScaler reads it.
     step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
     step.uncompiled = original  # type: ignore[attr-defined]
     return step
+
+
+def _why_left_to_torch(step: Callable[..., Any]) -> str | None:
+    for cls, reason in LEFT_TO_TORCH.items():
+        if inspect.unwrap(step) is inspect.unwrap(cls.step):
+            return f"{cls.__name__} is left to torch's own step, since {reason}"
+    return None
 
 
 class _CompiledStep:

@@ -29,6 +29,8 @@ def compile_train_step(
         raise TypeError(f"Expected a function that returns the loss, but got {type(fn).__name__}")
     if isinstance(accumulate, bool) or not isinstance(accumulate, int) or accumulate < 1:
         raise ValueError(f"accumulate must be a positive integer, but is {accumulate!r}")
+    if getattr(optimizer, "use_decoupled_grad", False):
+        raise ValueError("compile_train_step makes .grad, which use_decoupled_grad=True does not read")
     scaler = entry.require_scaler(scaler)
     if dispatcher_of(optimizer) is None:
         compile_step(optimizer)
@@ -103,14 +105,14 @@ class _TrainStep:
     def _why_separate(self) -> str | None:
         """In one graph no gradient passes through `.grad`, so whatever waits for it there would never run."""
         optimizer, params = self._optimizer, self._params()
-        if not entry.has_our_step(optimizer) or optimizer.defaults["differentiable"]:
+        if not entry.has_our_step(optimizer) or optimizer.defaults.get("differentiable"):
             return f"{type(optimizer).__name__} has a step of its own"
         if entry.has_step_hooks(optimizer, "pre") or entry.has_step_hooks(optimizer, "post"):
             return "the optimizer has step hooks"
         if any(param._backward_hooks or param._post_accumulate_grad_hooks for param in params):
             return "a parameter has a gradient hook"
         if not self._accumulators_are_free:
-            if reason := layout.why_unreachable(tuple(params)):
+            if reason := next(filter(None, (layout.why_unreachable((param,)) for param in params)), None):
                 return reason
             if any(map(_accumulator_is_held, params)):
                 return "DistributedDataParallel, a hook or a live autograd graph holds a gradient node"

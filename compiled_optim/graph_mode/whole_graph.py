@@ -8,28 +8,30 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from compiled_optim.backend.graph import RecordingBackend
-from compiled_optim.rules.rule import Rule
+from compiled_optim.rules.rule import Group
 from compiled_optim.state import layout
-from compiled_optim.state.entries import all_keys, describe, is_new, new_state, why_invalid
-from compiled_optim.state.numbers import cell_type, host_value
+from compiled_optim.state.checks import describe, is_new, why_no_step
+from compiled_optim.state.entries import State, adopt, conformed
+from compiled_optim.state.numbers import cell_type, count_group_steps, host_value
+from compiled_optim.state.recipe import Scheme, is_capturable, recipe_of
 from compiled_optim.step.caller_compile import private_copy
 from compiled_optim.step.dispatch import Dispatcher
-from compiled_optim.step.gate import Gate, gate_for
+from compiled_optim.step.gate import Gate, as_scalar, gate_for
 from compiled_optim.step.norm import norm_buffer, traceable_norm
 from compiled_optim.step.report import GraphReport
-from compiled_optim.step.stepper import Stepper, is_capturable
+from compiled_optim.step.stepper import Stepper
 from compiled_optim.step.traced import as_tensor, update_parameter
 from compiled_optim.targets.ascend_passes import torchair_backend
 
 
 class _Entry(NamedTuple):
-    rule: Rule
+    scheme: Scheme
     param: Tensor
     accumulated: Tensor | None
     state: list[Tensor]
     scalars: dict[str, Tensor]
-    # Only a count that the graph itself advances.
-    counter: Tensor | None
+    # Only those that the graph itself writes. A count on the host is a scalar instead.
+    numbers: dict[str, Tensor]
 
 
 def _train(
@@ -60,7 +62,7 @@ def _train(
         for entry, grad in zip(entries, grads, strict=True):
             if grad is not None:
                 update_parameter(
-                    entry.rule, entry.scalars, (entry.param, grad, *entry.state), entry.counter, gate
+                    entry.scheme, entry.scalars, (entry.param, grad, *entry.state), entry.numbers, gate
                 )
         if scaler is not None:
             scaler._adjust(gate.skip)
@@ -82,8 +84,8 @@ class WholeGraph:
         self._recorder = RecordingBackend(dispatcher)
         self._compiled = torch.compile(private_copy(_train), backend=self._backend, fullgraph=True)
         self._params: list[Tensor] = []
-        # State for parameters that have not been updated yet. It is all zeros until they are.
-        self._unborn: dict[Tensor, tuple[Rule, dict[str, Tensor]]] = {}
+        # State for parameters that have not been updated yet. It keeps its first values until they are.
+        self._unborn: dict[Tensor, tuple[Any, State]] = {}
         self._checked: dict[int, Callable[..., bool]] = {}
 
     def run(
@@ -106,48 +108,74 @@ class WholeGraph:
             counts = []
             for entry, state, was_updated in zip(entries, states, grads, strict=True):
                 if was_updated and self._unborn.pop(entry.param, None):
-                    optimizer.state[entry.param].update(state)
-                if was_updated and entry.rule.counts_steps and entry.counter is None:
+                    adopt(optimizer, entry.param, state)
+                if was_updated and entry.scheme.counted and "step" not in entry.numbers:
                     counts.append(state["step"])
             if counts:
                 torch._foreach_add_(counts, 1)
+            if recipe_of(optimizer).counts_by_group:
+                count_group_steps(optimizer.param_groups, skip)
         return loss
 
-    def _entries(self, optimizer: Any) -> tuple[list[_Entry], list[dict[str, Tensor]]]:
-        entries, states = [], []
+    @torch.no_grad()
+    def _entries(self, optimizer: Any) -> tuple[list[_Entry], list[State]]:
+        recipe, entries, states, first = recipe_of(optimizer), [], [], 0
         for group in optimizer.param_groups:
-            rule = self._stepper.rule_type.for_group(group)
-            by_count: dict[float, dict[str, Tensor]] = {}
-            for param in (param for param in group["params"] if param.requires_grad):
-                state = self._state(optimizer, rule, group, param)
-                count = state["step"] if rule.counts_steps else None
-                taken = float(count is not None or param not in self._unborn)
-                if count is not None and not group.get("capturable") and cell_type(count):
-                    taken, count = host_value(count), None
+            options = recipe.options(group)
+            by_count: dict[Any, dict[str, Tensor]] = {}
+            schemes = {dtype: recipe.scheme(group, dtype) for dtype in {p.dtype for p in group["params"]}}
+            for place, param in enumerate(group["params"], first):
+                if not param.requires_grad:
+                    continue
+                scheme = schemes[param.dtype]
+                state = self._state(optimizer, scheme, options, group, param)
+                numbers = {key: state[key] for key in scheme.number_keys}
+                taken = as_scalar(
+                    "step", group.get("step", 0) if recipe.counts_by_group else param not in self._unborn
+                )
+                if scheme.counted and not options.get("capturable") and cell_type(state["step"]):
+                    taken = host_value(numbers.pop("step"))
                 if taken not in by_count:
-                    scalars = Gate().scalars(rule, group, taken)
-                    by_count[taken] = {name: as_tensor(value) for name, value in scalars.items()}
-                tensors = [state[key] for key in rule.state_keys]
-                entries.append(_Entry(rule, param, param.grad, tensors, by_count[taken], count))
+                    values = {**Gate().scalars(scheme.rule, group), "steps_taken": taken}
+                    by_count[taken] = {name: as_tensor(value) for name, value in values.items()}
+                scalars = (
+                    {**by_count[taken], "seed": as_tensor(place)}
+                    if scheme.storage.stochastic
+                    else by_count[taken]
+                )
+                tensors = [state[key] for key in scheme.storage.keys]
+                entries.append(_Entry(scheme, param, param.grad, tensors, scalars, numbers))
                 states.append(state)
+            first += len(group["params"])
         if not entries:
             raise RuntimeError("None of the optimizer's parameters requires a gradient")
         return entries, states
 
-    def _state(self, optimizer: Any, rule: Rule, group: dict[str, Any], param: Tensor) -> dict[str, Tensor]:
-        state, keys = optimizer.state.get(param, {}), all_keys(rule)
-        if not keys or not is_new(rule, state):
-            self._unborn.pop(param, None)
-        else:
-            if param not in self._unborn or self._unborn[param][0] != rule:
-                self._unborn[param] = rule, new_state(rule, group, param)
+    def _state(self, optimizer: Any, scheme: Scheme, options: Group, group: Group, param: Tensor) -> State:
+        state, keys = optimizer.state.get(param, {}), scheme.keys
+        if is_new(scheme, state) and any(state.get(key) is None for key in keys):
+            # Some first values depend on the lr, which may move on while steps overflow.
+            origin = (
+                scheme,
+                param.dtype,
+                [v for v in scheme.rule.initial(options).values() if not torch.is_tensor(v)],
+            )
+            if param not in self._unborn or self._unborn[param][0] != origin:
+                self._unborn[param] = origin, conformed(scheme, options, param, state)
             state = self._unborn[param][1]
-        tensors = (param, *map(state.get, keys))
-        key = hash((id(param), rule))
-        if key not in self._checked or not self._checked[key](*tensors):
-            if problem := why_invalid(rule, group, param, state):
+        else:
+            self._unborn.pop(param, None)
+        key = hash((id(param), scheme))
+        if key not in self._checked or not self._checked[key](param, *map(state.get, keys)):
+            if problem := why_no_step(scheme, options, param, param.grad, state):
                 raise RuntimeError(f"{describe(optimizer.param_groups, group, param)}: {problem}")
-            self._checked[key] = layout.guard(tensors)
+            if keys and param not in self._unborn:
+                adopt(optimizer, param, conformed(scheme, options, param, state))
+            # A device's graph that writes to the host must wait for the device on every call.
+            state.update(
+                {name: state[name].to(param.device) for name in scheme.number_keys if name != "step"}
+            )
+            self._checked[key] = layout.guard((param, *map(state.get, keys)))
         return state
 
     def _on_ascend(self) -> bool:

@@ -39,7 +39,7 @@ def _binary(op: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     return lambda input, other: op(input, other)
 
 
-UNARY = ("neg", "abs", "sign", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p", "tanh")
+UNARY = ("neg", "abs", "sign", "floor", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p", "tanh")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 LOGICAL = ("logical_and", "logical_or")
 

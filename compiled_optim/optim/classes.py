@@ -1,70 +1,102 @@
 """torch.optim's classes with our step: arguments, defaults, errors and checkpoint layout are inherited."""
 
-from typing import Any
+import inspect
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim.optimizer import ParamsT, StateDict
 
-from compiled_optim import api
-from compiled_optim.optim.loading import load_in_place
-from compiled_optim.step import entry
-
-
-class _Absent:
-    """An attribute that cannot be set."""
-
-    def __get__(self, instance: object, owner: type) -> Any:
-        raise AttributeError
-
-    def __set__(self, instance: object, value: Any) -> None:
-        pass
+from compiled_optim.optim.base import WithOurStep, chosen
+from compiled_optim.state.entries import adopt, conformed
+from compiled_optim.state.recipe import Recipe, stock_recipe
+from compiled_optim.storage.options import DEFAULTS, check_options
 
 
-class _WithOurStep(torch.optim.Optimizer):
-    step = entry.step
-    __reduce_ex__ = api.reduce_compiled
-    # torch sets this for fused=True. With it, Lightning refuses to clip, Accelerate misses skipped
-    # steps, and torch_npu's scaler hands the step gradients that are still scaled.
-    _step_supports_amp_scaling = _Absent()
+class _LikeTorchs(WithOurStep):
+    """Adds our keywords to the constructor of the torch class that is listed after it."""
 
-    def load_state_dict(self, state_dict: StateDict) -> None:
-        with load_in_place(self):
-            super().load_state_dict(state_dict)
+    def __init_subclass__(cls) -> None:
+        stock: Any = cls.__bases__[-1]
+        if cls.__module__ != __name__:
+            return  # A user's subclass inherits the constructor.
+        signature = inspect.signature(stock.__init__)
+        ours = {"capturable": False, **DEFAULTS}
+        ours = {name: default for name, default in ours.items() if name not in signature.parameters}
+
+        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+            options = chosen({name: kwargs.pop(name) for name in ours if name in kwargs})
+            check_options(options)
+            stock.__init__(self, *args, **kwargs)
+            self._apply_options(options)
+
+        keywords = [inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=d) for n, d in ours.items()]
+        __init__.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *keywords])  # type: ignore[attr-defined]
+        cls.__init__ = __init__  # type: ignore[method-assign]
+
+    if TYPE_CHECKING:
+
+        def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None: ...
+
+    def _apply_options(self, options: dict[str, Any]) -> None:
+        for settings in (self.defaults, *self.param_groups):
+            settings.update({**options, **settings})
+            check_options(settings)
+
+    def _recipe(self) -> Recipe:
+        return stock_recipe(self, {}, guards_fp16=True)
 
 
-class Adam(_WithOurStep, torch.optim.Adam):
-    """`torch.optim.Adam`, ready for `compile_step` and `torch.compile`. Eager until compiled."""
+class Adam(_LikeTorchs, torch.optim.Adam):
+    """`torch.optim.Adam`, plus the storage keywords. Eager until compiled."""
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """`torch.optim.AdamW`, ready for `compile_step` and `torch.compile`. Eager until compiled."""
+    """`torch.optim.AdamW`, plus the storage keywords. Eager until compiled."""
 
 
-class SGD(_WithOurStep, torch.optim.SGD):
-    """`torch.optim.SGD` plus `capturable`, ready for `compile_step` and `torch.compile`."""
+class SGD(_LikeTorchs, torch.optim.SGD):
+    """`torch.optim.SGD`, plus `capturable` and the storage keywords. Eager until compiled."""
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float | torch.Tensor = 0,
-        nesterov: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        capturable: bool = False,
-    ) -> None:
-        options: Any = {
-            "maximize": maximize,
-            "foreach": foreach,
-            "differentiable": differentiable,
-            "fused": fused,
-        }
-        super().__init__(params, lr, momentum, dampening, weight_decay, nesterov, **options)
-        if capturable:  # Otherwise the groups, and so checkpoints, are exactly torch's.
-            for settings in (self.defaults, *self.param_groups):
-                settings.setdefault("capturable", True)
+
+class Adadelta(_LikeTorchs, torch.optim.Adadelta):
+    """`torch.optim.Adadelta`, plus the storage keywords. Eager until compiled."""
+
+
+class Adagrad(_LikeTorchs, torch.optim.Adagrad):
+    """`torch.optim.Adagrad`, plus `capturable` and the storage keywords. Eager until compiled."""
+
+    def _apply_options(self, options: dict[str, Any]) -> None:
+        """torch's constructor has already made the state, in its own form."""
+        super()._apply_options(options)
+        recipe = self._recipe()
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.is_floating_point()):
+                scheme = recipe.scheme(group, param.dtype)
+                if group.get("capturable") or any(
+                    kept.dtype or kept.stochastic for kept in scheme.storage.formats
+                ):
+                    with torch.no_grad():
+                        adopt(self, param, conformed(scheme, recipe.options(group), param, {}))
+
+
+class Adamax(_LikeTorchs, torch.optim.Adamax):
+    """`torch.optim.Adamax`, plus the storage keywords. Eager until compiled."""
+
+
+class ASGD(_LikeTorchs, torch.optim.ASGD):
+    """`torch.optim.ASGD`, plus the storage keywords. Eager until compiled."""
+
+
+class NAdam(_LikeTorchs, torch.optim.NAdam):
+    """`torch.optim.NAdam`, plus the storage keywords. Eager until compiled."""
+
+
+class RAdam(_LikeTorchs, torch.optim.RAdam):
+    """`torch.optim.RAdam`, plus the storage keywords. Eager until compiled."""
+
+
+class RMSprop(_LikeTorchs, torch.optim.RMSprop):
+    """`torch.optim.RMSprop`, plus the storage keywords. Eager until compiled."""
+
+
+class Rprop(_LikeTorchs, torch.optim.Rprop):
+    """`torch.optim.Rprop`, plus the storage keywords. Eager until compiled."""

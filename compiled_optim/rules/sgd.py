@@ -1,33 +1,31 @@
 """SGD with momentum (Sutskever et al., 2013), as torch.optim defines it."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor
 
-from compiled_optim.rules.rule import Group, Rule
+from compiled_optim.rules.rule import Group
+from compiled_optim.rules.terms import DecayingRule, shrunk
 
 
-@dataclass(frozen=True)
-class SGDRule(Rule):
-    l2_decay: bool
+class SGDRule(DecayingRule):
     has_momentum: bool
     nesterov: bool
-    maximize: bool
     dampened: bool
-    capturable: bool
+    capturable: bool = False
+    # Transformer Engine's `wd_after_momentum`.
+    decoupled_weight_decay: bool = False
+    needs_exact_count = False
 
     @classmethod
-    def for_group(cls, group: Group) -> Self:
+    def choices(cls, group: Group) -> dict[str, Any]:
         has_momentum = bool(group["momentum"] != 0)
-        return cls(
-            l2_decay=bool(group["weight_decay"] != 0),
-            has_momentum=has_momentum,
-            nesterov=has_momentum and bool(group["nesterov"]),
-            maximize=bool(group["maximize"]),
-            dampened=has_momentum and bool(group["dampening"] != 0),
-            capturable=bool(group.get("capturable")),
-        )
+        return {
+            **super().choices(group),
+            "has_momentum": has_momentum,
+            "nesterov": has_momentum and bool(group["nesterov"]),
+            "dampened": has_momentum and bool(group["dampening"] != 0),
+        }
 
     @property
     def counts_steps(self) -> bool:
@@ -38,38 +36,20 @@ class SGDRule(Rule):
     def state_keys(self) -> tuple[str, ...]:
         return ("momentum_buffer",) if self.has_momentum else ()
 
-    def scalars(self, group: Group, steps_taken: Any) -> dict[str, Any]:
-        return {
-            "lr": group["lr"],
-            "momentum": group["momentum"],
-            "dampening": group["dampening"],
-            "weight_decay": group["weight_decay"],
-            "steps_taken": steps_taken,
-        }
-
     def sparse_refusal(self, group: Group) -> str | None:
-        if self.l2_decay or self.capturable or group["fused"]:
+        if self.l2_decay or self.capturable or group.get("fused"):
             return "SGD does not support sparse gradients with weight_decay, capturable or fused"
         return None
 
     def update(
-        self,
-        param: Tensor,
-        grad: Tensor,
-        buffer: Tensor | None = None,
-        *,
-        lr: Tensor,
-        momentum: Tensor,
-        dampening: Tensor,
-        weight_decay: Tensor,
-        steps_taken: Tensor,
-    ) -> tuple[Tensor, ...]:
-        if self.maximize:
-            grad = -grad
-        if self.l2_decay:
-            grad = grad + weight_decay * param
+        self, param: Tensor, grad: Tensor, buffer: Tensor | None = None,
+        *, lr: Tensor, momentum: Tensor, dampening: Tensor, weight_decay: Tensor, step: Tensor,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        grad = self.penalised(grad, param, weight_decay)
+        if self.decoupled_weight_decay:
+            param = shrunk(param, lr, weight_decay)
         if buffer is None:
             return (param - lr * grad,)
         # The buffer starts as the first gradient: zeros plus an undampened one, by the same kernel.
-        buffer = momentum * buffer + ((1 - dampening * steps_taken.sign()) * grad if self.dampened else grad)
+        buffer = momentum * buffer + ((1 - dampening * (step - 1).sign()) * grad if self.dampened else grad)
         return param - lr * (grad + momentum * buffer if self.nesterov else buffer), buffer

@@ -9,7 +9,8 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from compiled_optim.kernel.update import Row
 from compiled_optim.passes.nodes import FLOATS
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_STORED = (*FLOATS, torch.float8_e4m3fn, torch.int16)
 
 
 def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -18,14 +19,14 @@ def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 def why_unreachable(row: Row) -> str | None:
-    """Why these tensors' memory cannot be treated as plain arrays of floats."""
-    for tensor in row:
+    """Why a weight, a gradient and then state cannot be treated as plain arrays."""
+    for index, tensor in enumerate(row):
         intercepts = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        if intercepts or (type(tensor) not in _PLAIN and torch.overrides.has_torch_function((tensor,))):
+        if intercepts or (type(tensor) not in PLAIN and torch.overrides.has_torch_function((tensor,))):
             return f"{type(tensor).__name__} is a tensor subclass"
         if tensor.layout != torch.strided:
             return "a gradient or a state tensor is sparse"
-        if real_dtype(tensor) not in FLOATS:
+        if real_dtype(tensor) not in (FLOATS if index < 2 else _STORED):
             return f"{tensor.dtype} is not supported"
         if not torch._C._has_storage(tensor) or tensor._is_zerotensor():
             return "a tensor has no memory of its own"

@@ -1,4 +1,4 @@
-"""Step counts: read before a step, advanced after it."""
+"""State that is one number per parameter, such as `step`: read before a step, and written after it."""
 
 import ctypes
 from array import array
@@ -6,40 +6,73 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from compiled_optim.kernel.update import Scalar
+from compiled_optim.rules.rule import Group
 
-_CELLS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
+_CELLS: dict[torch.dtype, Any] = {
+    torch.float32: ctypes.c_float,
+    torch.float64: ctypes.c_double,
+    torch.int32: ctypes.c_int32,
+}
 
 
-def cell_type(count: torch.Tensor) -> Any:
-    """The C type through which a count can be reached at its address, or None."""
-    reachable = type(count) is torch.Tensor and count.is_cpu and not count.is_neg() and count.data_ptr()
-    return _CELLS.get(count.dtype) if reachable else None
+def cell_type(number: Tensor) -> Any:
+    """The C type through which a number can be reached at its address, or None."""
+    reachable = type(number) is Tensor and number.is_cpu and not number.is_neg() and number.data_ptr()
+    return _CELLS.get(number.dtype) if reachable else None
 
 
-def host_value(tensor: torch.Tensor) -> float:
+def host_value(tensor: Tensor) -> float:
     """The value of a one-element tensor that is already in the host's memory."""
     cell = cell_type(tensor)
-    return cell.from_address(tensor.data_ptr()).value if cell else float(tensor.item())
+    return float(cell.from_address(tensor.data_ptr()).value if cell else tensor.item())
 
 
-class Counts:
-    """On the host, counts are reached by address: a torch op on each costs more than a small update."""
+class Numbers:
+    """On the host, numbers are reached by address: a torch op on each costs more than a small update."""
 
-    def __init__(self, tensors: list[torch.Tensor], cell_types: set[Any]) -> None:
+    def __init__(self, tensors: list[Tensor], cell_types: set[Any]) -> None:
         self._tensors = tensors
         self._cell = next(iter(cell_types)) if len(cell_types) == 1 else None
-        self.taken: Sequence[Scalar] = tensors
+        self.values: Sequence[Scalar]
         if self._cell is not None:
-            self._addresses = array("Q", list(map(torch.Tensor.data_ptr, tensors)))
-            self._values = array("d", [cell.value for cell in map(self._cell.from_address, self._addresses)])
-            self.taken = self._values
+            self._addresses = array("Q", list(map(Tensor.data_ptr, tensors)))
+            self.values = array("d", [cell.value for cell in map(self._cell.from_address, self._addresses)])
+        else:
+            self.values = [tensor.reshape(()) if tensor.dim() else tensor for tensor in tensors]
 
-    def advance(self, skip: torch.Tensor | None) -> None:
+    @classmethod
+    def of(cls, tensors: list[Tensor]) -> "Numbers":
+        return cls(tensors, set(map(cell_type, tensors)))
+
+    def vector(self, device: torch.device) -> Tensor:
+        if self._cell is not None:
+            return torch.tensor(self.values, dtype=torch.float64, device=device)
+        return torch.stack([value.to(device) for value in self.values]).double()  # type: ignore[union-attr]
+
+    def write(self, vector: Tensor) -> None:
+        if self._cell is None:
+            torch._foreach_copy_(self.values, vector.unbind())  # type: ignore[arg-type]
+        else:
+            for address, value in zip(self._addresses, vector.tolist(), strict=True):
+                self._cell.from_address(address).value = value
+
+    def count_step(self, skip: Tensor | None) -> None:
         if self._cell is None:
             taken: Any = 1 if skip is None else [(1 - skip).to(self._tensors[0])] * len(self._tensors)
             torch._foreach_add_(self._tensors, taken)
         elif skip is None or not host_value(skip):
-            for cell, taken in zip(map(self._cell.from_address, self._addresses), self._values, strict=True):
+            for cell, taken in zip(map(self._cell.from_address, self._addresses), self.values, strict=True):
                 cell.value = taken + 1
+
+
+def count_group_steps(groups: list[Group], skip: Tensor | None) -> None:
+    """FusedAdam's groups count every step, even without gradients. Only a capturable one meets a skip."""
+    for group in groups:
+        count = group.get("step", 0)
+        if isinstance(count, Tensor):
+            count.add_(1 if skip is None else (1 - skip).to(count))
+        else:
+            group["step"] = count + 1

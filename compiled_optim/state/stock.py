@@ -6,12 +6,36 @@ from typing import Any
 
 import torch
 
+from compiled_optim.rules.adadelta import AdadeltaRule
+from compiled_optim.rules.adagrad import AdagradRule
 from compiled_optim.rules.adam import AdamRule
+from compiled_optim.rules.adamax import AdamaxRule
+from compiled_optim.rules.asgd import ASGDRule
+from compiled_optim.rules.nadam import NAdamRule
+from compiled_optim.rules.radam import RAdamRule
+from compiled_optim.rules.rmsprop import RMSpropRule
+from compiled_optim.rules.rprop import RpropRule
 from compiled_optim.rules.rule import Group, Rule
 from compiled_optim.rules.sgd import SGDRule
 
-# AdamW is a subclass of Adam that inherits its step.
-RULES: dict[type[torch.optim.Optimizer], type[Rule]] = {torch.optim.Adam: AdamRule, torch.optim.SGD: SGDRule}
+RULES: dict[type[torch.optim.Optimizer], type[Rule]] = {
+    torch.optim.Adam: AdamRule,  # AdamW is a subclass that inherits its step.
+    torch.optim.SGD: SGDRule,
+    torch.optim.Adadelta: AdadeltaRule,
+    torch.optim.Adagrad: AdagradRule,
+    torch.optim.Adamax: AdamaxRule,
+    torch.optim.ASGD: ASGDRule,
+    torch.optim.NAdam: NAdamRule,
+    torch.optim.RAdam: RAdamRule,
+    torch.optim.RMSprop: RMSpropRule,
+    torch.optim.Rprop: RpropRule,
+}
+# Why no compiler is tried on these.
+LEFT_TO_TORCH: dict[type[torch.optim.Optimizer], str] = {
+    torch.optim.Adafactor: "it reads norms back to the host",
+    torch.optim.LBFGS: "its line search branches on the loss",
+    torch.optim.SparseAdam: "its gradients are sparse",
+}
 
 
 def without_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -21,10 +45,6 @@ def without_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
 
 def stock_class(optimizer: torch.optim.Optimizer) -> type[torch.optim.Optimizer] | None:
     return next((cls for cls in RULES if isinstance(optimizer, cls)), None)
-
-
-def rule_type_of(optimizer: torch.optim.Optimizer) -> type[Rule]:
-    return next(rule for cls, rule in RULES.items() if isinstance(optimizer, cls))
 
 
 def run_stock_step(optimizer: torch.optim.Optimizer, groups: list[Group]) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from compiled_optim.kernel.update import Update
 from compiled_optim.state.layout import stage
+from compiled_optim.step.rescaling import Rescaling
 from compiled_optim.targets.target import Bucket
 
 WriteBack = list[tuple[torch.Tensor, torch.Tensor]]
@@ -23,6 +24,7 @@ class Batch(Bucket):
     uniform: bool = True
     # For each row, the bytes that each of its tensors spans.
     extents: list[tuple[int, ...]] = field(default_factory=list)
+    rescaling: Rescaling | None = None
 
     @classmethod
     def of(cls, kind: Kind) -> "Batch":

@@ -17,10 +17,11 @@ from torch._C._dynamo.eval_frame import (
     set_eval_frame,
 )
 
-from compiled_optim.kernel.update import Kernel, Row
+from compiled_optim.kernel.update import Kernel, Row, positions
 from compiled_optim.passes.build_kernel import build_kernel
 from compiled_optim.targets.target import Bucket, Launch
 
+_Work = tuple[Any, Any, bool, list[torch.Tensor], list[Row]]
 _copies = itertools.count()
 
 
@@ -35,11 +36,11 @@ def private_copy(function: Any) -> Callable[..., Any]:
     return types.FunctionType(code, function.__globals__)
 
 
-def _apply(work: list[tuple[Any, Any, list[torch.Tensor], list[Row]]]) -> None:
-    for prologue, body, scalars, rows in work:
+def _apply(work: list[_Work]) -> None:
+    for prologue, body, positioned, scalars, rows in work:
         coefficients = prologue(*scalars)
         for row in rows:
-            body(*coefficients, *row)
+            body(*coefficients, *row, *([positions(row[0])] if positioned else []))
 
 
 def _nothing(tensor: torch.Tensor) -> torch.Tensor:
@@ -81,11 +82,12 @@ class CallerCompile:
             set_eval_frame(None)
 
 
-def _work(bucket: Bucket, kernel: Kernel) -> list[tuple[Any, Any, list[torch.Tensor], list[Row]]]:
+def _work(bucket: Bucket, kernel: Kernel) -> list[_Work]:
     return [
         (
             kernel.prologue,
             kernel.body,
+            kernel.positioned,
             [scalars[index] for index in kernel.scalars],
             [tuple(row[index] for index in kernel.operands) for row in rows],
         )

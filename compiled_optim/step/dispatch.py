@@ -1,5 +1,6 @@
 """Hands batches to their targets, falling back to eager aloud, and keeps the record for `explain`."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ import torch
 
 from compiled_optim.kernel.update import Update
 from compiled_optim.step.batch import Batch
+from compiled_optim.step.formula import measuring_update
 from compiled_optim.step.report import BucketReport, GraphReport, Report
 from compiled_optim.targets import ascend, cpu, eager, inductor, torchair_bridge
 from compiled_optim.targets.target import (
@@ -55,6 +57,10 @@ class Dispatcher:
         """Compile and stage; the returned call writes. `together` stands in for the targets."""
         staged = [batch.staged() for batch in batches]
         buckets = [bucket for bucket, _ in staged]
+        for batch, bucket in zip(batches, buckets, strict=True):
+            if batch.rescaling is not None:
+                _, measure = self._launch(dataclasses.replace(bucket, update=measuring_update(bucket.update)))
+                batch.rescaling.feed(bucket, measure.run())
         if together is None:
             named = [self._launch(bucket) for bucket in buckets]
         else:
@@ -78,6 +84,8 @@ class Dispatcher:
             for batch, (_, write_back) in zip(batches, staged, strict=True):
                 for original, copy in write_back:
                     original.copy_(copy)
+                if batch.rescaling is not None:
+                    batch.rescaling.commit()
                 # Autograd must notice that a weight it saved has changed.
                 for index in batch.update.writes:
                     torch.autograd.graph.increment_version(batch.columns[index])

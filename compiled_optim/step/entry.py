@@ -8,7 +8,6 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from compiled_optim.state.stock import rule_type_of
 from compiled_optim.step.caller_compile import run_in_python
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.stepper import Stepper
@@ -34,24 +33,40 @@ def step(self: torch.optim.Optimizer, closure: Callable[[], Any] | None = None) 
         set_eval_frame(callback)
 
 
-# torch and its schedulers would otherwise wrap `step` in frames that Dynamo cannot trace whole.
-step.hooked = True  # type: ignore[attr-defined]
-step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
-run_in_python(step)
+def step_with_scaler(
+    self: torch.optim.Optimizer, closure: Callable[[], Any] | None = None, grad_scaler: Any = None
+) -> Any:
+    """As `step`. With a `grad_scaler`, gradients are unscaled, once, and an overflow skips the step."""
+    if grad_scaler is None or not grad_scaler.is_enabled():
+        return step(self, closure)
+    with torch.enable_grad():
+        loss = closure and closure()
+    grad_scaler.step(self)
+    return loss
+
+
+for _entry in (step, step_with_scaler):
+    # torch and its schedulers would otherwise wrap it in frames that Dynamo cannot trace whole.
+    _entry.hooked = _entry._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    run_in_python(_entry)
 run_in_python(is_dynamo_compiling)
+
+
+def is_ours(function: object) -> bool:
+    return function is step or function is step_with_scaler
 
 
 def stepper_of(optimizer: torch.optim.Optimizer) -> Stepper:
     stepper = getattr(optimizer, STEPPER, None)
     if stepper is None:
-        stepper = Stepper(rule_type_of(optimizer), Dispatcher("eager", strict=False))
+        stepper = Stepper(Dispatcher("eager", strict=False))
         setattr(optimizer, STEPPER, stepper)
     return stepper
 
 
 def has_our_step(optimizer: torch.optim.Optimizer) -> bool:
     """False behind a wrapper, a proxy or a subclass, any of which may look at the gradients."""
-    return getattr(optimizer.step, "__func__", None) is step
+    return is_ours(getattr(optimizer.step, "__func__", None))
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer, when: str) -> bool:

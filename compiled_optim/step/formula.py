@@ -2,42 +2,89 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from compiled_optim.kernel.update import Update
-from compiled_optim.rules.rule import Rule
-from compiled_optim.storage import plain
+from compiled_optim.rules.rule import call_rule
+from compiled_optim.state.recipe import Scheme
+from compiled_optim.step.purity import require_elementwise
+from compiled_optim.storage.formats import widened
+from compiled_optim.storage.noise import Noise
+from compiled_optim.storage.storage import new_scale_name
+
+Scalars = dict[str, Tensor]
 
 
-def apply_rule(rule: Rule, scalars: dict[str, torch.Tensor], row: tuple[torch.Tensor, ...]) -> None:
-    """Update `(param, grad, *state)` in place. `grad_factor` and `skip` are optional scalars of any rule."""
-    own = {name: value for name, value in scalars.items() if name not in ("grad_factor", "skip")}
-    param, grad, *state = plain.load(row)
+def new_values(scheme: Scheme, scalars: Scalars, row: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The next parameter and state of `(weight, grad, *stored)`. `grad_factor` and `skip` are optional."""
+    old, grad = scheme.storage.load(row[0], row[2:], scalars), widened(row[1])
+    if any(value.dtype == torch.float64 for value in (*old, grad)):
+        old, grad = [value.double() for value in old], grad.double()
     if "grad_factor" in scalars:
         grad = grad * scalars["grad_factor"]
-    new = rule.update(param, grad, *state, **own)
-    if "skip" in scalars:
-        skip = scalars["skip"] != 0
-        new = tuple(torch.where(skip, old, value) for old, value in zip((param, *state), new, strict=True))
-    plain.store((row[0], *row[2:]), new)
+    new = call_rule(scheme.rule, "update", scalars, old[0], -grad if scheme.rule.maximize else grad, *old[1:])
+    if "skip" not in scalars:
+        return new
+    # Every format stores a value that it has just loaded as the same bits.
+    skip = scalars["skip"] != 0
+    return [torch.where(skip, before, after) for before, after in zip(old, new, strict=True)]
+
+
+def store(
+    scheme: Scheme, scalars: Scalars, row: Sequence[Tensor], values: Sequence[Tensor], position: Tensor | None
+) -> None:
+    noise = None if position is None else Noise(scalars["steps_taken"], scalars["seed"], position)
+    scheme.storage.store(row[0], row[2:], values, scalars, noise)
+
+
+def unless_skipped(skip: Tensor | None, old: Tensor, new: Tensor) -> Tensor:
+    return new if skip is None else torch.where(skip != 0, old, new)
 
 
 @dataclasses.dataclass(frozen=True)
-class RuleFormula:
-    rule: Rule
+class SchemeFormula:
+    scheme: Scheme
     scalar_names: tuple[str, ...]
+    # Instead of storing the new values, return the magnitudes that their scales must cover.
+    measures: bool = False
 
-    def __call__(self, *inputs: torch.Tensor) -> None:
-        count = len(self.scalar_names)
-        apply_rule(self.rule, dict(zip(self.scalar_names, inputs[:count], strict=True)), inputs[count:])
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...] | None:
+        scalars, row = (
+            dict(zip(self.scalar_names, inputs, strict=False)),
+            list(inputs[len(self.scalar_names) :]),
+        )
+        if self.measures:
+            return self.scheme.storage.magnitudes(new_values(self.scheme, scalars, row))
+        position = row.pop() if self.scheme.storage.stochastic else None
+        store(self.scheme, scalars, row, new_values(self.scheme, scalars, row), position)
+        return None
 
     def __str__(self) -> str:
+        rule = self.scheme.rule
+        choices = [
+            f.name for f in dataclasses.fields(rule) if getattr(rule, f.name) not in (False, f.default)
+        ]
         gates = [name for name in self.scalar_names if name in ("grad_factor", "skip")]
-        options = ", ".join([*(name for name, chosen in vars(self.rule).items() if chosen), *gates])
-        return f"{type(self.rule).__name__.removesuffix('Rule')}({options})"
+        return f"{rule.name}({', '.join(filter(None, [*choices, *gates, str(self.scheme.storage)]))})"
 
 
 @functools.cache
-def rule_update(rule: Rule, scalar_names: tuple[str, ...], dtypes: tuple[torch.dtype, ...]) -> Update:
-    return Update(RuleFormula(rule, scalar_names), len(scalar_names), dtypes, (0, *range(2, len(dtypes))))
+def scheme_update(scheme: Scheme, shared_scalars: tuple[str, ...], dtypes: tuple[torch.dtype, ...]) -> Update:
+    """Its scalars are the group's, then the row's own, then the row's new scales."""
+    require_elementwise(scheme.rule, (*shared_scalars, *scheme.row_scalars))
+    names = (*shared_scalars, *scheme.row_scalars, *map(new_scale_name, scheme.storage.scaled))
+    writes = (0, *range(2, len(dtypes)))
+    return Update(SchemeFormula(scheme, names), len(names), dtypes, writes, scheme.storage.stochastic)
+
+
+@functools.cache
+def measuring_update(update: Update) -> Update:
+    """The pass that precedes an update with scaled state."""
+    formula = update.formula
+    assert isinstance(formula, SchemeFormula)
+    peaks = len(formula.scheme.storage.scaled)
+    names = formula.scalar_names[:-peaks]
+    return Update(SchemeFormula(formula.scheme, names, True), len(names), update.dtypes, (), peaks=peaks)

@@ -26,9 +26,9 @@ class Gate:
         extras = {"grad_factor": self.grad_factor, "skip": self.skip}
         return {name: value for name, value in extras.items() if value is not None}
 
-    def scalars(self, rule: Rule, group: Group, steps_taken: Scalar) -> dict[str, Scalar]:
-        """All of a kernel's scalars, as floats; those on a device stay there."""
-        scalars = {**rule.scalars(group, steps_taken), **self.captured.get(id(group), {}), **self.extras}
+    def scalars(self, rule: Rule, group: Group) -> dict[str, Scalar]:
+        """The scalars that a group's rows share, as floats; those on a device stay there."""
+        scalars = {**rule.scalars(group), **self.captured.get(id(group), {}), **self.extras}
         return {name: as_scalar(name, value) for name, value in scalars.items()}
 
 

@@ -14,11 +14,11 @@ import torch
 
 from compiled_optim.kernel.update import Update
 from compiled_optim.passes.nodes import FLOATS
-from compiled_optim.rules.rule import Group, Rule
-from compiled_optim.state.entries import all_keys
+from compiled_optim.rules.rule import Group
 from compiled_optim.state.numbers import host_value
-from compiled_optim.step.formula import rule_update
-from compiled_optim.step.gate import Gate
+from compiled_optim.state.recipe import Recipe, Scheme
+from compiled_optim.step.formula import scheme_update
+from compiled_optim.step.gate import Gate, as_scalar
 from compiled_optim.step.report import BucketReport
 from compiled_optim.targets import cpu
 from compiled_optim.targets.cpp_build import load_library
@@ -75,37 +75,49 @@ def _load() -> ctypes.CDLL | str:
 
 
 def try_step(
-    library: ctypes.CDLL, optimizer: torch.optim.Optimizer, rule_type: type[Rule], gate: Gate
+    library: ctypes.CDLL, optimizer: torch.optim.Optimizer, recipe: Recipe, gate: Gate
 ) -> list[BucketReport] | None:
     """Take the step and report it, or return None having changed nothing."""
-    if type(optimizer.state) not in (dict, collections.defaultdict):
+    if type(optimizer.state) not in (dict, collections.defaultdict) or recipe.grad_name != "grad":
         return None
-    groups = optimizer.param_groups
-    rules = [rule_type.for_group(group) for group in groups]
-    params, keys = [list(group["params"]) for group in groups], [list(all_keys(rule)) for rule in rules]
+    groups = [group for group in optimizer.param_groups if group["params"]]
+    params = [list(group["params"]) for group in groups]
+    schemes = [recipe.scheme(group, own[0].dtype) for group, own in zip(groups, params, strict=True)]
+    if any(len(scheme.row_scalars) > 1 for scheme in schemes):
+        return None
+    keys, counted = [list(s.keys) for s in schemes], [s.counted or None for s in schemes]
     runs = ctypes.POINTER(_Run)()
     try:
-        count = library.scan(
-            params, keys, optimizer.state, [rule.counts_steps or None for rule in rules], ctypes.byref(runs)
-        )
-        return None if count < 0 else _step(library, runs[:count], rules, groups, gate)
+        count = library.scan(params, keys, optimizer.state, counted, ctypes.byref(runs))
+        return None if count < 0 else _step(library, runs[:count], recipe, schemes, groups, gate)
     finally:
         library.release()
 
 
 def _step(
-    library: ctypes.CDLL, runs: list[_Run], rules: list[Rule], groups: list[Group], gate: Gate
+    library: ctypes.CDLL,
+    runs: list[_Run],
+    recipe: Recipe,
+    schemes: list[Scheme],
+    groups: list[Group],
+    gate: Gate,
 ) -> list[BucketReport] | None:
     calls = []
     totals: dict[Update, tuple[int, int]] = {}
     for run in runs:
-        rule = rules[run.group]
-        scalars = gate.scalars(rule, groups[run.group], run.taken)
-        dtypes = tuple([FLOATS[run.dtypes >> 2 * column & 3] for column in range(2 + len(rule.state_keys))])
-        update = rule_update(rule, tuple(scalars), dtypes)
+        group, scheme = groups[run.group], schemes[run.group]
+        dtypes = tuple(
+            [FLOATS[run.dtypes >> 2 * column & 3] for column in range(2 + len(scheme.storage.keys))]
+        )
+        if dtypes[0] != group["params"][0].dtype and recipe.scheme(group, dtypes[0]) != scheme:
+            return None
+        shared = gate.scalars(scheme.rule, group)
+        update = scheme_update(scheme, tuple(shared), dtypes)
+        # Only a plan compiles, so a known program also shows that the state needs no conversion.
         if (program := cpu.PROGRAMS.get(update)) is None:
             return None
-        calls.append(program.bind(run.rows, run.ends, run.addresses, [tuple(scalars.values())]))
+        taken = as_scalar("step", group.get("step", 0)) if recipe.counts_by_group else run.taken
+        calls.append(program.bind(run.rows, run.ends, run.addresses, [(*shared.values(), taken)]))
         tensors, elements = totals.get(update, (0, 0))
         totals[update] = (tensors + run.rows, elements + run.elements)
     for call in calls:

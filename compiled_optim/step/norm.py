@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from compiled_optim.state import layout
+from compiled_optim.state.shards import global_norm
 from compiled_optim.step.overlap import refuse_freed
-from compiled_optim.storage import plain
+from compiled_optim.storage.formats import widened
 from compiled_optim.targets import cpu_norm
 
 
@@ -29,12 +30,16 @@ def _real_values(grad: Tensor) -> Tensor:
 
 def traceable_norm(grads: list[Tensor], inverse_scale: Tensor | None) -> Tensor:
     """For a graph, in which unscaling each element first is free."""
-    sums = []
-    for grad in grads:
-        (values,) = plain.load([_real_values(grad)])
-        values = values if inverse_scale is None else values * inverse_scale.to(values.device)
-        sums.append((values * values).sum().to(grads[0].device))
-    return torch.stack(sums).sum().sqrt()
+
+    def norm(own: list[Tensor]) -> Tensor:
+        sums = []
+        for grad in own:
+            values = widened(_real_values(grad))
+            values = values if inverse_scale is None else values * inverse_scale.to(values.device)
+            sums.append((values * values).sum().to(own[0].device))
+        return torch.stack(sums).sum().sqrt()
+
+    return global_norm(grads, norm, 2)
 
 
 def foreach_norm(grads: list[Tensor], order: float) -> Tensor:

@@ -8,13 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim.rules.rule import Group, Rule
-from compiled_optim.state.stock import run_stock_step
+from compiled_optim.state.layout import PLAIN
+from compiled_optim.state.numbers import count_group_steps
+from compiled_optim.state.recipe import Recipe, is_capturable, recipe_of
+from compiled_optim.state.shards import global_norm
+from compiled_optim.state.stock import stock_class
 from compiled_optim.step import native_scan, norm, traced
 from compiled_optim.step.caller_compile import CallerCompile
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.gate import Gate, gate_for
-from compiled_optim.step.gather import Gatherer, Plan
+from compiled_optim.step.gather import Gatherer
+from compiled_optim.step.leftovers import torchs_step, update_leftovers
+from compiled_optim.step.master_watch import MasterWatch
 from compiled_optim.step.overlap import OverlapCheck
 from compiled_optim.targets.target import TargetError, is_disabled
 
@@ -22,19 +27,15 @@ from compiled_optim.targets.target import TargetError, is_disabled
 _LARGE = 1 << 18
 
 
-def is_capturable(optimizer: torch.optim.Optimizer) -> bool:
-    return all(group.get("capturable") for group in optimizer.param_groups)
-
-
 class Stepper:
     """Holds no tensor and no optimizer: only settings, and what was learned about layouts and targets."""
 
-    def __init__(
-        self, rule_type: type[Rule], dispatcher: Dispatcher, max_grad_norm: float | None = None
-    ) -> None:
-        self.rule_type, self.dispatcher, self.max_grad_norm = rule_type, dispatcher, max_grad_norm
+    def __init__(self, dispatcher: Dispatcher, max_grad_norm: float | None = None) -> None:
+        self.dispatcher, self.max_grad_norm = dispatcher, max_grad_norm
         self.caller_compile = CallerCompile()
-        self._gatherer = Gatherer(rule_type)
+        self.master_watch = MasterWatch()
+        # In a GE graph, comparing a master with its weight would triple the nodes.
+        self._gatherer = Gatherer(lambda device: dispatcher.target_for(device) == "ascend")
         self._overlap = OverlapCheck()
         self._scan: ctypes.CDLL | None = None
         self._wants_scan: bool | None = None
@@ -46,14 +47,14 @@ class Stepper:
         if dispatcher.target_for(device) == "ascend" and device.type == "npu":
             # A GE graph is not known to run inside a capture, which takes only torch_npu's own ops.
             dispatcher = Dispatcher("eager", strict=False)
-        return Stepper(self.rule_type, dispatcher, self.max_grad_norm)
+        return Stepper(dispatcher, self.max_grad_norm)
 
     def step(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if isinstance(optimizer, torch.optim.Adam):
+        if "capturable" in optimizer.defaults and stock_class(optimizer) is not None:
             optimizer._accelerator_graph_capture_health_check()
         gate, self._given_gate = self._given_gate, None
         with torch.no_grad():
@@ -80,9 +81,7 @@ class Stepper:
         """Read the gradients once if clipping or an overflow check needs it."""
         if self.max_grad_norm is None and inverse_scale is None:
             return Gate(skip=overflowed)
-        grads = [
-            grad for g in optimizer.param_groups for param in g["params"] if (grad := param.grad) is not None
-        ]
+        grads = recipe_of(optimizer).grads(optimizer.param_groups)
         total = self._norm(grads, inverse_scale) if grads else torch.zeros((), device="cpu")
         if self.max_grad_norm is not None:
             norm.norm_buffer(optimizer).copy_(total)
@@ -91,59 +90,65 @@ class Stepper:
     def _norm(self, grads: list[Tensor], inverse_scale: Tensor | None) -> Tensor:
         if traced.is_being_traced():
             return norm.traceable_norm(grads, inverse_scale)
-        total = None
-        if (
-            self._native_norm is not None
-            and self.dispatcher.target_for(grads[0].device) == "cpu"
-            and not is_disabled()
-        ):
+        order = math.inf if self.max_grad_norm is None else 2
+        total = global_norm(grads, lambda own: self._local_norm(own, order), order)
+        return total if inverse_scale is None else total * inverse_scale.to(total.device)
+
+    def _local_norm(self, grads: list[Tensor], order: float) -> Tensor:
+        on_cpu = self.dispatcher.target_for(grads[0].device) == "cpu" and not is_disabled()
+        if self._native_norm is not None and on_cpu:
             try:
-                total = self._native_norm(grads)
+                if (total := self._native_norm(grads)) is not None:
+                    return total
             except TargetError as error:
                 self.dispatcher.fall_back(str(error), error)
                 self._native_norm = None
-        if total is None:
-            total = norm.foreach_norm(grads, math.inf if self.max_grad_norm is None else 2)
-        return total if inverse_scale is None else total * inverse_scale.to(total.device)
+        return norm.foreach_norm(grads, order)
 
     def update(self, optimizer: torch.optim.Optimizer, gate: Gate) -> None:
-        if any(group["differentiable"] for group in optimizer.param_groups):
+        groups, recipe = optimizer.param_groups, recipe_of(optimizer)
+        if any(group.get("differentiable") for group in groups):
             self.dispatcher.fall_back("differentiable=True is left to torch's own step")
-            return _torchs_step(optimizer, optimizer.param_groups, gate)
+            return torchs_step(optimizer, groups, gate)
         if traced.is_being_traced():
-            return traced.update_groups(optimizer, self.rule_type, optimizer.param_groups, gate)
+            return traced.update_groups(optimizer, recipe, groups, gate)
 
         may_scan = not self.caller_compile.callback and not is_disabled()
-        if self._scan is not None and may_scan:
-            reports = native_scan.try_step(self._scan, optimizer, self.rule_type, gate)
-            if reports is not None:
-                self.dispatcher.last = reports
-                return
+        reports = self._scan and may_scan and native_scan.try_step(self._scan, optimizer, recipe, gate)
+        if isinstance(reports, list):
+            self.dispatcher.last = reports
+        else:
+            wants_scan = self._scan is None and may_scan and self._gains_from_scan(optimizer)
+            self._update_by_plan(optimizer, recipe, gate, wants_scan)
+        if recipe.counts_by_group:
+            count_group_steps(groups, gate.skip)
 
-        scan = (
-            native_scan.loading()
-            if self._scan is None and may_scan and self._gains_from_scan(optimizer)
-            else None
-        )
-        plan = self._gatherer.plan(optimizer, gate)
+    def _update_by_plan(self, optimizer: Any, recipe: Recipe, gate: Gate, wants_scan: bool) -> None:
+        scan = native_scan.loading() if wants_scan else None
+        plan = self._gatherer.plan(optimizer, recipe, gate)
         if shared := self._overlap.shared(plan.batches):
-            plan = self._gatherer.plan(optimizer, gate, shared)
-        leftovers = self._leftover_groups(plan)
+            plan = self._gatherer.plan(optimizer, recipe, gate, shared)
+        for *_, reason in plan.left_over:
+            if gate.captured:
+                raise RuntimeError(f"This step cannot be captured: {reason}")
+            self.dispatcher.fall_back(f"{reason}, so the parameters concerned are updated one by one")
+        self.master_watch.reconcile_changed(plan.trusted)
         write = self.dispatcher.prepare(plan.batches, self.caller_compile.launcher())
         if scan is not None:
             self._adopt(scan.result())
-        # First, since they may still be refused.
-        if any(group.get("capturable") for group in leftovers):
-            traced.update_groups(optimizer, self.rule_type, leftovers, gate)
-        elif leftovers:
-            _torchs_step(optimizer, leftovers, gate)
+        if plan.left_over:  # First, since they may still be refused.
+            update_leftovers(optimizer, recipe, [(group, param) for group, param, _ in plan.left_over], gate)
         write()
         plan.commit(optimizer)
+        self.master_watch.remember(plan.trusted)
 
     def _gains_from_scan(self, optimizer: torch.optim.Optimizer) -> bool:
         if self._wants_scan is None:
             params = [param for group in optimizer.param_groups for param in group["params"]]
-            on_cpu = all(p.is_cpu and self.dispatcher.target_for(p.device) == "cpu" for p in params)
+            on_cpu = all(
+                type(p) in PLAIN and p.is_cpu and self.dispatcher.target_for(p.device) == "cpu"
+                for p in params
+            )
             self._wants_scan = on_cpu and sum(p.numel() for p in params) < _LARGE * len(params)
         return self._wants_scan
 
@@ -155,33 +160,6 @@ class Stepper:
         else:
             self._scan = scan
 
-    def _leftover_groups(self, plan: Plan) -> list[Group]:
-        groups: dict[int, Group] = {}
-        for group, param, reason in plan.left_to_torch:
-            if plan.gate.captured:
-                raise RuntimeError(f"This step cannot be captured: {reason}")
-            self.dispatcher.fall_back(f"{reason}, so the parameters concerned are updated one by one")
-            # torch's fused CPU kernels assume what these tensors lack: plain, separate memory.
-            fused = group["fused"] and not param.is_cpu
-            groups.setdefault(id(group), {**group, "params": [], "fused": fused})["params"].append(param)
-        return list(groups.values())
-
-
-def _torchs_step(optimizer: torch.optim.Optimizer, groups: list[Group], gate: Gate) -> None:
-    """torch's own code knows no gate, so it gets scaled copies of the gradients."""
-    if gate.skip is not None and gate.skip.item():
-        return
-    grads = {p: p.grad for group in groups for p in group["params"] if p.grad is not None}
-    try:
-        if gate.grad_factor is not None:
-            for param, grad in grads.items():
-                with torch.enable_grad():
-                    param.grad = (grad * gate.grad_factor.to(grad.device)).to(grad.dtype)
-        run_stock_step(optimizer, groups)
-    finally:
-        for param, grad in grads.items():
-            param.grad = grad
-
 
 def _passes_grad_scaler(optimizer: torch.optim.Optimizer) -> bool:
     """With `fused=True`, GradScaler leaves both the skip and the unscaling to the step."""
@@ -189,8 +167,6 @@ def _passes_grad_scaler(optimizer: torch.optim.Optimizer) -> bool:
     if found_inf is not None and bool(found_inf):
         return False
     if scale is not None:
-        for group in optimizer.param_groups:
-            for param in group["params"]:
-                if param.grad is not None:
-                    param.grad.div_(scale.to(param.grad.device).reshape(()))
+        for grad in recipe_of(optimizer).grads(optimizer.param_groups):
+            grad.div_(scale.to(grad.device).reshape(()))
     return True

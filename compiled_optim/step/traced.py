@@ -1,28 +1,35 @@
 """The step in nothing but torch ops, a parameter at a time: what Dynamo and make_fx get to trace."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from compiled_optim.rules.rule import Group, Rule
-from compiled_optim.state.entries import is_new, new_state, why_invalid
-from compiled_optim.state.stock import rule_type_of
-from compiled_optim.step.formula import apply_rule
+from compiled_optim.kernel.update import positions
+from compiled_optim.rules.rule import Group, call_rule
+from compiled_optim.state import shards
+from compiled_optim.state.checks import is_new, why_no_step
+from compiled_optim.state.entries import conformed
+from compiled_optim.state.numbers import count_group_steps
+from compiled_optim.state.recipe import Recipe, Scheme, recipe_of
+from compiled_optim.step.formula import Scalars, new_values, store, unless_skipped
 from compiled_optim.step.gate import Gate, gate_for
 from compiled_optim.step.norm import traceable_norm
+from compiled_optim.storage.storage import new_scale_name, scale_key
 
 STEPPER = "_compiled_optim_stepper"
 
 
 def can_trace(optimizer: torch.optim.Optimizer) -> bool:
-    """False where the step has to reach torch's own code or read a flag back."""
+    """False where the step has to reach torch's own code, read a flag back or count in Python."""
+    recipe = recipe_of(optimizer)
     return not (
-        optimizer.defaults["differentiable"]
+        optimizer.defaults.get("differentiable")
         or getattr(optimizer, "found_inf", None) is not None
-        or any(p.grad is not None and p.grad.is_sparse for g in optimizer.param_groups for p in g["params"])
+        or (recipe.counts_by_group and not recipe.fixed["capturable"])
+        or any(grad.is_sparse for grad in recipe.grads(optimizer.param_groups))
     )
 
 
@@ -36,11 +43,12 @@ def traced_step(optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | N
     if closure is not None:
         with torch.enable_grad():
             loss = closure()
+    recipe = recipe_of(optimizer)
     # Dynamo marks every group that it traces as capturable.
     groups = [
         {**g, "capturable": optimizer.defaults.get("capturable", False)} for g in optimizer.param_groups
     ]
-    grads = [param.grad for group in groups for param in group["params"] if param.grad is not None]
+    grads = recipe.grads(groups)
     max_norm = getattr(getattr(optimizer, STEPPER, None), "max_grad_norm", None)
     with torch.no_grad():
         gate = Gate()
@@ -48,51 +56,80 @@ def traced_step(optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | N
             norm = traceable_norm(grads, None)
             optimizer.grad_norm.copy_(norm)  # type: ignore[attr-defined]
             gate = gate_for(norm, max_norm, None, None)
-        update_groups(optimizer, rule_type_of(optimizer), groups, gate)
+        update_groups(optimizer, recipe, groups, gate)
     return loss
 
 
-def update_groups(
-    optimizer: torch.optim.Optimizer, rule_type: type[Rule], groups: list[Group], gate: Gate
+def update_groups(optimizer: Any, recipe: Recipe, groups: list[Group], gate: Gate) -> None:
+    everything = [(group, param) for group in groups for param in group["params"]]
+    update_parameters(optimizer, recipe, everything, gate, range(len(everything)))
+    if recipe.counts_by_group:
+        count_group_steps(groups, gate.skip)
+
+
+def update_parameters(
+    optimizer: Any,
+    recipe: Recipe,
+    chosen: list[tuple[Group, Tensor]],
+    gate: Gate,
+    places: Sequence[int] | None = None,
 ) -> None:
+    if places is None:
+        place_of = {id(p): i for i, p in enumerate(p for g in optimizer.param_groups for p in g["params"])}
+        places = [place_of[id(param)] for _, param in chosen]
     work = []
-    for group in groups:
-        rule = rule_type.for_group(group)
-        for param in group["params"]:
-            if param.grad is not None:
-                state = optimizer.state.get(param, {})
-                fresh = is_new(rule, state)
-                state = new_state(rule, group, param) if fresh else state
-                if problem := why_invalid(rule, group, param, state):
-                    raise RuntimeError(problem)
-                work.append((rule, group, param, state, fresh))
-    for rule, group, param, state, fresh in work:
-        if fresh and state:
-            optimizer.state[param].update(state)
-            state = optimizer.state[param]
-        if rule.counts_steps and state["step"].device != param.device:
-            # A device's graph that writes to the host must wait for the device on every call.
-            state["step"] = state["step"].to(param.device)
-        values = rule.scalars(group, int(not fresh))
-        if gate.captured:
-            values.update(gate.captured[id(group)])
-        row = (param, param.grad, *(state[key] for key in rule.state_keys))
-        count = state["step"] if rule.counts_steps else None
-        update_parameter(rule, {name: as_tensor(value) for name, value in values.items()}, row, count, gate)
+    for (group, param), place in zip(chosen, places, strict=True):
+        if (grad := recipe.grad(param)) is not None:
+            scheme, options = recipe.scheme(group, param.dtype), recipe.options(group)
+            found = optimizer.state.get(param, {})
+            if problem := why_no_step(scheme, options, param, grad, found):
+                raise RuntimeError(problem)
+            taken = group.get("step", 0) if recipe.counts_by_group else int(not is_new(scheme, found))
+            values = {**scheme.rule.scalars(group), "steps_taken": taken, "seed": place}
+            if gate.captured:
+                values.update(gate.captured[id(group)])
+            work.append((scheme, values, param, grad, found, conformed(scheme, options, param, found)))
+    for scheme, values, param, grad, found, state in work:
+        if state is not found:
+            optimizer.state[param] = state
+        for key in scheme.number_keys:
+            if state[key].device != param.device:
+                # A device's graph that writes to the host must wait for the device on every call.
+                state[key] = state[key].to(param.device)
+        row = (param, grad.to_dense() if grad.is_sparse else grad, *(state[k] for k in scheme.storage.keys))
+        scalars = {name: as_tensor(value) for name, value in values.items()}
+        update_parameter(scheme, scalars, row, {key: state[key] for key in scheme.number_keys}, gate)
 
 
 def update_parameter(
-    rule: Rule, scalars: dict[str, Tensor], row: tuple[Tensor, ...], count: Tensor | None, gate: Gate
+    scheme: Scheme, scalars: Scalars, row: tuple[Tensor, ...], numbers: dict[str, Tensor], gate: Gate
 ) -> None:
-    """One row's update. A `count` is advanced, and replaces the scalar of that name."""
+    """One row's update. `numbers` are read and then written; a `step` among them replaces `steps_taken`."""
     scalars = {**scalars, **{name: as_tensor(value) for name, value in gate.extras.items()}}
-    if count is not None:
+    if "step" in numbers:
         advance: Any = 1 if gate.skip is None else 1 - gate.skip
         # From the new count: torchair does not order a read of the old one before the write.
-        scalars["steps_taken"] = as_tensor(count.add_(advance) - advance)
+        scalars["steps_taken"] = as_tensor(numbers["step"].add_(advance) - advance)
+    scalars.update({key: as_tensor(number).clone() for key, number in numbers.items() if key != "step"})
+    row = shards.local_row(row)
     if row[0].is_complex():
         row = tuple(torch.view_as_real(tensor.resolve_conj()) for tensor in row)
-    apply_rule(rule, scalars, tuple(tensor if tensor.dim() else tensor.unsqueeze(0) for tensor in row))
+    row = tuple(tensor if tensor.dim() else tensor.unsqueeze(0) for tensor in row)
+
+    rule, storage = scheme.rule, scheme.storage
+    values = new_values(scheme, scalars, row)
+    new = (
+        dict(zip(rule.number_keys, call_rule(rule, "advance", scalars), strict=True))
+        if rule.number_keys
+        else {}
+    )
+    for (key, kept), magnitudes in zip(storage.scaled.items(), storage.magnitudes(values), strict=True):
+        old = scalars[scale_key(key)]
+        scale = kept.scale_for(magnitudes.max()).double() if magnitudes.numel() else old
+        new[scale_key(key)] = scalars[new_scale_name(key)] = unless_skipped(gate.skip, old, scale)
+    store(scheme, scalars, row, values, positions(row[0]) if storage.stochastic else None)
+    for key, value in new.items():
+        numbers[key].copy_(unless_skipped(gate.skip, scalars[key], value))
 
 
 def as_tensor(value: Any) -> torch.Tensor:

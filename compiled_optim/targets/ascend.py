@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compiled_optim.kernel.update import Kernel, Row
+from compiled_optim.kernel.update import Kernel, Row, positions
 from compiled_optim.passes.nodes import value_of
 from compiled_optim.targets import torchair_bridge
 from compiled_optim.targets.ascend_kernel import ascend_kernel
 from compiled_optim.targets.coefficients import coefficient_table, table_dtype, table_width
-from compiled_optim.targets.target import Bucket, Launch, flat
+from compiled_optim.targets.target import Bucket, Launch, TargetError, flat
 
 SLOTS = 8
 
@@ -33,6 +33,8 @@ _graphs: dict[_Signature, tuple[Callable[..., Any], Any]] = {}
 
 def prepare(bucket: Bucket, config: Any = None) -> Launch:
     torchair_bridge.load_torchair()
+    if torch.float8_e4m3fn in bucket.update.dtypes and not torchair_bridge.has_fp8(bucket.device):
+        raise TargetError("fp8 state needs an Ascend 950, since no other chip has fp8 casts")
     known = len(_graphs)
     rows = list(bucket.rows)
     by_format: dict[bool, list[int]] = defaultdict(list)
@@ -40,6 +42,7 @@ def prepare(bucket: Bucket, config: Any = None) -> Launch:
         by_format[not any(map(torchair_bridge.has_private_format, row))].append(index)
 
     calls: list[tuple[Callable[..., Any], list[torch.Tensor]]] = []
+    order: list[int] = []
     for plain, indices in sorted(by_format.items()):
         kernel = ascend_kernel(bucket.update, bucket.device, config, plain)
         # A private format is tied to its shape, so such a tensor cannot be viewed as flat.
@@ -47,7 +50,8 @@ def prepare(bucket: Bucket, config: Any = None) -> Launch:
             i: tuple(flat(rows[i][k]) if plain else rows[i][k] for k in kernel.operands) for i in indices
         }
         chunks = list(_chunks(operands))
-        scalars = [bucket.scalar_sets[bucket.set_of_row[index]] for chunk in chunks for index in chunk]
+        order += [index for chunk in chunks for index in chunk]
+        scalars = [bucket.scalar_sets[bucket.set_of_row[index]] for index in order[-len(indices) :]]
         table = coefficient_table(kernel, scalars, bucket.device).view(-1)
         slices = table.split([len(chunk) * table_width(kernel) for chunk in chunks])
         for chunk, coefficients in zip(chunks, slices, strict=True):
@@ -57,9 +61,14 @@ def prepare(bucket: Bucket, config: Any = None) -> Launch:
                 _graphs[signature] = _compile(signature, example, config), config
             calls.append((_graphs[signature][0], [coefficients, *(t for i in chunk for t in operands[i])]))
 
-    def run() -> None:
-        for graph, inputs in calls:
-            graph(*inputs)
+    def run() -> torch.Tensor | None:
+        results = [graph(*inputs) for graph, inputs in calls]
+        if not bucket.update.peaks:
+            return None
+        peaks = dict(
+            zip(order, torch.cat([result[0] for result in results]).view(len(order), -1), strict=True)
+        )
+        return torch.stack([peaks[index] for index in range(len(order))])
 
     return Launch(run, kernel, len(_graphs) - known)
 
@@ -78,11 +87,14 @@ def _compile(signature: _Signature, example: Row, config: Any) -> Callable[..., 
     kernel, width = signature.kernel, table_width(signature.kernel)
     dtypes = [value_of(node).dtype for node in kernel.coefficient_nodes]
 
-    def step(table: torch.Tensor, *tensors: torch.Tensor) -> None:
-        values = table.unbind()
+    def step(table: torch.Tensor, *tensors: torch.Tensor) -> Row:
+        values, peaks = table.unbind(), []
+        where = [positions(tensors[0])] if kernel.positioned else []
         for slot in range(signature.slots):
             coefficients = [values[slot * width + index].to(dtype) for index, dtype in enumerate(dtypes)]
-            kernel.body(*coefficients, *tensors[slot * len(example) : (slot + 1) * len(example)])
+            row = tensors[slot * len(example) : (slot + 1) * len(example)]
+            peaks += [magnitudes.max() for magnitudes in kernel.body(*coefficients, *row, *where) or ()]
+        return (torch.stack(peaks),) if peaks else ()
 
     table = torch.zeros(signature.slots * width, dtype=table_dtype(kernel), device=signature.device)
     scratch = [table, *[torch.zeros_like(tensor) for tensor in example] * signature.slots]

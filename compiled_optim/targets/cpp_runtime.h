@@ -1,4 +1,4 @@
-// The fixed part of all cpu code: 16-bit conversions, and the split of rows among threads.
+// The fixed part of all cpu code: narrow floats, and the split of rows among threads.
 // Conversions are branch-free integer code, which compilers vectorise for any instruction set.
 #include <stdint.h>
 
@@ -35,6 +35,24 @@ INLINE uint16_t to_float16(float x) {
   h = h > 0x7c00 ? 0x7c00 : h;
   h = magnitude > (255 << 23) ? 0x7e00 : h;
   return h | ((bits_of(x) >> 16) & 0x8000);
+}
+
+// e4m3 has no infinity, and one NaN. A value beyond its range saturates.
+INLINE float from_float8(uint32_t b) {
+  int32_t magnitude = b & 0x7f;
+  uint32_t subnormal = bits_of(float(magnitude) * 0x1p-9f);
+  uint32_t bits = magnitude < 8 ? subnormal : (magnitude << 20) + (120 << 23);
+  return float_of((magnitude == 0x7f ? 0x7fc00000 : bits) | ((b & 0x80) << 24));
+}
+
+INLINE uint32_t to_float8(float x) {
+  int32_t magnitude = bits_of(x) & 0x7fffffff;
+  int32_t normal = (magnitude - (120 << 23) + 0x7ffff + ((magnitude >> 20) & 1)) >> 20;
+  int32_t subnormal = bits_of(float_of(magnitude) + 0x1p14f) - (141 << 23);
+  int32_t b = magnitude < (121 << 23) ? subnormal : normal;
+  b = b > 0x7e ? 0x7e : b;
+  b = magnitude > (255 << 23) ? 0x7f : b;
+  return b | ((bits_of(x) >> 24) & 0x80);
 }
 
 // Compilers do not vectorise the hardware's fp16 conversions, so fp16 operands pass through tiles of

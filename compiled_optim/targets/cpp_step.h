@@ -4,16 +4,23 @@
 struct Row {
   void* const* first_column;
   const int64_t* column_starts;
+  int64_t index;
   void* operator[](int operand) const { return first_column[column_starts[operand]]; }
 };
 
-static void update(const double* scalar_sets, int set, Row tensors, int64_t begin, int64_t end);
+// Peaks are floats that are not negative, so their bits are ordered as they are.
+INLINE void raise_peak(int32_t* peak, int32_t bits) {
+  int32_t seen = __atomic_load_n(peak, __ATOMIC_RELAXED);
+  while (seen < bits && !__atomic_compare_exchange_n(peak, &seen, bits, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+}
+
+static void update(const double* scalar_sets, int set, Row tensors, int64_t begin, int64_t end, int32_t* peaks);
 
 extern "C" void step(int64_t rows, int threads, const int64_t* ends, void* const* addresses,
-                     const int64_t* column_starts, const double* scalar_sets, const int* set_of_row) {
+                     const int64_t* column_starts, const double* scalar_sets, const int* set_of_row, int32_t* peaks) {
   const int64_t smallest = 1 << 15, largest = 1 << 20, share = ends[rows - 1] / (8 * threads) & ~int64_t(1023);
   const int64_t block = share < smallest ? smallest : share > largest ? largest : share;
   for_each_piece(rows, threads, block, ends, [&](int64_t, int64_t row, int64_t begin, int64_t end) {
-    update(scalar_sets, set_of_row ? set_of_row[row] : 0, {addresses + row, column_starts}, begin, end);
+    update(scalar_sets, set_of_row ? set_of_row[row] : 0, {addresses + row, column_starts, row}, begin, end, peaks);
   });
 }

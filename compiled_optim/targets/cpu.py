@@ -27,12 +27,20 @@ class Program:
         addresses: int,
         scalar_sets: Sequence[Sequence[Scalar]],
         set_of_row: int = 0,
+        peaks: int = 0,
     ) -> Callable[[], None]:
         """The call to `step` in cpp_step.h. Tables are given by address and must outlive it."""
         starts = array("q", [index * rows for index in self.kernel.operands])
         scalars = array("d", [float(values[i]) for values in scalar_sets for i in self.kernel.scalars])
         return lambda: self.function(
-            rows, torch.get_num_threads(), ends, addresses, _address(starts), _address(scalars), set_of_row
+            rows,
+            torch.get_num_threads(),
+            ends,
+            addresses,
+            _address(starts),
+            _address(scalars),
+            set_of_row,
+            peaks,
         )
 
 
@@ -47,11 +55,18 @@ def prepare(bucket: Bucket) -> Launch:
     known = len(_functions)
     program = PROGRAMS.get(bucket.update) or PROGRAMS.setdefault(bucket.update, _compile(bucket.update))
 
-    def run() -> None:
+    def run() -> torch.Tensor | None:
         ends, sets = array("q", list(accumulate(bucket.sizes))), array("i", bucket.set_of_row)
-        program.bind(
-            len(ends), _address(ends), _address(bucket.addresses), bucket.scalar_sets, _address(sets)
-        )()
+        peaks = array("f", [0.0]) * (len(ends) * bucket.update.peaks)
+        tables = (
+            _address(ends),
+            _address(bucket.addresses),
+            bucket.scalar_sets,
+            _address(sets),
+            _address(peaks),
+        )
+        program.bind(len(ends), *tables)()
+        return torch.frombuffer(peaks, dtype=torch.float32).view(len(ends), -1) if peaks else None
 
     return Launch(run, program.kernel, len(_functions) - known)
 
@@ -65,7 +80,7 @@ def _compile(update: Update) -> Program:
     source = print_kernel(kernel)
     if source not in _functions:
         function = load_library(source).step
-        function.argtypes = (ctypes.c_int64, ctypes.c_int, *[ctypes.c_void_p] * 5)
+        function.argtypes = (ctypes.c_int64, ctypes.c_int, *[ctypes.c_void_p] * 6)
         function.restype = None
         _functions[source] = function
     return Program(kernel, _functions[source])

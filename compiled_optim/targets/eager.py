@@ -3,9 +3,11 @@
 Each op has a fixed cost and allocates its result, so small tensors are joined and large ones cut.
 """
 
+from collections.abc import Iterator
+
 import torch
 
-from compiled_optim.kernel.update import Row, Update
+from compiled_optim.kernel.update import Row, Update, positions
 from compiled_optim.targets.target import Bucket, Launch, flat
 
 # In elements. On a CPU the temporaries should stay in cache; elsewhere only their memory matters.
@@ -15,26 +17,42 @@ _DEVICE_PIECE = 1 << 24
 
 def prepare(bucket: Bucket) -> Launch:
     piece = _CPU_PIECE if bucket.device.type == "cpu" else _DEVICE_PIECE
+    update = bucket.update
+
+    def measure() -> torch.Tensor:
+        peaks = []
+        for index, row in zip(bucket.set_of_row, bucket.rows, strict=True):
+            scalars = bucket.scalar_tensors(index)
+            found = [
+                torch.stack([m.max() for m in update.formula(*scalars, *cut)]) for cut in _cuts(row, piece)
+            ]
+            peaks.append(torch.stack(found).amax(0))
+        return torch.stack(peaks)
 
     def run() -> None:
         for scalars, rows in bucket.by_scalars():
             small: list[Row] = []
             waiting = 0
             for row in rows:
-                views, size = tuple(map(flat, row)), row[0].numel()
-                if size > piece // 4:
-                    for cut in zip(*(view.split(piece) for view in views), strict=True):
-                        bucket.update.formula(*scalars, *cut)
+                size = row[0].numel()
+                if size > piece // 4 or update.positioned:
+                    for index, cut in enumerate(_cuts(row, piece)):
+                        where = [positions(cut[0], index * piece)] if update.positioned else []
+                        update.formula(*scalars, *cut, *where)
                     continue
                 if waiting + size > piece:
-                    _run_joined(bucket.update, scalars, small)
+                    _run_joined(update, scalars, small)
                     small, waiting = [], 0
-                small.append(views)
+                small.append(tuple(map(flat, row)))
                 waiting += size
             if small:
-                _run_joined(bucket.update, scalars, small)
+                _run_joined(update, scalars, small)
 
-    return Launch(run)
+    return Launch(measure if update.peaks else run)
+
+
+def _cuts(row: Row, piece: int) -> Iterator[Row]:
+    return zip(*(flat(tensor).split(piece) for tensor in row), strict=True)
 
 
 def _run_joined(update: Update, scalars: list[torch.Tensor], rows: list[Row]) -> None:

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_arg
 
-from compiled_optim.kernel.update import Kernel, Update
+from compiled_optim.kernel.update import Kernel, Row, Update, positions
 from compiled_optim.passes.build_kernel import build_kernel
 from compiled_optim.passes.modes import isolated
 from compiled_optim.passes.nodes import op_name, value_of
@@ -52,11 +52,12 @@ def prepare(bucket: Bucket) -> Launch:
     program = _programs[key]
 
     rows: list[Any] = []
-    scalars = []
+    scalars, piece_counts = [], []
     for row, chosen, size in zip(bucket.rows, bucket.set_of_row, bucket.sizes, strict=True):
         views = [flat(row[index]) for index in kernel.operands]
         pieces = [views] if size <= _LONGEST else list(zip(*(v.split(_LONGEST) for v in views), strict=True))
         rows += pieces
+        piece_counts.append(len(pieces))
         scalars += [bucket.scalar_sets[chosen]] * len(pieces)
     spare = -len(rows) % SLOTS
     # Eight elements apiece keep each scratch tensor aligned.
@@ -64,9 +65,17 @@ def prepare(bucket: Bucket) -> Launch:
     rows += zip(*scratch, strict=True)
     table = coefficient_table(kernel, scalars + scalars[-1:] * spare, bucket.device)
 
-    def run() -> None:
-        for start in range(0, len(rows), SLOTS):
+    def run() -> torch.Tensor | None:
+        results = [
             program(table[start : start + SLOTS], *(t for row in rows[start : start + SLOTS] for t in row))
+            for start in range(0, len(rows), SLOTS)
+        ]
+        if not bucket.update.peaks:
+            return None
+        peaks = torch.cat([result[0] for result in results])[: len(scalars)]
+        if len(scalars) == len(piece_counts):
+            return peaks
+        return torch.stack([pieces.amax(0) for pieces in peaks.split(piece_counts)])
 
     return Launch(run, kernel, int(is_new))
 
@@ -87,13 +96,15 @@ def multi_tensor_graph(kernel: Kernel, device: torch.device) -> tuple[GraphModul
         return trace(*inputs), inputs
 
 
-def _over_slots(kernel: Kernel, table: torch.Tensor, tensors: tuple[torch.Tensor, ...]) -> tuple[()]:
+def _over_slots(kernel: Kernel, table: torch.Tensor, tensors: Row) -> Row:
     values: dict[Node, list[torch.Tensor]] = {}
     rows = table.unbind()
     for index, node in enumerate(kernel.coefficient_nodes):
         values[node] = [row[index].to(value_of(node).dtype) for row in rows]
     for index, node in enumerate(kernel.operand_nodes):
         values[node] = list(tensors[index :: len(kernel.operands)])
+    if kernel.position_node is not None:
+        values[kernel.position_node] = list(map(positions, values[kernel.operand_nodes[0]]))
     for node in kernel.body.graph.nodes:
         if node.op != "call_function":
             continue
@@ -104,10 +115,10 @@ def _over_slots(kernel: Kernel, table: torch.Tensor, tensors: tuple[torch.Tensor
             )
         else:
             options = {name: value for name, value in node.kwargs.items() if name == "dtype"}
-            values[node] = [
-                target(*args, **options) for args in zip(*(values[a] for a in node.args), strict=True)
-            ]
-    return ()
+            columns = [values[a] if isinstance(a, Node) else [a] * SLOTS for a in node.args]
+            values[node] = [target(*args, **options) for args in zip(*columns, strict=True)]
+    peaks = [torch.stack([value.max() for value in values[node]]) for node in kernel.peak_nodes]
+    return (torch.stack(peaks, 1),) if peaks else ()
 
 
 def _compile(kernel: Kernel, device: torch.device) -> Callable[..., Any]:

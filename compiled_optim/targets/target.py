@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -54,16 +54,17 @@ class Bucket:
         rows: dict[int, list[Row]] = {}
         for index, row in zip(self.set_of_row, self.rows, strict=True):
             rows.setdefault(index, []).append(row)
-        return [
-            ([_as_tensor(v, self.device) for v in self.scalar_sets[index]], rows[index]) for index in rows
-        ]
+        return [(self.scalar_tensors(index), rows[index]) for index in rows]
+
+    def scalar_tensors(self, index: int) -> list[torch.Tensor]:
+        return [_as_tensor(value, self.device) for value in self.scalar_sets[index]]
 
 
 @dataclass
 class Launch:
-    """A bucket's update, compiled and ready. Only `run` writes."""
+    """A bucket's update, compiled and ready. Only `run` writes. It returns any peaks, a row per row."""
 
-    run: Callable[[], None]
+    run: Callable[[], Any]
     kernel: Kernel | None = None
     compilations: int = 0
 

@@ -52,6 +52,12 @@ def lower(function: Callable[..., Any], inputs: Sequence[torch.Tensor], config: 
         return load_torchair().get_compiler(config)(gm, fakes)
 
 
+def has_fp8(device: torch.device) -> bool:
+    """torchair lowers an fp8 cast for any chip."""
+    name = torch.get_device_module(device).get_device_name(device) if device.type == "npu" else ""
+    return "950" in name or "910_95" in name
+
+
 def has_private_format(tensor: torch.Tensor) -> bool:
     return (
         tensor.device.type == "npu" and sys.modules["torch_npu"].get_npu_format(tensor) not in _PLAIN_FORMATS

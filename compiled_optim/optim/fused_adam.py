@@ -1,0 +1,162 @@
+"""Transformer Engine's FusedAdam, on Adam's rule."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from compiled_optim.optim.fused_base import FusedBase
+from compiled_optim.rules.adam import AdamRule
+from compiled_optim.rules.rule import Group
+from compiled_optim.state.checks import why_state_misfits
+from compiled_optim.state.entries import State, adopt, conformed
+from compiled_optim.state.recipe import Recipe, Scheme
+from compiled_optim.state.saving import true_value
+from compiled_optim.step import entry
+from compiled_optim.storage.formats import FP8
+from compiled_optim.storage.options import DEFAULTS
+from compiled_optim.storage.storage import MASTER, REMAINDER, scale_key
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_MASTER_DTYPES = (torch.float32, torch.float16)
+# uint8 is Transformer Engine's name for fp8.
+_MOMENT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, FP8)
+
+
+class FusedAdam(FusedBase):
+    """A drop-in for Transformer Engine's. docs/migrating.md lists where it does more."""
+
+    step = entry.step_with_scaler  # type: ignore[assignment]
+    fp8_exp_avg_sq_storage = "sqrt"
+    _SETTINGS = (
+        *("adam_w_mode", "capturable", "master_weights", "master_weight_dtype", "exp_avg_dtype"),
+        *("exp_avg_sq_dtype", "use_decoupled_grad", "store_param_remainders", "set_grad_none"),
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        bias_correction: bool = True,
+        adam_w_mode: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+        master_weight_dtype: torch.dtype = torch.float32,
+        exp_avg_dtype: torch.dtype = torch.float32,
+        exp_avg_sq_dtype: torch.dtype = torch.float32,
+        use_decoupled_grad: bool = False,
+        store_param_remainders: bool = False,
+        set_grad_none: bool | None = None,
+    ) -> None:
+        if amsgrad:
+            raise RuntimeError("FusedAdam does not support the AMSGrad variant.")
+        if master_weights:
+            _require("master_weight_dtype", master_weight_dtype, _MASTER_DTYPES)
+        _require("exp_avg_dtype", exp_avg_dtype, _MOMENT_DTYPES)
+        _require("exp_avg_sq_dtype", exp_avg_sq_dtype, _MOMENT_DTYPES)
+        self.adam_w_mode, self.capturable = int(bool(adam_w_mode)), capturable
+        self.master_weights, self.master_weight_dtype = master_weights, master_weight_dtype
+        self.exp_avg_dtype, self.exp_avg_sq_dtype = exp_avg_dtype, exp_avg_sq_dtype
+        self.use_decoupled_grad = use_decoupled_grad
+        has_fp32_master = bool(master_weights) and master_weight_dtype == torch.float32
+        self.store_param_remainders = bool(store_param_remainders) and has_fp32_master
+        defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
+        super().__init__(params, {**defaults, "weight_decay": weight_decay})
+        self._keep_set_grad_none(set_grad_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if self.capturable:
+            # An empty group takes its device from the others.
+            first = next((param for group in self.param_groups for param in group["params"]), torch.empty(0))
+            for group in (g for g in self.param_groups if g is param_group or not g["params"]):
+                device = next(iter(group["params"]), first).device
+                group["lr"] = torch.as_tensor(group["lr"]).to(device, torch.float32, copy=True)
+                group["step"] = torch.as_tensor(group.get("step", 0)).reshape(1).to(device, torch.int32)
+
+    def _recipe(self) -> Recipe:
+        master = (
+            "remainder" if self.store_param_remainders else self.master_weights and self.master_weight_dtype
+        )
+        fixed = {**DEFAULTS, "master_weights": master, "capturable": bool(self.capturable), "amsgrad": False}
+        dtypes = [FP8 if d == torch.uint8 else d for d in (self.exp_avg_dtype, self.exp_avg_sq_dtype)]
+        return Recipe(
+            AdamRule,
+            {**fixed, "decoupled_weight_decay": bool(self.adam_w_mode)},
+            grad_name="decoupled_grad" if self.use_decoupled_grad else "grad",
+            state_dtypes=dict(zip(_MOMENTS, dtypes, strict=True)),
+        )
+
+    def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
+        """Give `param` zero moments and any master, in the formats that the constructor chose."""
+        self._conform(param, {})
+
+    def get_unscaled_state(self, param: Tensor, state_name: str, skip_unscale: bool = False) -> Tensor:
+        """The true value in fp32, or with `skip_unscale` the stored tensor. A remainder stays int16."""
+        scheme, _ = self._scheme_of(param, state_name)
+        if state_name == MASTER and scheme.storage.master is None:
+            return param.detach().float()  # The weight is its own master.
+        if self.state.get(param, {}).get(state_name) is None:
+            self._conform(param, self.state.get(param, {}))
+        state = self.state[param]
+        return state[state_name] if skip_unscale else true_value(scheme, state, state_name, in_fp32=True)
+
+    @torch.no_grad()
+    def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
+        """Store a true value, or an int16 remainder. A master that is a true value also sets the weight."""
+        scheme, options = self._scheme_of(param, state_name)
+        value, is_master = unscaled_state.detach().to(param.device), state_name == MASTER
+        is_remainder = is_master and scheme.storage.master == REMAINDER and value.dtype == torch.int16
+        if not (is_remainder or value.is_floating_point()) or value.shape != param.shape:
+            raise ValueError(
+                f"{state_name} must be a float tensor of shape {tuple(param.shape)}, "
+                f"but is {value.dtype} of shape {tuple(value.shape)}"
+            )
+        state = self._conform(param, self.state.get(param, {}))
+        if state_name in scheme.keys:
+            given = {key: old for key, old in state.items() if key != scale_key(state_name)}
+            new = conformed(scheme, options, param, {**given, state_name: value})
+            for key in new.keys() & {state_name, scale_key(state_name)}:
+                state[key].copy_(new[key])
+        if is_master and not is_remainder:
+            param.copy_(true_value(scheme, state, MASTER, True) if MASTER in scheme.storage.scaled else value)
+
+    @property
+    def _scales(self) -> Mapping[Tensor, Mapping[str, Tensor]]:
+        """Read-only. Narrow state without a scale shows 1."""
+        scales = {}
+        for param, state in self.state.items():
+            narrow = [k for k in (*_MOMENTS, MASTER) if k in state and state[k].dtype in _MOMENT_DTYPES[1:]]
+            one = torch.ones((), dtype=torch.float32, device=param.device)
+            scales[param] = MappingProxyType({key: state.get(scale_key(key), one).clone() for key in narrow})
+        return MappingProxyType({param: own for param, own in scales.items() if own})
+
+    def _scheme_of(self, param: Tensor, state_name: str = MASTER) -> tuple[Scheme, Group]:
+        """Storage is the same in every group, and Megatron asks about weights before it lists them."""
+        if state_name not in (*_MOMENTS, MASTER):
+            raise ValueError(
+                f"state_name must be one of {', '.join((*_MOMENTS, MASTER))}, not {state_name!r}"
+            )
+        recipe = self._recipe()
+        return recipe.scheme(self.defaults, param.dtype), recipe.options(self.defaults)
+
+    @torch.no_grad()
+    def _conform(self, param: Tensor, state: State) -> State:
+        scheme, options = self._scheme_of(param)
+        if problem := why_state_misfits(scheme, param, state):
+            raise RuntimeError(problem)
+        adopt(self, param, conformed(scheme, options, param, state))
+        return self.state[param]
+
+
+def _require(name: str, dtype: torch.dtype, allowed: tuple[torch.dtype, ...]) -> None:
+    if dtype not in allowed:
+        raise NotImplementedError(f"{name} must be one of {', '.join(map(str, allowed))}, but is {dtype}")

@@ -1,0 +1,52 @@
+"""Transformer Engine's FusedSGD, on SGD's rule."""
+
+from typing import Any
+
+from torch.optim.optimizer import ParamsT, required
+
+from compiled_optim.optim.fused_base import FusedBase
+from compiled_optim.rules.rule import Group
+from compiled_optim.rules.sgd import SGDRule
+from compiled_optim.state.recipe import Recipe
+from compiled_optim.storage.options import DEFAULTS
+
+
+class FusedSGDRule(SGDRule):
+    def sparse_refusal(self, group: Group) -> str | None:
+        return "FusedSGD does not support sparse gradients"
+
+
+class FusedSGD(FusedBase):
+    """A drop-in for Transformer Engine's. `materialize_master_grads` is for apex's amp, and unused."""
+
+    _SETTINGS = ("wd_after_momentum", "materialize_master_grads", "set_grad_none")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Any = required,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        wd_after_momentum: bool = False,
+        materialize_master_grads: bool = True,
+        set_grad_none: bool | None = None,
+    ) -> None:
+        for name, value in {
+            "learning rate": lr,
+            "momentum value": momentum,
+            "weight_decay value": weight_decay,
+        }.items():
+            if value is not required and value < 0:
+                raise ValueError(f"Invalid {name}: {value}")
+        if nesterov and (momentum <= 0 or dampening != 0):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, {**defaults, "nesterov": nesterov})
+        self.wd_after_momentum, self.materialize_master_grads = wd_after_momentum, materialize_master_grads
+        self._keep_set_grad_none(set_grad_none)
+
+    def _recipe(self) -> Recipe:
+        return Recipe(FusedSGDRule, {**DEFAULTS, "decoupled_weight_decay": bool(self.wd_after_momentum)})

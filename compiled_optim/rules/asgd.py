@@ -1,0 +1,30 @@
+"""Averaged SGD (Polyak and Juditsky, 1992), as torch.optim defines it."""
+
+from typing import Any
+
+from torch import Tensor
+
+from compiled_optim.kernel.formulas import portable_lerp
+from compiled_optim.rules.rule import Group
+from compiled_optim.rules.terms import DecayingRule, shrunk
+
+
+class ASGDRule(DecayingRule):
+    state_keys = ("ax",)
+    number_keys = ("eta", "mu")
+    wide_keys = ("ax",)  # The averaged weights are the result of the training.
+
+    def initial(self, group: Group) -> dict[str, Any]:
+        return {"eta": group["lr"], "mu": 1.0}
+
+    def update(
+        self, param: Tensor, grad: Tensor, average: Tensor,
+        *, lambd: Tensor, weight_decay: Tensor, eta: Tensor, mu: Tensor,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        param = shrunk(param, eta, lambd) - eta * self.penalised(grad, param, weight_decay)
+        return param, portable_lerp(average, param, mu)
+
+    def advance(
+        self, *, lr: Tensor, lambd: Tensor, alpha: Tensor, t0: Tensor, step: Tensor
+    ) -> tuple[Tensor, ...]:
+        return lr / (1 + lambd * lr * step) ** alpha, (step - t0).clamp(min=1.0).reciprocal()

@@ -1,0 +1,40 @@
+"""Terms that several rules share."""
+
+from typing import Any
+
+from torch import Tensor
+
+from compiled_optim.rules.rule import Group, Rule
+
+
+def mean_square(average: Tensor, value: Tensor, beta: Tensor) -> Tensor:
+    return beta * average + (1 - beta) * value * value
+
+
+def bias_correction(beta: Tensor, step: Tensor) -> Tensor:
+    return 1 - beta**step
+
+
+def shrunk(param: Tensor, lr: Tensor, weight_decay: Tensor) -> Tensor:
+    """Decoupled decay (Loshchilov and Hutter, 2019). The factor is exactly 1 if the decay is 0."""
+    return param * (1 - lr * weight_decay)
+
+
+class DecayingRule(Rule):
+    """A rule with `weight_decay`, which joins the gradient unless the group asks for it to be decoupled."""
+
+    l2_decay: bool
+
+    @classmethod
+    def choices(cls, group: Group) -> dict[str, Any]:
+        l2_decay = not group.get("decoupled_weight_decay") and bool(group["weight_decay"] != 0)
+        return {**super().choices(group), "l2_decay": l2_decay}
+
+    def penalised(self, grad: Tensor, param: Tensor, weight_decay: Tensor) -> Tensor:
+        return grad + weight_decay * param if self.l2_decay else grad
+
+    def decayed(self, param: Tensor, grad: Tensor, lr: Tensor, weight_decay: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight and the gradient after either kind of decay."""
+        if self.l2_decay:
+            return param, self.penalised(grad, param, weight_decay)
+        return shrunk(param, lr, weight_decay), grad

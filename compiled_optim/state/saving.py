@@ -1,0 +1,40 @@
+"""A checkpoint holds true values, so that torch.optim can load it and shards can be cut anew."""
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import StateDict
+
+from compiled_optim.state.conversion import decoded
+from compiled_optim.state.entries import State, found_format
+from compiled_optim.state.recipe import Scheme, recipe_of
+from compiled_optim.storage.formats import FP8, Format
+
+
+def true_value(scheme: Scheme, state: State, key: str, in_fp32: bool) -> torch.Tensor:
+    """Exactly what `state[key]` stands for. A remainder stays as it is, and so does what needs no change."""
+    found, scale = found_format(key, Format(second_moment=key in scheme.rule.second_moments), state)
+    tensor = state[key]
+    if found.scaled:
+        # bf16 holds any fp8 value times a power of two, and its square.
+        return decoded(
+            found, tensor, scale, torch.bfloat16 if found.dtype == FP8 and not in_fp32 else torch.float32
+        )
+    return tensor.float() if in_fp32 and tensor.is_floating_point() else tensor
+
+
+def unscale_checkpoint(optimizer: Any, checkpoint: StateDict) -> None:
+    """A state-dict hook."""
+    recipe, states = recipe_of(optimizer), checkpoint["state"]
+    for group, saved in zip(optimizer.param_groups, checkpoint["param_groups"], strict=True):
+        for param, index in zip(group["params"], saved["params"], strict=True):
+            state = optimizer.state.get(param)
+            if not isinstance(state, dict) or not state:
+                continue
+            scheme = recipe.scheme(group, param.dtype)
+            present = [
+                key for key in (*scheme.rule.state_keys, "master_param") if torch.is_tensor(state.get(key))
+            ]
+            values = {key: true_value(scheme, state, key, recipe.counts_by_group) for key in present}
+            if any(value is not state[key] for key, value in values.items()):
+                states[index] = {**state, **values}

@@ -1,0 +1,76 @@
+"""DTensors, of which an element-wise step needs only this rank's part."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiled_optim.state.layout import PLAIN
+
+
+def is_sharded(tensor: Any) -> bool:
+    """Asked without importing torch.distributed.tensor, which takes a second."""
+    return type(tensor) not in PLAIN and hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
+def placed_like(param: Any, tensor: Any) -> bool:
+    if not (is_sharded(param) and is_sharded(tensor)):
+        return is_sharded(param) == is_sharded(tensor)
+    return tensor.placements == param.placements and tensor.device_mesh == param.device_mesh
+
+
+def aligned(param: Any, grad: Any) -> Tensor:
+    """The gradient placed as its parameter is. Under tensor parallelism it can be a sum still to be made."""
+    if is_sharded(param) and is_sharded(grad) and grad.placements != param.placements:
+        return grad.redistribute(param.device_mesh, param.placements)
+    return grad
+
+
+def local_row(row: Sequence[Any]) -> tuple[Any, ...]:
+    """This rank's part of a parameter, its gradient and its state. Unchanged if they do not line up."""
+    if not is_sharded(row[0]):
+        return tuple(row)
+    param, *rest = row[0], aligned(row[0], row[1]), *row[2:]
+    if not all(placed_like(param, tensor) and tensor.shape == param.shape for tensor in rest):
+        return tuple(row)
+    return tuple(local(tensor) for tensor in (param, *rest))
+
+
+def spread_like(model: Any, part: Tensor) -> Tensor:
+    """The inverse of `local`."""
+    if not is_sharded(model):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    options = {"run_check": False, "shape": model.shape, "stride": model.stride()}
+    return DTensor.from_local(part, model.device_mesh, model.placements, **options)
+
+
+def global_norm(grads: list[Any], norm: Callable[[list[Tensor]], Tensor], order: float) -> Tensor:
+    """`norm` over all ranks' shards, with each replica counted once. For `inf` it is an upper bound."""
+    if not any(is_sharded(grad) for grad in grads):
+        return norm(grads)
+    from torch.distributed import _functional_collectives as collectives
+
+    by_sharding: dict[Any, list[Tensor]] = {}
+    for grad in grads:
+        axes: tuple[Any, ...] = ()
+        if is_sharded(grad):
+            axes = tuple((grad.device_mesh, i) for i, p in enumerate(grad.placements) if not p.is_replicate())
+        by_sharding.setdefault(axes, []).append(local(grad))
+    parts = []
+    for axes, tensors in by_sharding.items():
+        part = norm(tensors)
+        # Ranks may have summed in different precisions, and not every device can reduce fp64.
+        part = part.to(torch.float64 if part.is_cpu else torch.float32)
+        part = part * part if order == 2 else part
+        for axis in axes:
+            part = collectives.wait_tensor(collectives.all_reduce(part.to(axis[0].device_type), "sum", axis))
+        parts.append(part)
+    total = torch.stack([part.to(parts[0]) for part in parts]).sum()
+    return total.sqrt() if order == 2 else total

@@ -1,0 +1,27 @@
+"""An fp32 value's bits. Nothing here overflows on a number: devices disagree on what that gives."""
+
+import torch
+from torch import Tensor
+
+MANTISSA = 23
+
+
+def bits_of(value: Tensor) -> Tensor:
+    return value.view(torch.int32)
+
+
+def float_of(bits: Tensor) -> Tensor:
+    return bits.view(torch.float32)
+
+
+def truncated(bits: Tensor, count: int) -> Tensor:
+    """With the lowest `count` bits cleared."""
+    return bits & -(1 << count)
+
+
+def power_below(magnitude: Tensor) -> Tensor:
+    return float_of(truncated(bits_of(magnitude), MANTISSA))
+
+
+def power_above(magnitude: Tensor) -> Tensor:
+    return float_of(truncated(bits_of(magnitude) + ((1 << MANTISSA) - 1), MANTISSA))

@@ -1,0 +1,75 @@
+"""One value in one tensor: widened on load, and rounded once on store."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from compiled_optim.storage.bits import power_above
+from compiled_optim.storage.noise import Noise
+from compiled_optim.storage.rounding import round_root_stochastically, round_stochastically
+
+FP8 = torch.float8_e4m3fn
+# The largest scaled value. Each is a power of two, which leaves room to round up.
+_LIMITS = {torch.float16: 2.0**15, FP8: 2.0**8}
+_NARROW = (torch.bfloat16, torch.float16, FP8)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+@dataclass(frozen=True)
+class Format:
+    # None is the weight's dtype, or any wider one that the tensor already has. It is never scaled.
+    dtype: torch.dtype | None = None
+    stochastic: bool = False
+    second_moment: bool = False
+
+    @property
+    def scaled(self) -> bool:
+        """By a power of two per tensor, so that a change of scale rounds nothing that is still in range."""
+        return self.dtype in _LIMITS
+
+    @property
+    def keeps_root(self) -> bool:
+        """fp8 has too little range for a square."""
+        return self.second_moment and self.dtype == FP8
+
+    def dtype_for(self, weight: torch.dtype, found: torch.dtype | None = None) -> torch.dtype:
+        return self.dtype or (weight if found is None else torch.promote_types(weight, found))
+
+    def decode(self, stored: Tensor, scale: Tensor | None) -> Tensor:
+        value = widened(stored) if scale is None else widened(stored) * scale.float()
+        return value * value if self.keeps_root else value
+
+    def encode(self, value: Tensor, dtype: torch.dtype, scale: Tensor | None, noise: Noise | None) -> Tensor:
+        if scale is not None:
+            value = (value.sqrt() if self.keeps_root else value).float() * scale.reciprocal().float()
+            if self.second_moment:
+                # Beside a first moment that is not zero, a zero here would make the next update explode.
+                smallest = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+                value = torch.where((value > 0) & (value < smallest), smallest, value)
+        if self.stochastic and noise is not None and dtype in _NARROW:
+            rounding = round_root_stochastically if self.keeps_root else round_stochastically
+            value = rounding(value.float(), dtype, noise())
+        return value.to(dtype)
+
+    def scale_for(self, peak: Tensor) -> Tensor:
+        """`peak` is the largest of a tensor's `magnitudes`."""
+        assert self.dtype is not None
+        # Any smaller, and the least stored value would decode to a subnormal.
+        least = 2.0**-50 if self.keeps_root else 2.0**-100
+        needed = (peak.sqrt() if self.keeps_root else peak) * (1 / _LIMITS[self.dtype])
+        return power_above(needed.clamp(min=least))
+
+    def __str__(self) -> str:
+        name = str(self.dtype).removeprefix("torch.")
+        return f"scaled {name}" if self.scaled else name
+
+
+def magnitudes(value: Tensor) -> Tensor:
+    """Finite ones only, so that one NaN does not take the rest of its tensor along."""
+    magnitude = value.float().abs()
+    return torch.where(magnitude < math.inf, magnitude, 0.0)

@@ -1,0 +1,37 @@
+"""An fp32 value behind a 16-bit weight: as a copy, or as the bits that the weight lacks.
+
+The weight stays the truth. A master only adds precision to it, so weights that were loaded since count.
+"""
+
+import torch
+from torch import Tensor
+
+from compiled_optim.storage.bits import bits_of, float_of, power_below
+
+
+def reconciled(master: Tensor, weight: Tensor) -> Tensor:
+    """The master where it rounds to the weight, and the weight elsewhere."""
+    info, wide = torch.finfo(weight.dtype), weight.float()
+    # No cast says this, because Inductor drops a round trip through 16 bits.
+    half_spacing = power_below(master.abs()).clamp(min=info.tiny) * (info.eps / 2)
+    return torch.where((master - wide).abs() <= half_spacing, master, wide)
+
+
+def joined(weight: Tensor, remainder: Tensor) -> Tensor:
+    wide = weight.float()
+    value = float_of(bits_of(wide) + remainder.int())
+    # A remainder that is left from another weight could turn a zero or an infinity into a NaN.
+    return torch.where((value != value) | (wide == 0), wide, value)
+
+
+def split(value: Tensor) -> tuple[Tensor, Tensor]:
+    """Transformer Engine's split: the low half as a signed number, so ties round away from zero."""
+    bits = bits_of(value)
+    remainder = torch.where(value != value, 0, (((bits & 0xFFFF) + 0x8000) & 0xFFFF) - 0x8000)
+    return float_of(bits - remainder).to(torch.bfloat16), remainder.to(torch.int16)
+
+
+def remainder_beside_cast(master: Tensor) -> Tensor:
+    """For a weight that was cast from `master`. Where that broke a tie towards zero, this is one bit off."""
+    weight, remainder = split(master)
+    return torch.where(weight == master.to(torch.bfloat16), remainder, 0x7FFF)

@@ -1,0 +1,62 @@
+"""From `master_weights`, `state_dtype` and `stochastic_rounding` to a `Storage`."""
+
+from typing import Any
+
+import torch
+
+from compiled_optim.storage.formats import FP8, Format
+from compiled_optim.storage.storage import MASTER, REMAINDER, Storage
+
+DEFAULTS: dict[str, Any] = {"master_weights": None, "state_dtype": None, "stochastic_rounding": False}
+_ALLOWED = {
+    "master_weights": (None, False, True, "remainder", torch.float32, torch.float16),
+    "state_dtype": (None, torch.float32, torch.bfloat16, torch.float16, FP8),
+    "stochastic_rounding": (None, False, True),
+}
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def check_options(options: dict[str, Any]) -> None:
+    for name, allowed in _ALLOWED.items():
+        if options.get(name) not in allowed:
+            raise ValueError(
+                f"{name} must be one of {', '.join(map(repr, allowed))}, but is {options[name]!r}"
+            )
+        if options.get(name) and options.get("differentiable"):
+            raise ValueError(f"{name} cannot be combined with differentiable=True")
+
+
+def storage_for(
+    options: dict[str, Any],
+    weight: torch.dtype,
+    dtypes: dict[str, torch.dtype | None],
+    second_moments: tuple[str, ...],
+    guards_fp16: bool,
+) -> Storage:
+    """`dtypes` has what was asked for each key of the rule's state. None leaves it to the weight."""
+    if not weight.is_floating_point or options.get("differentiable"):
+        return Storage(Format(), tuple(dtypes), tuple(Format() for _ in dtypes))
+    # In fp16, small second moments and eps are zero, and small updates are lost.
+    guarded = guards_fp16 and weight == torch.float16
+    stochastic = bool(options.get("stochastic_rounding"))
+    chosen = options.get("master_weights")
+    master = _master(guarded if chosen is None else chosen, weight, stochastic)
+
+    formats = {}
+    for key, asked in dtypes.items():
+        dtype = asked or (torch.float32 if guarded or master is not None else None)
+        # Rounded to nearest, an fp8 moment would never decay.
+        dithers = dtype == FP8 or (stochastic and (dtype or weight) in _HALF)
+        formats[key] = Format(dtype, dithers, key in second_moments)
+    if master is not None:
+        formats[MASTER] = master
+    own = Format(stochastic=stochastic and master is None and weight in _HALF)
+    return Storage(own, tuple(formats), tuple(formats.values()))
+
+
+def _master(chosen: Any, weight: torch.dtype, stochastic: bool) -> Format | None:
+    if not chosen or weight not in _HALF:
+        return None
+    if chosen == "remainder" and weight == torch.bfloat16:
+        return REMAINDER
+    return Format(torch.float16, stochastic) if chosen == torch.float16 else Format(torch.float32)

@@ -1,0 +1,96 @@
+"""How a parameter and all its state are kept: the load and the store around every rule."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from compiled_optim.storage import masters
+from compiled_optim.storage.formats import Format, magnitudes
+from compiled_optim.storage.noise import Noise
+
+MASTER = "master_param"
+REMAINDER = Format(torch.int16)
+
+
+def scale_key(key: str) -> str:
+    return f"{key}_scale"
+
+
+def new_scale_name(key: str) -> str:
+    return f"new_{key}_scale"
+
+
+@dataclass(frozen=True)
+class Storage:
+    weight: Format
+    # The rule's state, and then any master.
+    keys: tuple[str, ...]
+    formats: tuple[Format, ...]
+    # False if the caller sees to weights that have changed since the last step.
+    reconciles: bool = True
+
+    @property
+    def master(self) -> Format | None:
+        return self.formats[-1] if MASTER in self.keys else None
+
+    @property
+    def scaled(self) -> dict[str, Format]:
+        return {key: kept for key, kept in zip(self.keys, self.formats, strict=True) if kept.scaled}
+
+    @property
+    def stochastic(self) -> bool:
+        return any(kept.stochastic for kept in (self.weight, *self.formats))
+
+    def load(self, weight: Tensor, stored: Sequence[Tensor], scalars: dict[str, Tensor]) -> list[Tensor]:
+        """The parameter and the rule's state, in fp32 or fp64."""
+        values = [
+            tensor if kept == REMAINDER else kept.decode(tensor, scalars.get(scale_key(key)))
+            for key, kept, tensor in zip(self.keys, self.formats, stored, strict=True)
+        ]
+        if self.master is None:
+            return [self.weight.decode(weight, None), *values]
+        master = values.pop()
+        if self.master == REMAINDER:
+            return [masters.joined(weight, master), *values]
+        return [masters.reconciled(master, weight) if self.reconciles else master, *values]
+
+    def magnitudes(self, values: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """For each scaled key, what its scale has to cover."""
+        return tuple(magnitudes(value) for key, value in self._by_key(values).items() if key in self.scaled)
+
+    def store(
+        self,
+        weight: Tensor,
+        stored: Sequence[Tensor],
+        values: Sequence[Tensor],
+        scalars: dict[str, Tensor],
+        noise: Noise | None,
+    ) -> None:
+        by_key = self._by_key(values)
+        results = [
+            kept.encode(by_key[key], tensor.dtype, scalars.get(new_scale_name(key)), noise)
+            for key, kept, tensor in zip(self.keys, self.formats, stored, strict=True)
+            if kept != REMAINDER
+        ]
+        if self.master is None:
+            new_weight = self.weight.encode(values[0], weight.dtype, None, noise)
+        elif self.master == REMAINDER:
+            new_weight, remainder = masters.split(values[0].float())
+            results.append(remainder)
+        else:
+            new_weight = self.master.decode(results[-1], scalars.get(new_scale_name(MASTER))).to(weight.dtype)
+        for tensor, result in zip((weight, *stored), (new_weight, *results), strict=True):
+            tensor.copy_(result)
+
+    def _by_key(self, values: Sequence[Tensor]) -> dict[str, Tensor]:
+        return dict(
+            zip(self.keys, values[1:] if self.master is None else (*values[1:], values[0]), strict=True)
+        )
+
+    def __str__(self) -> str:
+        parts = [f"{kept} {key}" for key, kept in self.scaled.items() if key != MASTER]
+        if self.master is not None:
+            parts.append("remainder" if self.master == REMAINDER else f"{self.master} master")
+        return ", ".join([*parts, "stochastic rounding"] if self.stochastic else parts)
