@@ -12,12 +12,12 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR
 
 import compiled_optim as co
 from compiled_optim.targets import coefficients
-from tests.configurations import COVERING, label
+from tests.configurations import COVERING, OTHER_RULES, label
 from tests.test_scaling_and_clipping import clipped
 from tests.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
 
 pytestmark = pytest.mark.filterwarnings("error:.*lr_scheduler.step:UserWarning")
-configurations = pytest.mark.parametrize(("name", "options"), COVERING, ids=label)
+configurations = pytest.mark.parametrize(("name", "options"), COVERING + OTHER_RULES, ids=label)
 
 
 @pytest.fixture(params=["cpu", "traced", *(["cuda"] if torch.cuda.is_available() else [])])
@@ -102,7 +102,7 @@ def test_a_step_traced_once_follows_a_tensor_lr():
 @configurations
 def test_replay_follows_schedules_and_fresh_gradients(name, options, device):
     twins = captured(name, device, **options)
-    cycles = name != "SGD" or bool(options)
+    cycles = "betas" in twins.optimizer.defaults or "momentum" in options
     twins.schedule(OneCycleLR, max_lr=0.05, total_steps=21, cycle_momentum=cycles).step(20).check()
 
 
@@ -195,8 +195,8 @@ def test_missing_gradients_at_capture():
 def test_what_cannot_be_captured():
     with pytest.raises(ValueError, match="capturable=True"):
         co.capture(co.AdamW(parameters()))
-    with pytest.raises(ValueError, match="RMSprop cannot be captured"):
-        co.capture(torch.optim.RMSprop(parameters(), capturable=True))
+    with pytest.raises(ValueError, match="Adafactor cannot be captured"):
+        co.capture(co.Adafactor(parameters()))
     with pytest.raises(TypeError, match=r"compiled_optim\.GradScaler"):
         co.capture(co.AdamW(parameters(), capturable=True), torch.amp.GradScaler("cpu"))
 

@@ -2,13 +2,13 @@ import pytest
 import torch
 from torch.optim.lr_scheduler import OneCycleLR
 
-from tests.configurations import COVERING, label
+from tests.configurations import EVERY_RULE, label
 from tests.twins import Twins, give_gradients, parameters
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-@pytest.mark.parametrize(("name", "options"), COVERING, ids=label)
+@pytest.mark.parametrize(("name", "options"), EVERY_RULE, ids=label)
 def test_equal_to_torch(name, options):
     twins = Twins(name, parameters(device="cuda"), target="auto", **options)
     twins.schedule(OneCycleLR, max_lr=0.1, total_steps=101, cycle_momentum=bool(options)).step(100).check()

@@ -31,6 +31,21 @@ class Halved(torch.optim.AdamW):
         return loss
 
 
+class TracedRMSprop(torch.optim.RMSprop):
+    def step(self):
+        return super().step()
+
+
+class TracedNAdam(torch.optim.NAdam):
+    def step(self):
+        return super().step()
+
+
+class WithItem(torch.optim.Adafactor):
+    def step(self):
+        return super().step()
+
+
 class OursClipped(co.AdamW):
     def step(self, closure=None):
         for param in self.param_groups[0]["params"]:
@@ -56,8 +71,8 @@ class Rebinding(torch.optim.Optimizer):
     [
         (lion_pytorch.Lion, {"weight_decay": 0.1}),
         (pytorch_optimizer.Tiger, {}),
-        (torch.optim.RMSprop, {"momentum": 0.9, "centered": True}),
-        (torch.optim.NAdam, {}),
+        (TracedRMSprop, {"momentum": 0.9, "centered": True}),
+        (TracedNAdam, {}),
         (Halved, {}),
         (OursClipped, {}),
         (Rebinding, {}),
@@ -107,7 +122,11 @@ def test_closure_and_hooks_run_once_and_eagerly():
 
 @pytest.mark.parametrize(
     ("cls", "why"),
-    [(torch.optim.Adafactor, r"Tensor\.item"), (pytorch_optimizer.AdaBelief, "recompile limit")],
+    [
+        (co.Adafactor, "torch's own step"),
+        (WithItem, r"Tensor\.item"),
+        (pytorch_optimizer.AdaBelief, "recompile limit"),
+    ],
 )
 def test_what_dynamo_cannot_trace_runs_eagerly_and_says_why(cls, why):
     with pytest.warns(co.FallbackWarning, match=why) as caught:
@@ -116,7 +135,7 @@ def test_what_dynamo_cannot_trace_runs_eagerly_and_says_why(cls, why):
     assert cls.__name__ in twins.report.fallbacks[0]
 
 
-def test_lbfgs_is_right_and_its_graph_breaks_are_listed():
+def test_lbfgs_is_left_to_torch():
     def solve(optimizer):
         def closure():
             optimizer.zero_grad()
@@ -129,13 +148,24 @@ def test_lbfgs_is_right_and_its_graph_breaks_are_listed():
 
     params = parameters(SHAPES)
     expected = solve(torch.optim.LBFGS(clones(params)))
-    optimizer = co.compile_step(torch.optim.LBFGS(params))
-    torch.testing.assert_close(solve(optimizer), expected)
-    assert "graph break: " in str(co.explain(optimizer))
+    optimizer = co.compile_step(co.LBFGS(params))
+    with pytest.warns(co.FallbackWarning, match="LBFGS is left to torch's own step"):
+        torch.testing.assert_close(solve(optimizer), expected, rtol=0, atol=0)
+    assert "LBFGS" in str(co.explain(optimizer)) and co.explain(optimizer).compilations == 0
 
 
-def test_strict_undoes_a_first_step_that_ran_eagerly():
-    twins = beside_eager(torch.optim.Adafactor)
+def test_muon_is_compiled_once_for_a_schedule():
+    twins = beside_eager(co.Muon, weight_decay=0.1).schedule(CosineAnnealingLR, T_max=30)
+    compilations = twins.step(4).report.compilations
+    # Its matrix products are in bf16, and Inductor rounds less often between them.
+    report = twins.step(12).check(tolerance=2e-3).report
+    assert report.compilations == compilations and report.fallbacks == ()
+    assert "inductor" in {graph.other_ops_run_by for graph in report.graphs}
+
+
+@pytest.mark.parametrize("cls", [WithItem, co.Adafactor])
+def test_a_strict_first_step_that_would_run_eagerly_changes_nothing(cls):
+    twins = beside_eager(cls)
     give_gradients(twins.params)
     before = snapshot(twins.optimizer)
     with pytest.raises(RuntimeError, match="strict=True"):

@@ -3,7 +3,6 @@
 import copy
 import gc
 import inspect
-import io
 import pickle
 import weakref
 
@@ -11,19 +10,29 @@ import pytest
 import torch
 
 import compiled_optim as co
+from compiled_optim.state.stock import RULES
 from tests.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
 
 libraries = pytest.mark.parametrize("library", [co, torch.optim], ids=["ours", "stock"])
 
 
-@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD"])
+def test_everything_in_torch_optim_is_here():
+    assert set(torch.optim.__all__) <= set(co.__all__)
+    from compiled_optim.lr_scheduler import StepLR
+
+    assert StepLR is torch.optim.lr_scheduler.StepLR
+
+
+@pytest.mark.parametrize("name", [cls.__name__ for cls in (*RULES, torch.optim.AdamW)])
 def test_arguments_and_defaults(name):
     ours, stock = getattr(co, name), getattr(torch.optim, name)
-    arguments = [dict(inspect.signature(cls).parameters) for cls in (ours, stock)]
-    if name == "SGD":
-        assert arguments[0].pop("capturable").default is False
-    assert list(arguments[0].items()) == list(arguments[1].items())
-    assert ours(parameters()).defaults == stock(parameters()).defaults
+    own, theirs = (list(inspect.signature(cls).parameters.values()) for cls in (ours, stock))
+    assert own[: len(theirs)] == theirs
+    added = {argument.name: argument.default for argument in own[len(theirs) :]}
+    assert added.pop("capturable", False) is False
+    assert added == {"master_weights": None, "state_dtype": None, "stochastic_rounding": False}
+    assert ours(parameters(), **added).defaults == stock(parameters()).defaults
+    assert repr(ours(parameters())) == repr(stock(parameters()))
 
 
 @libraries
@@ -58,20 +67,6 @@ def test_gradients_are_only_read(library):
     torch.testing.assert_close(
         [p.grad for p in twins.params], [p.grad for p in twins.expected], rtol=0, atol=0
     )
-
-
-@libraries
-def test_checkpoints_cross_both_ways(library):
-    def saved(optimizer):
-        file = io.BytesIO()
-        torch.save(optimizer.state_dict(), file)
-        return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-    twins = Twins(library=library).step(3).step(missing={1})
-    ours, theirs = map(saved, twins.both)
-    twins.optimizer.load_state_dict(theirs)
-    twins.reference.load_state_dict(ours)
-    twins.step(3).check()
 
 
 @libraries

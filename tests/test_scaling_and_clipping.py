@@ -9,33 +9,28 @@ import torch
 from torch.nn.utils import clip_grad_norm_
 
 import compiled_optim as co
-from tests.configurations import COVERING, label
+from tests.configurations import COVERING, EVERY_RULE, label
 from tests.host_reads import HostReads
+from tests.scaling import scaled_step
+from tests.test_foreign_optimizers import TracedRMSprop
 from tests.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
 
 pytestmark = pytest.mark.usefixtures("few_slots")
 INF, NAN = float("inf"), float("nan")
 
 
-def scaled_step(twins, scaler, poison=None, max_norm=None, before_step=lambda: None):
-    scale = scaler.scale(torch.ones(()))
-    for param, expected in zip(twins.params, twins.expected, strict=True):
-        expected.grad = torch.randn_like(param)
-        param.grad = expected.grad * scale
-    if poison is not None:
-        twins.params[1].grad[-1] = poison
-    before_step()
-    scaler.step(twins.optimizer)
-    scaler.update()
-    if poison is None:
-        if max_norm is not None:
-            torch.testing.assert_close(twins.optimizer.grad_norm, clip_grad_norm_(twins.expected, max_norm))
-        twins.reference.step()
-
-
-@pytest.mark.parametrize("target", ["eager", "cpu", "inductor"])
-@pytest.mark.parametrize("capturable", [False, True])
-@pytest.mark.parametrize(("name", "options"), [COVERING[1], COVERING[3]], ids=label)
+@pytest.mark.parametrize(
+    ("name", "options", "capturable", "target"),
+    [
+        (*configuration, capturable, target)
+        for configuration in EVERY_RULE[1:]
+        for capturable in (False, True)
+        for target in ("eager", "cpu", "inductor")
+        # The capturable kernel is the other one plus the skip, and each takes Inductor seconds.
+        if capturable or target != "inductor" or configuration in COVERING
+    ],
+    ids=label,
+)
 def test_scaled_and_clipped_with_overflows(name, options, capturable, target):
     twins, scaler = (
         Twins(name, target=target, max_grad_norm=2.0, capturable=capturable, **options),
@@ -186,7 +181,7 @@ def test_clipping_is_never_lost(how, monkeypatch):
     torch.testing.assert_close(twins.optimizer.grad_norm, twins.norms[-1])
 
 
-@pytest.mark.parametrize("cls", [torch.optim.RMSprop, lion_pytorch.Lion])
+@pytest.mark.parametrize("cls", [TracedRMSprop, lion_pytorch.Lion])
 def test_clipping_a_foreign_optimizer_after_its_closure(cls):
     twins = Twins(params=parameters([(4, 3)]), target=None)
     twins.optimizer, twins.reference = (

@@ -46,7 +46,7 @@ class Training:
         self.model, self.expected, self.loss = model, copy.deepcopy(model), loss
         self.max_grad_norm, self.accumulate, self.calls = max_grad_norm, accumulate, 0
         # A larger eps, since Adam would turn rounding in a near-zero gradient into a whole step.
-        options = {"lr": 0.01, **({"eps": 1e-3} if name != "SGD" else {}), **options}
+        options = {"lr": 0.01, **({"eps": 1e-3} if name not in ("SGD", "ASGD") else {}), **options}
         self.optimizer = getattr(co, name)(model.parameters(), capturable=capturable, **options)
         self.reference = getattr(torch.optim, name)(self.expected.parameters(), **options)
         co.compile_step(self.optimizer, target, max_grad_norm, strict)

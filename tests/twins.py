@@ -1,6 +1,7 @@
 """An optimizer under test beside torch's single-tensor one, on equal weights and gradients."""
 
 import copy
+import io
 
 import torch
 
@@ -23,6 +24,20 @@ def clones(params):
 def give_gradients(params):
     for param in params:
         param.grad = torch.randn_like(param)
+
+
+def through_a_file(checkpoint):
+    file = io.BytesIO()
+    torch.save(checkpoint, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def train(optimizer, steps):
+    for step in steps:
+        torch.manual_seed(step)
+        give_gradients(param for group in optimizer.param_groups for param in group["params"])
+        optimizer.step()
+    return optimizer
 
 
 def reference(name, params, **options):
@@ -79,6 +94,8 @@ class Twins:
             state, wanted = self.optimizer.state.get(param), self.reference.state.get(expected)
             if state and wanted and "momentum_buffer" in wanted and self.optimizer.defaults.get("capturable"):
                 state = {key: value for key, value in state.items() if key != "step"}  # torch's SGD has none.
+            if not state and isinstance(self.reference, PlainLion):
+                continue  # The plain Lion makes its state up front.
             assert list(state or ()) == list(wanted or ())
             torch.testing.assert_close(state or {}, wanted or {}, **close)
         return self

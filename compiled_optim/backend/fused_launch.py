@@ -9,9 +9,9 @@ from compiled_optim.kernel.fused import MultiTensorUpdate
 from compiled_optim.kernel.update import Row, Scalar
 from compiled_optim.passes.chain_update import update_of
 from compiled_optim.state import layout
+from compiled_optim.state.numbers import as_scalar
 from compiled_optim.step.batch import Batch, Kind
 from compiled_optim.step.dispatch import Dispatcher
-from compiled_optim.step.gate import as_scalar
 from compiled_optim.step.report import BucketReport
 
 

@@ -73,7 +73,7 @@ class Replay:
         ):
             # An empty tensor keeps the place of a parameter without a gradient.
             params = [item.weight.new_empty(0) if item.grad is None else item.weight for item in held.params]
-            view.param_groups.append({**group, **held.count, "params": params})
+            view.param_groups.append({**group, **held.counts, "params": params})
             captured[id(view.param_groups[-1])] = {name: next(buffers) for name in names}
         for item in self._held.updated:
             item.weight.grad_dtype, item.weight.grad = None, item.grad

@@ -25,7 +25,7 @@ class HeldGroup(NamedTuple):
     params: list[HeldParameter]
     schemes: dict[torch.dtype, Scheme]
     # FusedAdam's `step`, by its key.
-    count: dict[str, Tensor]
+    counts: dict[str, Tensor]
 
 
 class HeldTensors:
@@ -107,8 +107,8 @@ class HeldTensors:
         """`state` stays the truth: tensors that were replaced are copied into the captured ones."""
         recipe = recipe_of(self._optimizer)
         for group, held in zip(self._optimizer.param_groups, self.groups, strict=True):
-            _copy_into(held.count, group)
-            group.update(held.count)
+            _copy_into(held.counts, group)
+            group.update(held.counts)
             for own in (own for own in held.params if not self._is_adopted(own)):
                 found = self._optimizer.state.get(own.param, {})
                 state = conformed(held.schemes[own.weight.dtype], recipe.options(group), own.param, found)

@@ -29,7 +29,7 @@ _MOMENT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, FP8
 class FusedAdam(FusedBase):
     """A drop-in for Transformer Engine's. docs/migrating.md lists where it does more."""
 
-    step = entry.step_with_scaler  # type: ignore[assignment]
+    step = entry.step_with_scaler
     fp8_exp_avg_sq_storage = "sqrt"
     _SETTINGS = (
         *("adam_w_mode", "capturable", "master_weights", "master_weight_dtype", "exp_avg_dtype"),
@@ -93,6 +93,8 @@ class FusedAdam(FusedBase):
             {**fixed, "decoupled_weight_decay": bool(self.adam_w_mode)},
             grad_name="decoupled_grad" if self.use_decoupled_grad else "grad",
             state_dtypes=dict(zip(_MOMENTS, dtypes, strict=True)),
+            weight_dtypes=(torch.float32, torch.float16, torch.bfloat16),
+            counts_by_group=True,
         )
 
     def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:

@@ -45,7 +45,8 @@ def _moved(value: Any, device: torch.device) -> Any:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return leaf.to(device)
-        if isinstance(leaf, type) or not dataclasses.is_dataclass(leaf) or leaf.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+        settings = getattr(type(leaf), "__dataclass_params__", None)
+        if settings is None or settings.frozen:
             return leaf
         result = copy.copy(leaf)
         for field in dataclasses.fields(leaf):

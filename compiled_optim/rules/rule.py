@@ -11,7 +11,7 @@ Group = dict[str, Any]
 _BETAS = {"beta1": 0, "beta2": 1}
 
 
-@dataclass_transform(kw_only_default=True)
+@dataclass_transform(kw_only_default=True, frozen_default=True)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rule:
     """An optimizer's state and formula. A subclass becomes a frozen dataclass of the formula's choices."""

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.checks import describe, why_state_misfits
 from compiled_optim.state.entries import State, conformed
+from compiled_optim.state.numbers import as_scalar
 from compiled_optim.state.recipe import Recipe, Scheme, recipe_of
 from compiled_optim.state.stock import stock_class
 from compiled_optim.storage.options import DEFAULTS
@@ -83,17 +84,21 @@ def _restore_options(optimizer: Any, recipe: Recipe, group: Group, old: Group, i
     if stock_class(optimizer) is None:  # torch's classes fill in their own missing flags.
         for name, default in optimizer.defaults.items():
             group.setdefault(name, old.get(name, default))
+    refusal = f"The checkpoint does not fit {type(optimizer).__name__}: group {index}"
     try:
-        recipe.scheme(group, torch.float32).rule.scalars(group)
+        for name, value in recipe.scheme(group, torch.float32).rule.scalars(group).items():
+            as_scalar(name, value)
     except KeyError as error:
-        name = type(optimizer).__name__
-        raise ValueError(f"The checkpoint does not fit {name}: group {index} has no {error}") from None
+        raise ValueError(f"{refusal} has no {error}") from None
+    except (TypeError, IndexError) as error:
+        raise ValueError(f"{refusal}: {error}") from None
 
 
 def _settle_count(recipe: Recipe, group: Group, states: dict[Tensor, Any]) -> float | None:
     """Between FusedAdam's count per group and torch's per parameter. Returns a count for every parameter."""
     if not recipe.counts_by_group:
-        return float(group.pop("step")) if "step" in group and recipe.rule(group).name == "Adam" else None
+        from_fused_adam = "step" in group and "bias_correction" in group
+        return float(group.pop("step")) if from_fused_adam else None
     if "step" in group:
         group["step"] = group["step"] if recipe.fixed["capturable"] else int(group["step"])
     elif recipe.fixed["capturable"] or states:
@@ -106,7 +111,7 @@ def _settle_count(recipe: Recipe, group: Group, states: dict[Tensor, Any]) -> fl
 def _loaded(recipe: Recipe, group: Group, param: Tensor, saved: Any, shared_count: float | None) -> State:
     scheme, options = recipe.scheme(group, param.dtype), recipe.options(group)
     if not isinstance(saved, dict):
-        return saved
+        raise _Misfit(ValueError, why_state_misfits(scheme, param, saved))
     state = dict(saved)
     if recipe.counts_by_group:
         state.pop("step", None)

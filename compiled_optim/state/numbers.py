@@ -1,6 +1,7 @@
 """State that is one number per parameter, such as `step`: read before a step, and written after it."""
 
 import ctypes
+import numbers
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +29,16 @@ def host_value(tensor: Tensor) -> float:
     """The value of a one-element tensor that is already in the host's memory."""
     cell = cell_type(tensor)
     return float(cell.from_address(tensor.data_ptr()).value if cell else tensor.item())
+
+
+def as_scalar(name: str, value: Any) -> Scalar:
+    if isinstance(value, float | int | numbers.Real):
+        return float(value)
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        if value.is_cpu:
+            return host_value(value)
+        return value.reshape(()) if value.dim() else value
+    raise TypeError(f"{name} must be one real number, but is {value!r}")
 
 
 class Numbers:

@@ -13,8 +13,6 @@ from compiled_optim.storage.formats import Format
 from compiled_optim.storage.options import DEFAULTS, check_options, storage_for
 from compiled_optim.storage.storage import Storage, scale_key
 
-_TRANSFORMER_ENGINE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
 
 @dataclass(frozen=True)
 class Scheme:
@@ -56,12 +54,12 @@ class Recipe:
     # Whether fp16 weights get fp32 state and a master unless told otherwise.
     guards_fp16: bool = False
     grad_name: str = "grad"
-    # FusedAdam's ways: `step` is per group, all parameters get state, and each moment has its own dtype.
-    state_dtypes: dict[str, torch.dtype] | None = None
-
-    @property
-    def counts_by_group(self) -> bool:
-        return self.state_dtypes is not None
+    # Each key's own dtype, in place of `state_dtype`.
+    state_dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    # The only weights that are accepted, if any are named.
+    weight_dtypes: tuple[torch.dtype, ...] = ()
+    # FusedAdam's way: `step` is in the group, all parameters get state, and checkpoints are in fp32.
+    counts_by_group: bool = False
 
     def options(self, group: Group) -> Group:
         return {**group, **self.fixed}
@@ -79,16 +77,17 @@ class Recipe:
     def scheme(self, group: Group, weight: torch.dtype) -> Scheme:
         options = self.options(group)
         check_options(options)
-        if self.state_dtypes is not None and weight not in _TRANSFORMER_ENGINE_DTYPES:
+        if self.weight_dtypes and weight not in self.weight_dtypes:
+            *others, last = map(str, self.weight_dtypes)
             raise RuntimeError(
-                f"FusedAdam supports torch.float32, torch.float16, and torch.bfloat16 weights, not {weight}"
+                f"This optimizer supports {', '.join(others)}, and {last} weights, not {weight}"
             )
         rule, asked = self.rule_type.for_group(options), options.get("state_dtype")
-        wide = asked and torch.promote_types(weight, torch.float32)
-        dtypes = self.state_dtypes or {
-            key: wide if key in rule.wide_keys else asked for key in rule.state_keys
+        wide = asked and (torch.float64 if weight == torch.float64 else torch.float32)
+        dtypes = {
+            k: self.state_dtypes.get(k, wide if k in rule.wide_keys else asked) for k in rule.state_keys
         }
-        storage = storage_for(options, weight, dtypes, rule.second_moments, self.guards_fp16)  # type: ignore[arg-type]
+        storage = storage_for(options, weight, dtypes, rule.second_moments, self.guards_fp16)
         return Scheme(rule, storage, not self.counts_by_group and (rule.counts_steps or storage.stochastic))
 
 

@@ -1,15 +1,13 @@
 """What loss scaling, clipping and capture feed into a step, as extra scalars of its kernel."""
 
 import math
-import numbers
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
 from compiled_optim.kernel.update import Scalar
 from compiled_optim.rules.rule import Group, Rule
-from compiled_optim.state.numbers import host_value
+from compiled_optim.state.numbers import as_scalar
 
 
 @dataclass
@@ -30,16 +28,6 @@ class Gate:
         """The scalars that a group's rows share, as floats; those on a device stay there."""
         scalars = {**rule.scalars(group), **self.captured.get(id(group), {}), **self.extras}
         return {name: as_scalar(name, value) for name, value in scalars.items()}
-
-
-def as_scalar(name: str, value: Any) -> Scalar:
-    if isinstance(value, float | int | numbers.Real):
-        return float(value)
-    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-        if value.is_cpu:
-            return host_value(value)
-        return value.reshape(()) if value.dim() else value
-    raise TypeError(f"{name} must be one real number, but is {value!r}")
 
 
 def gate_for(

@@ -14,11 +14,11 @@ from compiled_optim.rules.rule import Group
 from compiled_optim.state import layout, shards
 from compiled_optim.state.checks import describe, is_new, why_no_step
 from compiled_optim.state.entries import conformed
-from compiled_optim.state.numbers import Numbers, cell_type
+from compiled_optim.state.numbers import Numbers, as_scalar, cell_type
 from compiled_optim.state.recipe import Recipe, Scheme
 from compiled_optim.step.batch import Batch, Kind
 from compiled_optim.step.formula import scheme_update
-from compiled_optim.step.gate import Gate, as_scalar
+from compiled_optim.step.gate import Gate
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.rescaling import Rescaling
 from compiled_optim.storage.storage import MASTER, scale_key

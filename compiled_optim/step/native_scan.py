@@ -15,10 +15,10 @@ import torch
 from compiled_optim.kernel.update import Update
 from compiled_optim.passes.nodes import FLOATS
 from compiled_optim.rules.rule import Group
-from compiled_optim.state.numbers import host_value
+from compiled_optim.state.numbers import as_scalar, host_value
 from compiled_optim.state.recipe import Recipe, Scheme
 from compiled_optim.step.formula import scheme_update
-from compiled_optim.step.gate import Gate, as_scalar
+from compiled_optim.step.gate import Gate
 from compiled_optim.step.report import BucketReport
 from compiled_optim.targets import cpu
 from compiled_optim.targets.cpp_build import load_library

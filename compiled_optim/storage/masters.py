@@ -21,7 +21,7 @@ def joined(weight: Tensor, remainder: Tensor) -> Tensor:
     wide = weight.float()
     value = float_of(bits_of(wide) + remainder.int())
     # A remainder that is left from another weight could turn a zero or an infinity into a NaN.
-    return torch.where((value != value) | (wide == 0), wide, value)
+    return torch.where(value != value, wide, value)
 
 
 def split(value: Tensor) -> tuple[Tensor, Tensor]:

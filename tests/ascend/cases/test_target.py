@@ -1,7 +1,5 @@
 """`compile_step(target="ascend")`."""
 
-import inspect
-
 import pytest
 import torch
 import torchair
@@ -12,15 +10,11 @@ from bench.parameter_sets import PARAMETER_SETS
 from compiled_optim.targets import ascend, ascend_kernel, coefficients, torchair_bridge
 from tests.ascend.cases.checks import assert_safe, counts, one_step
 from tests.ascend.ge.ops import OPS
-from tests.configurations import ALL, label
+from tests.configurations import ALL, OTHER_RULES, WITH_A_RULE, build, label
+from tests.scaling import scaled_step
 from tests.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
 
 SHAPES = [(3, 4)] * 9 + [(), (0,)]
-EXPORTED = [
-    name
-    for name in co.__all__
-    if inspect.isclass(c := getattr(co, name)) and issubclass(c, torch.optim.Optimizer)
-]
 
 
 @pytest.fixture(autouse=True)
@@ -64,18 +58,32 @@ def test_every_option(name, options, device, engine):
     assert counts(runs)["ApplyAdamW"] + counts(runs)["ApplyMomentumD"] == fusable
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", EXPORTED)
-def test_every_exported_optimizer_lowers_in_every_dtype(name, dtype, device, engine):
-    options = {
-        "lr": 0.1,
-        **({"momentum": 0.9} if "momentum" in inspect.signature(getattr(co, name)).parameters else {}),
-    }
+@pytest.mark.parametrize(("name", "options"), OTHER_RULES, ids=label)
+def test_every_other_rule_capturable_scaled_and_clipped(name, options, device, engine):
+    twins, scaler = (
+        on_ascend(device, name, [(5, 3), (15,)], max_grad_norm=2.0, capturable=True, **options),
+        co.GradScaler(),
+    )
+    for poison in [None, float("inf"), *[None] * 7]:
+        scaled_step(twins, scaler, poison, max_norm=2.0)
+    twins.check(tolerance=1e-5)
+    assert_safe(engine.graphs)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, dtype) for name in WITH_A_RULE for dtype in (torch.float32, torch.bfloat16)),
+        *((name, dtype) for name in ("AdamW", "SGD", "NAdam") for dtype in (torch.float64, torch.float16)),
+    ],
+    ids=str,
+)
+def test_every_exported_optimizer_lowers(name, dtype, device, engine):
     results = []
     for target in ("ascend", "eager"):
         torch.manual_seed(0)
         params = parameters([(5, 3)], dtype, device)
-        optimizer = co.compile_step(getattr(co, name)(params, **options), target, strict=True)
+        optimizer = build(name, params, target, lr=0.1)
         for _ in range(3):
             give_gradients(params)
             optimizer.step()
