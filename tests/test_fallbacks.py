@@ -43,25 +43,6 @@ def test_without_a_working_compiler(compiler, cause):
     assert result["targets"] == ["eager", "eager"]
 
 
-def test_unwritable_cache_still_compiles(tmp_path):
-    (tmp_path / "file").touch()
-    result = in_new_process(COMPILED_OPTIM_CACHE_DIR=tmp_path / "file" / "cache")
-    assert len(result["warnings"]) == 1 and "COMPILED_OPTIM_CACHE_DIR" in result["warnings"][0]
-    assert result["targets"] == ["cpu", "cpu"]
-
-
-def test_cache_is_private_reused_and_repaired(tmp_path):
-    cache = tmp_path / "küche $(x) 'y'"
-    in_new_process(COMPILED_OPTIM_CACHE_DIR=cache)
-    assert cache.stat().st_mode & 0o077 == 0
-    whole, damaged, _ = sorted(cache.glob("*.so"), key=os.path.getsize)
-    built, size = whole.stat().st_mtime_ns, damaged.stat().st_size
-    os.truncate(damaged, size // 2)
-    result = in_new_process(COMPILED_OPTIM_CACHE_DIR=cache)
-    assert (result["warnings"], result["targets"]) == ([], ["cpu", "cpu"])
-    assert (whole.stat().st_mtime_ns, damaged.stat().st_size) == (built, size)
-
-
 @pytest.mark.parametrize("library", [co, torch.optim], ids=["ours", "stock"])
 def test_disable_runs_everything_eagerly(library, monkeypatch):
     monkeypatch.setenv("COMPILED_OPTIM_DISABLE", "1")

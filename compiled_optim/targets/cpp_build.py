@@ -1,17 +1,20 @@
 """Compiles C++ source to a shared library, through a cache on disk."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
-import tempfile
+import threading
 import warnings
 from pathlib import Path
 
+from compiled_optim.targets import cpp_cache
 from compiled_optim.targets.target import FallbackWarning, TargetError
 
 # No fast-math and no contraction: results are IEEE's, whichever lane or thread computes them.
@@ -21,44 +24,68 @@ _FLAGS = (
 )
 # Interleaves the two halves of a bf16 pair, whose divisions otherwise wait for each other: 15% faster.
 _GCC_FLAGS = ("-fschedule-insns", "-fsched-pressure")
-_DIGEST_SIZE = hashlib.sha256().digest_size
-_first_problems: dict[Path, str] = {}
+_NO_ROOM = ("No space left on device", "Disk quota exceeded", "File too large", "File size limit exceeded")
+_warned_about: dict[Path, object] = {}
+
+# A process forked while the compiler is being started would hold its pipes open, and we would wait on them.
+_starting = threading.Lock()
+if os.name == "posix":
+    os.register_at_fork(
+        before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+    )
 
 
 def load_library(
     source: str, flags: tuple[str, ...] = (), loader: type[ctypes.CDLL] = ctypes.CDLL
 ) -> ctypes.CDLL:
+    if os.name != "posix":
+        raise TargetError("the cpu target needs a POSIX system")
     compiler = _find_compiler()
     if not any("__clang__" in macro for macro in _toolchain(compiler)):
         flags = (*_GCC_FLAGS, *flags)
-    key = hashlib.sha256(repr((source, _FLAGS, flags, _toolchain(compiler))).encode()).hexdigest()[:32]
-    root = _cache_root()
+    recipe = (source, _FLAGS, flags, compiler[1:], _toolchain(compiler), platform.libc_ver())
+    name = f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.so"
+    root = cpp_cache.cache_root()
     try:
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return loader(_build(compiler, source, flags, root / f"{key}.so"))
-    except OSError as error:
-        problem = str(error)
+        with cpp_cache.open_cache(root) as folder:
+            return _load(compiler, source, flags, loader, folder / name)
+    except (OSError, TargetError) as error:  # Only a second try shows whether the folder was to blame.
+        problem = _cause(error)
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            library = loader(_build(compiler, source, flags, Path(folder, f"{key}.so")))
+        with cpp_cache.temporary_cache() as folder:
+            library = _load(compiler, source, flags, loader, folder / name)
     except OSError as error:
-        raise TargetError(f"neither the kernel cache nor a temporary folder is usable: {error}") from error
-    if _first_problems.setdefault(root, problem) is problem:  # Atomic, since two threads may be building.
+        raise TargetError(
+            f"neither the kernel cache {root} ({problem}) nor a temporary folder ({_cause(error)}) is usable"
+        ) from error
+    mark = object()
+    if _warned_about.setdefault(root, mark) is mark:  # Atomic, since two threads may be building.
         warnings.warn(
-            f"compiled_optim cannot use its kernel cache ({problem}), so each process compiles again. "
-            "Set COMPILED_OPTIM_CACHE_DIR to a writable folder.",
+            f"compiled_optim cannot use its kernel cache {root} ({problem}), so each process "
+            "compiles again. Set COMPILED_OPTIM_CACHE_DIR to a folder that only you can write to.",
             FallbackWarning,
             stacklevel=2,
         )
     return library
 
 
-def _cache_root() -> Path:
-    if chosen := os.environ.get("COMPILED_OPTIM_CACHE_DIR"):
-        return Path(chosen).absolute()
-    return Path(
-        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "compiled_optim"
-    ).absolute()
+def _cause(error: Exception) -> str:
+    """Without file names, which differ between kernels and would make each a warning of its own."""
+    return getattr(error, "strerror", None) or re.sub(r"^\S+\.so: ", "", str(error))
+
+
+def _load(
+    compiler: tuple[str, ...], source: str, flags: tuple[str, ...], loader: type[ctypes.CDLL], entry: Path
+) -> ctypes.CDLL:
+    if cpp_cache.is_sound(entry):
+        with contextlib.suppress(OSError):  # It may have been linked against another system's libraries.
+            return loader(str(entry))
+        entry.unlink(missing_ok=True)
+    with cpp_cache.workspace(entry.parent) as folder:
+        (folder / "kernel.cpp").write_text(source, encoding="utf-8")
+        _run(compiler, ["kernel.cpp", "-shared", "-o", "kernel.so", *flags], folder)
+        cpp_cache.store(folder / "kernel.so", folder / "kernel.cpp", entry)
+    return loader(str(entry))
 
 
 def _find_compiler() -> tuple[str, ...]:
@@ -69,7 +96,7 @@ def _find_compiler() -> tuple[str, ...]:
         candidates = [["g++"], ["clang++"], ["c++"]]
     for program, *arguments in candidates:
         if path := shutil.which(program):
-            return (path, *arguments)
+            return (os.path.abspath(path), *arguments)
     looked_for = f"CXX is {chosen!r}" if chosen else "looked for g++, clang++ and c++"
     raise TargetError(f"no C++ compiler was found ({looked_for}); install one or set CXX")
 
@@ -77,35 +104,33 @@ def _find_compiler() -> tuple[str, ...]:
 @functools.cache
 def _toolchain(compiler: tuple[str, ...]) -> list[str]:
     """The predefined macros name the compiler's version and every CPU feature that it will use."""
-    return sorted(_run(compiler, ["-dM", "-E"], "").splitlines())
+    return sorted(_run(compiler, ["-x", "c++", "-", "-dM", "-E"]).splitlines())
 
 
-def _run(compiler: tuple[str, ...], arguments: list[str], source: str) -> str:
-    command = [*compiler, *_FLAGS, "-x", "c++", "-", *arguments]
+def _run(compiler: tuple[str, ...], arguments: list[str], folder: Path | None = None) -> str:
+    # The compiler's own temporary files stay in `folder` too, and so are swept with it.
+    environment = {**os.environ, "LC_ALL": "C", **({"TMPDIR": "."} if folder else {})}
     try:
-        done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
+        with _starting:
+            process = subprocess.Popen(
+                [*compiler, *_FLAGS, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                cwd=folder,
+                env=environment,
+                errors="replace",
+            )
     except OSError as error:
-        raise TargetError(f"the C++ compiler {compiler[0]} could not start: {error}") from error
-    if done.returncode:
-        detail = done.stderr.strip()[-500:] or f"exit status {done.returncode}"
-        raise TargetError(f"the C++ compiler {compiler[0]} failed: {detail}")
-    return done.stdout
-
-
-def _build(compiler: tuple[str, ...], source: str, flags: tuple[str, ...], entry: Path) -> str:
-    if not _is_whole(entry):
-        # Built aside and renamed, so that other processes see a whole entry or none.
-        with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
-            built = Path(folder, entry.name)
-            _run(compiler, ["-shared", "-o", str(built), *flags], source)
-            code = built.read_bytes()
-            built.write_bytes(code + hashlib.sha256(code).digest())
-            entry.with_suffix(".cpp").write_text(source, encoding="utf-8")
-            built.replace(entry)
-    return str(entry)
-
-
-def _is_whole(entry: Path) -> bool:
-    """Loading a truncated library kills the process, so each entry ends in its own checksum."""
-    data = entry.read_bytes() if entry.exists() else b""
-    return hashlib.sha256(data[:-_DIGEST_SIZE]).digest() == data[-_DIGEST_SIZE:]
+        raise TargetError(f"the C++ compiler {compiler[0]} could not start: {_cause(error)}") from error
+    with process:
+        try:
+            output, errors = process.communicate()
+        finally:
+            process.kill()  # Does nothing unless we were interrupted.
+    if not process.returncode:
+        return output
+    if folder and (lack := next((text for text in _NO_ROOM if text in errors), None)):
+        raise OSError(lack)
+    detail = errors.strip()[-500:] or f"exit status {process.returncode}"
+    raise TargetError(f"the C++ compiler {compiler[0]} failed: {detail}")
