@@ -12,7 +12,8 @@ import pytest
 # Only a hang takes this long.
 PATIENCE = 120
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", "torch._dynamo", "tests.twins"])
+# Not compiled_optim, which would know that it had been forked.
+_context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.testing"])
 
 
 class Process:
