@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 
 .PHONY: test lint bench finetune
 
-test: lint
+test: lint $(VENV)/.has-frameworks
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-dev $(VENV)/.has-bench $(VENV)/.has-finetune

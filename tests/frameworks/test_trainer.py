@@ -1,0 +1,130 @@
+"""Hugging Face's Trainer."""
+
+import pytest
+import torch
+import transformers
+
+import compiled_optim as co
+from tests.frameworks.runs import (
+    MAX_NORM,
+    OPTIONS,
+    Choice,
+    assert_compiled,
+    assert_same_training,
+    choices,
+    groups,
+    one_cycle,
+)
+
+
+def language_model(seed=0):
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 16}
+    config = transformers.LlamaConfig(
+        **sizes, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2, tie_word_embeddings=True
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def trainer(model, folder, settings=(), **options):
+    """Six steps of two batches each, with a checkpoint in the middle of the second epoch."""
+    arguments = {
+        "max_steps": 6,
+        "save_steps": 4,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "max_grad_norm": MAX_NORM,
+        "weight_decay": 0.1,
+        "warmup_steps": 2,
+        "lr_scheduler_type": "cosine",
+        **dict(settings),
+    }
+    quiet = {"report_to": "none", "logging_strategy": "no", "disable_tqdm": True}
+    texts = torch.randint(16, (12, 6), generator=torch.Generator().manual_seed(1))
+    return transformers.Trainer(
+        model,
+        transformers.TrainingArguments(folder, use_cpu=True, **quiet, **arguments),
+        train_dataset=[{"input_ids": text, "labels": text} for text in texts],
+        **options,
+    )
+
+
+def trained(trainer, checkpoint=None):
+    trainer.train(resume_from_checkpoint=checkpoint)
+    return trainer.optimizer.optimizer
+
+
+def given_an_instance(choice, model, folder, **settings):
+    optimizer = choice(groups(model))
+    return trainer(model, folder, settings, optimizers=(optimizer, one_cycle(optimizer)))
+
+
+def given_a_class(choice, model, folder, **settings):
+    class Compiled(getattr(choice.library, choice.name)):
+        def __init__(self, params, **options):
+            super().__init__(params, **options)
+            choice.compile(self)
+
+    return trainer(model, folder, settings, optimizer_cls_and_kwargs=(Compiled, OPTIONS[choice.name]))
+
+
+@pytest.mark.parametrize("make", [given_an_instance, given_a_class])
+@choices("AdamW", "SGD")
+def test_trains_and_resumes(choice, make):
+    reference = trained(make(choice.reference, language_model(), "torch"))
+    assert_same_training(trained(make(choice, language_model(), "ours")), reference)
+    for folder in ("ours", "torch"):
+        resumed = trained(make(choice, language_model(seed=9), "resumed"), f"{folder}/checkpoint-4")
+        assert_same_training(resumed, reference)
+
+
+def test_torch_resumes_from_our_checkpoint():
+    ours = trained(given_a_class(Choice(), language_model(), "ours"))
+    resumed = given_a_class(Choice().reference, language_model(seed=9), "torch")
+    assert_same_training(ours, trained(resumed, "ours/checkpoint-4"))
+
+
+def test_the_trainers_own_group_may_be_empty():
+    def run(choice):
+        model = language_model()
+        for param in model.parameters():
+            param.requires_grad_(param.dim() == 2)  # As with LoRA: nothing is exempt from decay.
+        return trained(given_a_class(choice, model, "out"))
+
+    optimizer = run(Choice())
+    assert optimizer.param_groups[1]["params"] == []
+    assert_same_training(optimizer, run(Choice().reference))
+
+
+def test_our_clipping_replaces_the_trainers():
+    ours = given_a_class(Choice(max_grad_norm=MAX_NORM), language_model(), "ours", max_grad_norm=0.0)
+    assert_same_training(trained(ours), trained(given_a_class(Choice().reference, language_model(), "torch")))
+
+
+def test_bf16_autocast():
+    ours, reference = (
+        trained(given_a_class(choice, language_model(), "out", bf16=True))
+        for choice in (Choice(), Choice().reference)
+    )
+    assert_same_training(ours, reference)
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
+def test_the_trainers_own_optimizer_is_compiled(optim):
+    ours, reference = (
+        trainer(language_model(), "out", {"optim": optim, "learning_rate": 0.01}) for _ in range(2)
+    )
+    co.compile_step(ours.create_optimizer(), strict=True)
+    assert_same_training(trained(ours), trained(reference))
+
+
+@choices("AdamW")
+def test_wrapper_is_compiled_from_a_callback(choice):
+    class Compile(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, optimizer, **_):
+            co.compile_step(optimizer, strict=True)
+
+    ours = given_a_class(choice.uncompiled, language_model(), "ours")
+    ours.add_callback(Compile)
+    assert_same_training(trained(ours), trained(given_a_class(choice.reference, language_model(), "torch")))
+    assert_compiled(ours.optimizer)
