@@ -13,7 +13,7 @@ import torch
 from compiled_optim.backend import foreign
 from compiled_optim.state.loading import load_checked
 from compiled_optim.state.stock import stock_class
-from compiled_optim.step import entry
+from compiled_optim.step import entry, wrappers
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.norm import norm_buffer
 from compiled_optim.step.report import Report
@@ -42,6 +42,10 @@ def compile_step(
         compiler_config: a `torchair.CompilerConfig` for the `ascend` target.
     """
     _require_optimizer(optimizer)
+    if (inner := wrappers.inside(optimizer)) is not None:
+        compile_step(inner, target, max_grad_norm, strict, compiler_config=compiler_config)
+        wrappers.notice_new_step(optimizer)
+        return optimizer
     if max_grad_norm is not None:
         if (
             isinstance(max_grad_norm, bool)
@@ -79,6 +83,8 @@ def compile_step(
 
 def explain(optimizer: torch.optim.Optimizer) -> Report:
     """How the last step ran: its buckets, their targets and passes, compilations, and any fallbacks."""
+    if (inner := wrappers.inside(optimizer)) is not None:
+        return explain(inner)
     stepper = getattr(optimizer, entry.STEPPER, None)
     dispatcher = dispatcher_of(optimizer) or (stepper and stepper.dispatcher)
     return dispatcher.report() if dispatcher else Report("eager", disabled=is_disabled())
@@ -87,7 +93,8 @@ def explain(optimizer: torch.optim.Optimizer) -> Report:
 def dispatcher_of(optimizer: torch.optim.Optimizer) -> Dispatcher | None:
     """None until `compile_step` has been applied."""
     _require_optimizer(optimizer)
-    return getattr(optimizer, _DISPATCHER, None)
+    inner = wrappers.inside(optimizer)
+    return getattr(optimizer, _DISPATCHER, None) if inner is None else dispatcher_of(inner)
 
 
 def reduce_compiled(self: torch.optim.Optimizer, protocol: Any) -> Any:

@@ -30,7 +30,10 @@ def plain_nodes(graph: Graph) -> set[Node]:
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Shield a trace of ours from the caller's default device, autocast, inference mode and compiler."""
+    from torch._dynamo.convert_frame import compile_lock
+
     with (
+        compile_lock,  # Tracing patches globals, so threads take turns, also with Dynamo's own traces.
         torch._guards.tracing(None),
         torch._subclasses.fake_tensor.unset_fake_temporarily(),
         torch._C._DisableAutocast(),

@@ -6,6 +6,7 @@ In Python the checks cost about 3 microseconds per tensor, which is more than up
 import collections
 import ctypes
 import functools
+import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
@@ -37,9 +38,13 @@ class _Run(ctypes.Structure):
     )
 
 
-@functools.cache
 def loading() -> "Future[ctypes.CDLL | str]":
     """The library, or why there is none. It is built on another core while the first kernel is traced."""
+    return _loading_in(os.getpid())  # A forked child lacks the thread that would finish its parent's build.
+
+
+@functools.cache
+def _loading_in(process: int) -> "Future[ctypes.CDLL | str]":
     pool = ThreadPoolExecutor(1)
     future = pool.submit(_load)
     pool.shutdown(wait=False)

@@ -1,6 +1,7 @@
 """The `cpu` target: one generated C++ loop per kind, over a table of pointers."""
 
 import ctypes
+import os
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,13 @@ from compiled_optim.passes.build_kernel import build_kernel
 from compiled_optim.targets.cpp_build import load_library
 from compiled_optim.targets.cpp_source import print_kernel
 from compiled_optim.targets.target import Bucket, Launch, TargetError
+
+_IMPORTED_BY = os.getpid()
+
+
+def thread_count() -> int:
+    """One in a forked child, where OpenMP would wait for ever for its parent's threads."""
+    return torch.get_num_threads() if os.getpid() == _IMPORTED_BY else 1
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,7 @@ class Program:
         scalars = array("d", [float(values[i]) for values in scalar_sets for i in self.kernel.scalars])
         return lambda: self.function(
             rows,
-            torch.get_num_threads(),
+            thread_count(),
             ends,
             addresses,
             _address(starts),

@@ -12,6 +12,7 @@ import torch
 from compiled_optim.passes.nodes import FLOATS
 from compiled_optim.targets.cpp_build import load_library
 from compiled_optim.targets.cpp_source import header
+from compiled_optim.targets.cpu import thread_count
 
 _BLOCK = 1 << 18
 
@@ -28,6 +29,4 @@ def norm(tensors: Sequence[torch.Tensor], addresses: list[int]) -> float:
     ends = array("q", list(accumulate(map(torch.Tensor.numel, tensors))))
     dtypes = array("q", [FLOATS.index(tensor.dtype) for tensor in tensors])
     tables = (ends, array("Q", addresses), dtypes, array("d", [0.0]) * (ends[-1] // _BLOCK + 1))
-    return math.sqrt(
-        load()(len(ends), torch.get_num_threads(), _BLOCK, *(t.buffer_info()[0] for t in tables))
-    )
+    return math.sqrt(load()(len(ends), thread_count(), _BLOCK, *(t.buffer_info()[0] for t in tables)))
