@@ -11,6 +11,7 @@ test: lint $(VENV)/.has-frameworks
 lint: $(VENV)/.has-dev $(VENV)/.has-bench $(VENV)/.has-finetune
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 bench: $(VENV)/.has-bench

@@ -9,8 +9,9 @@ write to an input, that any other kind of op reads, or that ends up in no chain,
 import torch
 from torch.fx import GraphModule, Node
 
+from compiled_optim.kernel.formulas import FLOATS
 from compiled_optim.passes.chains import ChainFinder
-from compiled_optim.passes.nodes import FLOATS, is_input, is_scalar, value_of
+from compiled_optim.passes.nodes import is_input, is_scalar, value_of
 from compiled_optim.passes.splice import ancestors, call
 
 

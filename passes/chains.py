@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
+from compiled_optim.kernel.formulas import FLOATS
 from compiled_optim.passes.memory import RegionSet, renamed_tensor, tangled
 from compiled_optim.passes.modes import plain_nodes
-from compiled_optim.passes.nodes import FLOATS, dtype_of, elementwise, is_input, is_scalar, op_name, value_of
+from compiled_optim.passes.nodes import dtype_of, elementwise, is_input, is_scalar, op_name, value_of
 from compiled_optim.passes.splice import depth_first
 
 # After one of these the recorded shapes and strides no longer hold for the whole graph.

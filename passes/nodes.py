@@ -11,9 +11,8 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from compiled_optim.kernel.formulas import COMPARISONS, FORMULAS, LOGICAL, POWERS
+from compiled_optim.kernel.formulas import COMPARISONS, FLOATS, FORMULAS, LOGICAL, POWERS
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
 _CASTS = {

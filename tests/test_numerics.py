@@ -41,7 +41,8 @@ def test_stock_classes_and_ours_before_compiling(name, options):
 def test_16_bit_is_fp32_math_rounded_once(name, options, dtype, target):
     (param,) = parameters([(4099,)], dtype)
     wide = torch.nn.Parameter(param.detach().float())
-    optimizer = co.compile_step(getattr(co, name)([param], lr=0.05, **options), target, strict=True)
+    # torch's classes, since ours give fp16 weights a master.
+    optimizer = co.compile_step(getattr(torch.optim, name)([param], lr=0.05, **options), target, strict=True)
     reference = getattr(torch.optim, name)([wide], lr=0.05, foreach=False, **options)
     for _ in range(100):
         param.grad = torch.randn_like(param)
@@ -63,7 +64,7 @@ def test_cpu_conversions_are_exact_for_every_16_bit_value(dtype):
     for lr, grad in itertools.product((0.0, 0.5, 2.0**-8, 2.0**-11, 0.3), (values, values.roll(1), -values)):
         param = torch.nn.Parameter(values.clone())
         param.grad = grad.clone()
-        co.compile_step(co.SGD([param], lr=lr), "cpu", strict=True).step()
+        co.compile_step(torch.optim.SGD([param], lr=lr), "cpu", strict=True).step()
         expected = (values.float() - lr * grad.float()).to(dtype)
         torch.testing.assert_close(param.data, expected, rtol=0, atol=0, equal_nan=True)
 

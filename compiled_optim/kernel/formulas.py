@@ -9,6 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
 
 def lerp(input: Tensor, end: Tensor, weight: Tensor) -> Tensor:
     """`torch.lerp` spelled out: it starts from the nearer end, so weights of 0 and 1 are exact."""

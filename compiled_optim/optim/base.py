@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
-from compiled_optim import api
+from compiled_optim.api import reduce_compiled
 from compiled_optim.rules.rule import Rule
 from compiled_optim.state.loading import load_checked
 from compiled_optim.state.recipe import Recipe
@@ -26,7 +26,7 @@ class _Absent:
 
 class WithOurStep(torch.optim.Optimizer):
     step = entry.step
-    __reduce_ex__ = api.reduce_compiled
+    __reduce_ex__ = reduce_compiled
     # torch sets this for fused=True. With it, Lightning refuses to clip, Accelerate misses skipped
     # steps, and torch_npu's scaler hands the step gradients that are still scaled.
     _step_supports_amp_scaling = _Absent()

@@ -87,7 +87,7 @@ def _first_entry(kept: Format, param: Tensor, value: Any) -> tuple[Tensor, Tenso
 
 
 def _number(found: Any, initial: Any, options: Group, param: Tensor) -> Tensor:
-    if isinstance(found, Tensor) and found.is_floating_point():
+    if isinstance(found, Tensor):
         return found
     fused = options.get("fused")
     dtype = torch.float64 if torch.get_default_dtype() == torch.float64 and not fused else torch.float32

@@ -6,8 +6,8 @@ import torch
 from torch._C._dynamo.guards import TensorGuards
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
+from compiled_optim.kernel.formulas import FLOATS
 from compiled_optim.kernel.update import Row
-from compiled_optim.passes.nodes import FLOATS
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _STORED = (*FLOATS, torch.float8_e4m3fn, torch.int16)

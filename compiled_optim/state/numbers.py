@@ -12,11 +12,7 @@ from torch import Tensor
 from compiled_optim.kernel.update import Scalar
 from compiled_optim.rules.rule import Group
 
-_CELLS: dict[torch.dtype, Any] = {
-    torch.float32: ctypes.c_float,
-    torch.float64: ctypes.c_double,
-    torch.int32: ctypes.c_int32,
-}
+_CELLS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
 
 
 def cell_type(number: Tensor) -> Any:
@@ -28,7 +24,7 @@ def cell_type(number: Tensor) -> Any:
 def host_value(tensor: Tensor) -> float:
     """The value of a one-element tensor that is already in the host's memory."""
     cell = cell_type(tensor)
-    return float(cell.from_address(tensor.data_ptr()).value if cell else tensor.item())
+    return cell.from_address(tensor.data_ptr()).value if cell else float(tensor.item())
 
 
 def as_scalar(name: str, value: Any) -> Scalar:

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 
+from compiled_optim.kernel.formulas import FLOATS
 from compiled_optim.kernel.update import Update
-from compiled_optim.passes.nodes import FLOATS
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.numbers import as_scalar, host_value
 from compiled_optim.state.recipe import Recipe, Scheme

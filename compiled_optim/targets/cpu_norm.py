@@ -9,7 +9,7 @@ from itertools import accumulate
 
 import torch
 
-from compiled_optim.passes.nodes import FLOATS
+from compiled_optim.kernel.formulas import FLOATS
 from compiled_optim.targets.cpp_build import load_library
 from compiled_optim.targets.cpp_source import header
 from compiled_optim.targets.cpu import thread_count

@@ -1,0 +1,26 @@
+"""Checkpoints of released versions load whole, and the run goes on as it would have."""
+
+import pickle
+
+import pytest
+import torch
+
+from tests.checkpoints.make import CASES, FOLDER, take_steps
+from tests.configurations import build
+from tests.twins import clones
+
+
+@pytest.mark.parametrize("case", sorted({*CASES, *(path.stem for path in FOLDER.glob("*.pt"))}))
+def test_it_loads_whole_and_continues(case):
+    saved = torch.load(FOLDER / f"{case}.pt", weights_only=True)
+    optimizer = build(saved["class"], clones([saved["weight"]]), None, **{**saved["options"], "lr": 1.0})
+    optimizer.load_state_dict(saved["checkpoint"])
+    torch.testing.assert_close(optimizer.state_dict()["state"], saved["checkpoint"]["state"], rtol=0, atol=0)
+    (group,) = saved["checkpoint"]["param_groups"]
+    assert {key: optimizer.state_dict()["param_groups"][0][key] for key in group} == group
+    torch.testing.assert_close(take_steps(optimizer, saved["gradients"]), saved["later"])
+
+
+def test_a_pickled_compiled_optimizer_still_clips():
+    optimizer = pickle.loads((FOLDER / "compiled.pickle").read_bytes())
+    assert take_steps(optimizer, [torch.full((1,), 8.0)]).item() == pytest.approx(-0.5)
