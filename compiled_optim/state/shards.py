@@ -1,12 +1,15 @@
 """DTensors, of which an element-wise step needs only this rank's part."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from compiled_optim.state.layout import PLAIN
+
+# A device mesh and one of its dimensions.
+_Axis = tuple[Any, int]
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -55,22 +58,42 @@ def global_norm(grads: list[Any], norm: Callable[[list[Tensor]], Tensor], order:
     """`norm` over all ranks' shards, with each replica counted once. For `inf` it is an upper bound."""
     if not any(is_sharded(grad) for grad in grads):
         return norm(grads)
-    from torch.distributed import _functional_collectives as collectives
-
-    by_sharding: dict[Any, list[Tensor]] = {}
-    for grad in grads:
-        axes: tuple[Any, ...] = ()
-        if is_sharded(grad):
-            axes = tuple((grad.device_mesh, i) for i, p in enumerate(grad.placements) if not p.is_replicate())
-        by_sharding.setdefault(axes, []).append(local(grad))
+    by_sharding: dict[tuple[_Axis, ...], list[Tensor]] = {}
+    for grad in map(_summed, grads):
+        by_sharding.setdefault(_split_axes(grad), []).append(local(grad))
     parts = []
     for axes, tensors in by_sharding.items():
         part = norm(tensors)
         # Ranks may have summed in different precisions, and not every device can reduce fp64.
-        part = part.to(torch.float64 if part.is_cpu else torch.float32)
-        part = part * part if order == 2 else part
-        for axis in axes:
-            part = collectives.wait_tensor(collectives.all_reduce(part.to(axis[0].device_type), "sum", axis))
-        parts.append(part)
+        on_host = all(mesh.device_type == "cpu" for mesh, _ in axes) and part.is_cpu
+        part = part.to(torch.float64 if on_host else torch.float32)
+        parts.append(_reduced(part * part if order == 2 else part, "sum", axes))
     total = torch.stack([part.to(parts[0]) for part in parts]).sum()
     return total.sqrt() if order == 2 else total
+
+
+def global_flag(flag: Tensor, grads: list[Tensor]) -> Tensor:
+    """1 if `flag` is 1 on any rank that holds another part of one of `grads`."""
+    return _reduced(flag, "max", dict.fromkeys(axis for grad in grads for axis in _split_axes(grad)))
+
+
+def _summed(grad: Any) -> Tensor:
+    """The norms of a sum's terms say nothing of its own."""
+    if not is_sharded(grad) or not any(placement.is_partial() for placement in grad.placements):
+        return grad
+    from torch.distributed.tensor import Replicate
+
+    return grad.redistribute(placements=[Replicate() if p.is_partial() else p for p in grad.placements])
+
+
+def _split_axes(tensor: Any) -> tuple[_Axis, ...]:
+    placements = tensor.placements if is_sharded(tensor) else ()
+    return tuple((tensor.device_mesh, i) for i, p in enumerate(placements) if not p.is_replicate())
+
+
+def _reduced(value: Tensor, op: str, axes: Iterable[_Axis]) -> Tensor:
+    for mesh, dim in axes:
+        from torch.distributed import _functional_collectives as collectives
+
+        value = collectives.wait_tensor(collectives.all_reduce(value.to(mesh.device_type), op, (mesh, dim)))
+    return value
