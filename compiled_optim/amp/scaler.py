@@ -10,6 +10,7 @@ from torch.amp.grad_scaler import OptState
 from compiled_optim.amp.arguments import resolve
 from compiled_optim.amp.paddle_names import PaddleNames
 from compiled_optim.state.recipe import recipe_of
+from compiled_optim.state.shards import global_flag, is_sharded, local
 from compiled_optim.step import entry
 
 _REQUIREMENTS = {
@@ -70,15 +71,19 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
 
     def _unscale_grads_(self, optimizer: Any, inv_scale: Any, found_inf: Any, allow_fp16: bool) -> Any:
         """torch refuses fp16 gradients, whose weights would have no master. Ours have one."""
-        if not hasattr(optimizer, "_recipe"):
-            return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
-        recipe = recipe_of(optimizer)
-        if recipe.grad_name != "grad":  # torch looks only at `.grad`.
-            holders = [grad.detach() for grad in recipe.grads(optimizer.param_groups)]
+        inner = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer's.
+        is_ours = hasattr(inner, "_recipe")
+        name = recipe_of(inner).grad_name if is_ours else "grad"
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        grads = [grad for param in params if (grad := getattr(param, name, None)) is not None]
+        # torch looks only at `.grad`, and takes every DTensor to be sharded like the first.
+        if name != "grad" or any(map(is_sharded, grads)):
+            holders = [local(grad).detach() for grad in grads]
             for holder in holders:
                 holder.grad = holder.detach()
             optimizer = SimpleNamespace(param_groups=[{"params": holders}])
-        return super()._unscale_grads_(optimizer, inv_scale, found_inf, True)
+        flags = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16 or is_ours)
+        return {device: global_flag(flag, grads).to(device) for device, flag in flags.items()}
 
     def minimize(self, optimizer: torch.optim.Optimizer) -> None:
         """`step`, then `update`."""
