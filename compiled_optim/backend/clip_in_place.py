@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from compiled_optim.state.shards import global_norm, is_sharded
 from compiled_optim.step.norm import norm_buffer
 
 
@@ -35,9 +36,12 @@ def _clip(optimizer: torch.optim.Optimizer, max_norm: float) -> None:
     params = [
         param for group in optimizer.param_groups for param in group["params"] if param.grad is not None
     ]
-    total = torch.nn.utils.get_total_norm([param.grad for param in params])
+    grads = [param.grad for param in params]
+    total = global_norm(grads, torch.nn.utils.get_total_norm, 2)
     # A scaler leaves the unscaling to a fused optimizer.
     if (scale := getattr(optimizer, "grad_scale", None)) is not None:
         total = total / scale
-    torch.nn.utils.clip_grads_with_norm_(params, max_norm, total)
+    # A foreach op refuses a list that mixes meshes, or DTensors and plain tensors.
+    foreach = False if any(map(is_sharded, grads)) else None
+    torch.nn.utils.clip_grads_with_norm_(params, max_norm, total, foreach)
     norm_buffer(optimizer).copy_(total)
