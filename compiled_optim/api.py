@@ -53,6 +53,10 @@ def compile_step(
     dispatcher = Dispatcher(target, strict, compiler_config)
     current = _own_step(optimizer)
     if _is_zero_redundancy(optimizer):
+        if getattr(optimizer, "_overlap_with_ddp", False):
+            raise ValueError(
+                "With overlap_with_ddp=True the update runs in DDP's hook, not in a step to compile"
+            )
         # The inner optimizer sees only this rank's parameters, so the outer one clips.
         inner = compile_step(optimizer.optim, target, None, strict, compiler_config=compiler_config)  # type: ignore[attr-defined]
         dispatcher = getattr(inner, _DISPATCHER)
