@@ -10,6 +10,7 @@ import torch
 
 from compiled_optim.backend.clip_in_place import clipping_first
 from compiled_optim.backend.graph import RecordingBackend
+from compiled_optim.state.shards import local
 from compiled_optim.state.stock import LEFT_TO_TORCH, without_hooks
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.targets.target import is_disabled
@@ -91,7 +92,7 @@ class _CompiledStep:
         if any(
             (param._version != version or (self._obstacles and param.grad is not None))
             and param.numel()
-            and param.data_ptr() not in written
+            and local(param).data_ptr() not in written
             for param, version in zip(params, versions, strict=True)
         ):
             why = next(iter(self._obstacles), "it is excluded from tracing")

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from compiled_optim.kernel.spans import Span, extent, overlapping
 from compiled_optim.passes.chains import ChainFinder
 from compiled_optim.passes.nodes import is_input, value_of
 from compiled_optim.state.layout import guard
+from compiled_optim.state.shards import is_sharded, local
 from compiled_optim.step.overlap import refuse_freed
 
 
@@ -27,17 +29,27 @@ class GraphInputs:
         self._attributes = [operator.attrgetter(str(node.target)) for node in nodes if node.op == "get_attr"]
         self._positions = [index for index, node in enumerate(nodes) if _has_plain_memory(value_of(node))]
         self._written = [finder.written_by_any.touches(nodes[index], -1) for index in self._positions]
+        self._written_shards = [
+            index
+            for index, node in enumerate(nodes)
+            if is_sharded(value_of(node)) and finder.written_by_any.touches(node, -1)
+        ]
         self._same_layout: Any = None
         self._extents: list[int] = []
         self._clear: list[int] | None = None
 
-    def tensors(self, args: Sequence[Any]) -> list[torch.Tensor]:
+    def _values(self, args: Sequence[Any]) -> list[Any]:
         # Fetched each time, since Dynamo drops these attributes to free a dead optimizer's tensors.
-        values = [*args, *(attribute(self._gm) for attribute in self._attributes)]
+        return [*args, *(attribute(self._gm) for attribute in self._attributes)]
+
+    def tensors(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        values = self._values(args)
         return [values[index] for index in self._positions]
 
     def written_addresses(self, args: Sequence[Any]) -> set[int]:
-        return {t.data_ptr() for t, written in zip(self.tensors(args), self._written, strict=True) if written}
+        values = self._values(args)
+        plain = {values[index].data_ptr() for index in compress(self._positions, self._written)}
+        return plain | {local(values[index]).data_ptr() for index in self._written_shards}
 
     def overlap(self, args: Sequence[Any]) -> bool:
         tensors = self.tensors(args)
