@@ -21,6 +21,7 @@ from compiled_optim.storage.options import DEFAULTS
 from compiled_optim.storage.storage import MASTER, REMAINDER, scale_key
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_SCALES = tuple(map(scale_key, (*_MOMENTS, MASTER)))
 _MASTER_DTYPES = (torch.float32, torch.float16)
 # uint8 is Transformer Engine's name for fp8.
 _MOMENT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, FP8)
@@ -101,6 +102,8 @@ class FusedAdam(FusedBase):
 
     def get_unscaled_state(self, param: Tensor, state_name: str, skip_unscale: bool = False) -> Tensor:
         """The true value in fp32, or with `skip_unscale` the stored tensor. A remainder stays int16."""
+        if state_name in _SCALES:  # Megatron asks for every key of `state`, and cuts each like the weight.
+            return self.state[param][state_name].clone().expand(param.shape)
         scheme, _ = self._scheme_of(param, state_name)
         if state_name == MASTER and scheme.storage.master is None:
             return param.detach().float()  # The weight is its own master.
@@ -112,6 +115,8 @@ class FusedAdam(FusedBase):
     @torch.no_grad()
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
         """Store a true value, or an int16 remainder. A master that is a true value also sets the weight."""
+        if state_name in _SCALES:
+            return  # A scale follows from the true values.
         scheme, options = self._scheme_of(param, state_name)
         value, is_master = unscaled_state.detach().to(param.device), state_name == MASTER
         is_remainder = is_master and scheme.storage.master == REMAINDER and value.dtype == torch.int16
