@@ -16,6 +16,7 @@ from compiled_optim.passes.chains import ALLOCATIONS
 from compiled_optim.passes.nodes import is_input, op_name, value_of
 from compiled_optim.passes.pipeline import GRAPH_PASSES, run_passes
 from compiled_optim.passes.splice import outline
+from compiled_optim.state.shards import is_sharded
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.report import BucketReport, GraphReport
 from compiled_optim.targets.ascend_passes import torchair_backend
@@ -156,7 +157,10 @@ def _downstream(
     devices = {value.device for node in gm.graph.nodes if isinstance(value := value_of(node), torch.Tensor)}
     if any(dispatcher.target_for(device) == "ascend" for device in devices):
         return "torchair", torchair_backend(dispatcher.compiler_config)(gm, example_inputs)
-    return "inductor", inductor(gm, list(example_inputs))
+    # AOTAutograd's cache goes by a DTensor's global shape, so it would hand one rank another's code.
+    sharded = any(is_sharded(value_of(node)) for node in gm.graph.nodes)
+    with torch._functorch.config.patch({"enable_autograd_cache": False} if sharded else {}):
+        return "inductor", inductor(gm, list(example_inputs))
 
 
 def _compile_rest(
