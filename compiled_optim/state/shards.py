@@ -67,7 +67,7 @@ def global_norm(grads: list[Any], norm: Callable[[list[Tensor]], Tensor], order:
         # Ranks may have summed in different precisions, and not every device can reduce fp64.
         on_host = all(mesh.device_type == "cpu" for mesh, _ in axes) and part.is_cpu
         part = part.to(torch.float64 if on_host else torch.float32)
-        parts.append(_reduced(part * part if order == 2 else part, "sum", axes))
+        parts.append(_reduced(part * part if order == 2 else part, "sum", axes).to(part.device))
     total = torch.stack([part.to(parts[0]) for part in parts]).sum()
     return total.sqrt() if order == 2 else total
 
