@@ -1,0 +1,114 @@
+"""Two gloo processes on the loopback interface, which run one test after another."""
+
+import datetime
+import functools
+import importlib
+import inspect
+import multiprocessing
+import os
+import socket
+import tempfile
+import time
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import compiled_optim as co
+
+WORLD = 2
+# Generous, since one rank may wait while the other compiles on a busy machine.
+SECONDS = 180
+
+
+def on_two_ranks(test):
+    """Run the test's body in both processes. Its arguments, fixtures included, must pickle."""
+
+    @functools.wraps(test)
+    def in_parent(ranks, **arguments):
+        ranks.run(test.__module__, test.__name__, arguments)
+
+    own = inspect.signature(test).parameters.values()
+    fixture = inspect.Parameter("ranks", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    in_parent.__signature__ = inspect.Signature([fixture, *own])
+    return in_parent
+
+
+def in_both(ranks, function, **arguments):
+    """For a test that also has a part in the parent. Returns each rank's result."""
+    return ranks.run(function.__module__, function.__name__, arguments)
+
+
+class Ranks:
+    def __init__(self, folder):
+        self._folder, self._processes, self._pipes = folder, [], []
+
+    def run(self, module, name, arguments):
+        if not self._processes:
+            self._start()
+        try:
+            for pipe in self._pipes:
+                pipe.send((module, name, arguments))
+            return self._results()
+        except BaseException:
+            self.stop()  # The other rank may be stuck in a collective.
+            raise
+
+    def stop(self):
+        for process, pipe in zip(self._processes, self._pipes, strict=True):
+            process.kill()
+            process.join()
+            pipe.close()
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        # The fork server imports torch once, for both ranks and for any restart.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "compiled_optim"])
+        store = os.path.join(tempfile.mkdtemp(dir=self._folder), "store")
+        for rank in range(WORLD):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, store, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._pipes.append(ours)
+
+    def _results(self):
+        results, deadline = {}, time.monotonic() + SECONDS
+        while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+            ready = wait(waiting, max(0, deadline - time.monotonic()))
+            if not ready:
+                pytest.fail(f"No answer within {SECONDS} s", pytrace=False)
+            for pipe in ready:
+                try:
+                    failure, results[pipe] = pipe.recv()
+                except EOFError:
+                    failure = "The process died"
+                if failure:
+                    pytest.fail(f"On rank {self._pipes.index(pipe)}:\n{failure}", pytrace=False)
+        return [results[pipe] for pipe in self._pipes]
+
+
+def _serve(rank, store, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = next(n for _, n in socket.if_nameindex() if n in ("lo", "lo0"))
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=SECONDS)
+    dist.init_process_group("gloo", f"file://{store}", timeout, WORLD, rank)
+    while True:
+        try:
+            module, name, arguments = pipe.recv()
+        except EOFError:
+            return
+        try:
+            function = inspect.unwrap(getattr(importlib.import_module(module), name))
+            torch.manual_seed(0)
+            torch._dynamo.reset()
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", co.FallbackWarning)
+                pipe.send((None, function(**arguments)))
+        except BaseException:  # pytest's own failures are not Exceptions.
+            pipe.send((traceback.format_exc(), None))
