@@ -81,6 +81,7 @@ def test_capture_follows_rebuilt_buckets():
         replay = replay or co.capture(opt)
         replay()
 
+    assert_ran_on(opt)
     assert_close(model.parameters(), reference_after(range(4))[0])
     assert_same_on_all_ranks([*model.parameters(), *state_tensors(opt)])
 

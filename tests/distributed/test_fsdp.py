@@ -11,6 +11,7 @@ from tests.distributed.training import (
     assert_close,
     assert_equal,
     assert_ran_on,
+    batch,
     loss,
     mesh,
     network,
@@ -87,11 +88,10 @@ def test_a_strict_train_step_is_refused():
 def test_a_train_step_falls_back_to_separate_graphs(wrap):
     model, reference = wrap(network()), network()
     opt = co.compile_step(co.AdamW(model.parameters(), **ADAM))
-    # Compiling the model would take most of this folder's time, and is torch's own work.
-    step = co.compile_train_step(torch.compiler.disable(lambda index: loss(model, index)), opt)
+    step = co.compile_train_step(lambda inputs: (model(inputs) - 1).square().mean(), opt)
     with pytest.warns(co.FallbackWarning, match="separate graphs: (DTensor|DistributedDataParallel)"):
-        step(0)
-    step(1)
+        step(batch(0, dist.get_rank()))
+    step(batch(1, dist.get_rank()))
     train_alone(reference, torch.optim.AdamW(reference.parameters(), **ADAM), range(2))
 
     assert {bucket.target for bucket in co.explain(opt).buckets} == {"cpu"}
