@@ -248,7 +248,9 @@ def test_a_scaler_unscales_once_and_an_overflow_is_no_step(how):
     )
     give_gradients([param])
     replay = co.capture(optimizer, scaler) if how == "replay" else None
-    whole = co.compile_train_step(lambda x: (param * x).sum(), optimizer, scaler=scaler)
+    whole = how == "one graph" and co.compile_train_step(
+        lambda x: (param * x).sum(), optimizer, scaler=scaler
+    )
     for factor in (1.0, float("inf"), 2.0):
         optimizer.zero_grad()
         twin.grad = torch.full_like(twin, factor)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from compiled_optim.kernel.formulas import portable_lerp
 from compiled_optim.rules.rule import Group
 from compiled_optim.rules.terms import DecayingRule, shrunk
 
@@ -22,7 +22,7 @@ class ASGDRule(DecayingRule):
         *, lambd: Tensor, weight_decay: Tensor, eta: Tensor, mu: Tensor,
     ) -> tuple[Tensor, ...]:  # fmt: skip
         param = shrunk(param, eta, lambd) - eta * self.penalised(grad, param, weight_decay)
-        return param, portable_lerp(average, param, mu)
+        return param, torch.where(mu == 1, param, average + (param - average) * mu)
 
     def advance(
         self, *, lr: Tensor, lambd: Tensor, alpha: Tensor, t0: Tensor, step: Tensor

@@ -78,7 +78,7 @@ def _first_entry(kept: Format, param: Tensor, value: Any) -> tuple[Tensor, Tenso
     if value is None or kept == REMAINDER:
         return torch.zeros_like(param, dtype=dtype), _scale(1.0, param) if kept.scaled else None
     tensor = torch.empty_like(param, dtype=torch.float32 if kept.scaled else dtype)
-    if isinstance(value, Tensor) and value.shape == param.shape:
+    if isinstance(value, Tensor) and value.dim():
         tensor.copy_(value)
     else:
         real = torch.view_as_real(local(tensor)) if tensor.is_complex() else local(tensor)

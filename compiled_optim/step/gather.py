@@ -116,6 +116,8 @@ class Gatherer:
             )
         slots = list(map(known.get, map(id, params), repeat(_UNKNOWN)))
         ours = list(map(operator.call, [slot.holds for slot in slots], *columns))
+        if scheme.storage.master is None and any(MASTER in state for state in states):
+            ours = [False] * len(params)  # The weights have been cast, and their masters can go.
         has_stepped = [1.0] * len(params)
 
         for index in () if all(ours) and not shared else range(len(params)):

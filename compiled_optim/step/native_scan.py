@@ -21,6 +21,7 @@ from compiled_optim.state.recipe import Recipe, Scheme
 from compiled_optim.step.formula import scheme_update
 from compiled_optim.step.gate import Gate
 from compiled_optim.step.report import BucketReport
+from compiled_optim.storage.storage import MASTER
 from compiled_optim.targets import cpu
 from compiled_optim.targets.cpp_build import load_library
 from compiled_optim.targets.target import TargetError
@@ -88,8 +89,10 @@ def try_step(
     groups = [group for group in optimizer.param_groups if group["params"]]
     params = [list(group["params"]) for group in groups]
     schemes = [recipe.scheme(group, own[0].dtype) for group, own in zip(groups, params, strict=True)]
-    if any(len(scheme.row_scalars) > 1 for scheme in schemes):
-        return None
+    for scheme, own in zip(schemes, params, strict=True):
+        has_stale_master = scheme.storage.master is None and MASTER in optimizer.state.get(own[0], ())
+        if has_stale_master or len(scheme.row_scalars) > 1:
+            return None
     keys, counted = [list(s.keys) for s in schemes], [s.counted or None for s in schemes]
     runs = ctypes.POINTER(_Run)()
     try:

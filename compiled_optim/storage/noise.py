@@ -8,25 +8,25 @@ from torch import Tensor
 
 BITS = 16
 # Below 2**26, so that a square is exact in fp64.
-_PRIME = 67108859.0
+_PRIME = 67108859
 
 
 def _modulo(value: Tensor) -> Tensor:
-    return value - (value / _PRIME).floor() * _PRIME
+    return value - (value / float(_PRIME)).floor() * float(_PRIME)
 
 
 class Noise:
     """Each call gives every element a number below `2**BITS`, independent of its earlier ones."""
 
     def __init__(self, steps_taken: Tensor, seed: Tensor, position: Tensor) -> None:
-        self._state = _modulo(steps_taken * 41475559.0 + seed * 25633301.0 + 12345701.0)
-        self._draw(1)  # The first square of consecutive steps is still a parabola.
+        linear = _modulo(steps_taken * 41475559.0 + seed * 25633301.0 + 12345701.0)
+        self._key, self._draws = _modulo(linear * linear), 0
         # Factors stay within 15 bits, so that nothing overflows int32.
         low, high = position & 0x7FFF, (position >> 15) & 0x7FFF
         line = low * self._odd_factor() + high * self._odd_factor()
-        # Squaring the line's upper bits breaks up its regular pattern.
-        upper = ((line >> 15) + self._draw(15).int()) & 0x7FFF
-        self._spread = (line & 0xFFFF) + ((upper * upper) >> 7)
+        # The middle of a square breaks up the line's regular pattern.
+        lower = ((line & 0x7FFF) + self._draw(15).int()) & 0x7FFF
+        self._spread = (line >> 15) + ((lower * lower) >> 5)
 
     def __call__(self) -> Tensor:
         return (self._spread + self._draw(BITS).int()) & ((1 << BITS) - 1)
@@ -35,6 +35,7 @@ class Noise:
         return (self._draw(13) * 2 + (2**14 + 1)).int()
 
     def _draw(self, bits: int) -> Tensor:
-        """One number for the whole tensor."""
-        self._state = _modulo(self._state * self._state + 7654321.0)
-        return (self._state * (2**bits / _PRIME)).floor().to(torch.float32)
+        """One number for the whole tensor. Draws are not chained: Inductor takes exponential time on that."""
+        self._draws += 1
+        drawn = _modulo(self._key * (self._key + float(7654321**self._draws % _PRIME)))
+        return (drawn * (2**bits / _PRIME)).floor().to(torch.float32)

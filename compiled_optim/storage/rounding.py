@@ -19,7 +19,7 @@ def round_stochastically(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Te
     else:
         lift = _subnormal_lift(value.abs(), dtype)
         magnitude = float_of(truncated(bits_of(value.abs() + lift) + noise, dropped)) - lift
-        rounded = torch.where(value < 0, -magnitude, magnitude)
+        rounded = torch.where(value < 0, 0 - magnitude, magnitude)  # Never -0, which would reload as +0.
     return torch.where(value != value, value, rounded)
 
 
