@@ -1,30 +1,35 @@
 """Times optimizer steps, eager against compiled, after checking that they agree.
 
-Without --params and --dtype it runs the headline cases: gpt2 in fp32 and bf16, lora and tiny in fp32.
+Without --params and --dtype it runs the headline cases: gpt2 in fp32 and bf16, and llama, resnet50, lora
+and tiny in fp32. With several optimizers it runs only the first of these.
 """
 
 import argparse
 import itertools
-import json
-from dataclasses import asdict
 from pathlib import Path
 
 from tqdm import tqdm
 
 from bench.bandwidth import measure_bandwidth
 from bench.case import DTYPES, Case
-from bench.comparison import check_fits, compare, stage_count
+from bench.comparison import Comparison, check_fits, compare, stage_count
 from bench.devices import DEVICES, open_device
 from bench.errors import exit_status
-from bench.machine import describe_machine
+from bench.machine import Machine, describe_machine
 from bench.optimizers import OPTIMIZERS
 from bench.parameter_sets import PARAMETER_SETS
 from bench.plot import save_plot
 from bench.preflight import TARGETS, at_least, prepare_output_folder, require_compiling_enabled
+from bench.report import write_report
 from bench.rows import ROWS, known_defect, select_rows
+from bench.summary import format_summary, summarise
 from bench.table import LEGEND, format_table
 
-HEADLINE = [("gpt2", "fp32"), ("gpt2", "bf16"), ("lora", "fp32"), ("tiny", "fp32")]
+HEADLINE = [
+    ("gpt2", "fp32"),
+    ("gpt2", "bf16"),
+    *((name, "fp32") for name in ("llama", "resnet50", "lora", "tiny")),
+]
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -35,7 +40,14 @@ def main(argv: list[str] | None = None) -> int:
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
-    add("--optimizer", choices=OPTIMIZERS, default="adamw", help="sgd has momentum; lion is a plain loop")
+    add(
+        "--optimizer",
+        choices=["all", *OPTIMIZERS],
+        nargs="+",
+        default=["adamw"],
+        metavar="NAME",
+        help=f"any of {', '.join(OPTIMIZERS)}, or all. sgd has momentum; the stock lion is a plain loop",
+    )
     add("--params", choices=PARAMETER_SETS, nargs="+", help="parameter sets (default: all)")
     add("--dtype", choices=DTYPES, nargs="+", help="of weights, gradients and state (default: fp32)")
     add("--device", choices=DEVICES, default="cpu")
@@ -55,16 +67,27 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def select_cases(arguments: argparse.Namespace) -> list[Case]:
-    pairs = HEADLINE
+    optimizers = list(OPTIMIZERS if "all" in arguments.optimizer else dict.fromkeys(arguments.optimizer))
+    pairs = HEADLINE if len(optimizers) == 1 else HEADLINE[:1]
     if arguments.params or arguments.dtype:
         pairs = list(itertools.product(arguments.params or PARAMETER_SETS, arguments.dtype or ["fp32"]))
-    return [Case(arguments.optimizer, *pair, arguments.device, arguments.target) for pair in pairs]
+    return [Case(name, *pair, arguments.device, arguments.target) for name in optimizers for pair in pairs]
+
+
+def plan_rows(cases: list[Case], requested: list[str]) -> dict[Case, list[str]]:
+    """A row that only some of the optimizers have, such as fused, is run for those."""
+    somewhere = {name for name, row in ROWS.items() if any(map(row.supports, cases))}
+    plan = {}
+    for case in cases:
+        own = [name for name in requested if name not in somewhere or ROWS[name].supports(case)]
+        plan[case] = select_rows(case, own or requested)
+    return plan
 
 
 def run(arguments: argparse.Namespace) -> None:
     require_compiling_enabled()
     open_device(arguments.device)
-    plan = {case: select_rows(case, arguments.rows) for case in select_cases(arguments)}
+    plan = plan_rows(select_cases(arguments), arguments.rows)
     for case, rows in plan.items():
         check_fits(case, rows)
     prepare_output_folder(arguments.out)
@@ -84,14 +107,22 @@ def run(arguments: argparse.Namespace) -> None:
             comparisons.append(compare(case, rows, arguments.rounds, arguments.cold_start, progress))
             progress.write(format_table(comparisons[-1], bandwidth) + "\n")
 
-    stem = arguments.out / f"{arguments.optimizer}-{arguments.device}"
+    print(f"{LEGEND}\n")
+    for optimizer, own in itertools.groupby(comparisons, lambda comparison: comparison.case.optimizer):
+        save(list(own), machine, bandwidth, arguments.out / f"{optimizer}-{arguments.device}")
+    if standings := summarise(comparisons, bandwidth):
+        print(f"\n{format_summary(standings)}")
+
+
+def save(comparisons: list[Comparison], machine: Machine, bandwidth: float, stem: Path) -> None:
     json_path, plot_path = stem.with_suffix(".json"), stem.with_suffix(".png")
-    report = {
-        "machine": asdict(machine),
-        "bandwidth_bytes_per_s": bandwidth,
-        "optimizer_options": OPTIMIZERS[arguments.optimizer].options,
-        "comparisons": [asdict(comparison) for comparison in comparisons],
-    }
-    json_path.write_text(json.dumps(report, indent=2) + "\n")
+    write_report(
+        json_path,
+        machine=machine,
+        bandwidth_bytes_per_s=bandwidth,
+        optimizer_options=OPTIMIZERS[comparisons[0].case.optimizer].options,
+        comparisons=comparisons,
+        summary=summarise(comparisons, bandwidth),
+    )
     save_plot(comparisons, machine, bandwidth, plot_path)
-    print(f"{LEGEND}\n\nWrote {json_path} and {plot_path}")
+    print(f"Wrote {json_path} and {plot_path}")

@@ -24,8 +24,8 @@ class ColdStart:
     retained_bytes: int | None
 
 
-def measure_cold_start(case: Case, row: str) -> ColdStart:
-    return run_in_fresh_process(partial(_measure, case, row))
+def measure_cold_start(case: Case, row: str, caches: str | None = None) -> ColdStart:
+    return run_in_fresh_process(partial(_measure, case, row), caches)
 
 
 def _measure(case: Case, row: str) -> ColdStart:

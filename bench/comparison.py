@@ -7,14 +7,13 @@ import torch
 from tqdm import tqdm
 
 import compiled_optim as co
-from bench import memory
 from bench.agreement import check_agreement
 from bench.case import Case
 from bench.cold_start import ColdStart, measure_cold_start
-from bench.errors import BenchError
+from bench.preflight import require_memory
 from bench.progress import stage
 from bench.rows import ROWS
-from bench.tensors import as_parameters, random_weights
+from bench.tensors import as_parameters, flip, random_weights
 from bench.timing import Timing, time_interleaved
 
 
@@ -46,14 +45,8 @@ def stage_count(rows: list[str], cold_start: bool) -> int:
 
 
 def check_fits(case: Case, rows: list[str]) -> None:
-    """Interleaving keeps all rows alive at once, and running out of host memory kills without a message."""
     needed = (len(rows) + 1) * (case.resident_bytes - case.weight_bytes) + 3 * case.weight_bytes
-    capacity = memory.capacity_bytes(case.device)
-    if needed > capacity:
-        raise BenchError(
-            f"{case} needs about {needed / 2**30:.0f} GiB for {len(rows)} rows and the device has "
-            f"{capacity / 2**30:.0f} GiB: choose fewer with --rows"
-        )
+    require_memory(case, len(rows), needed)
 
 
 def compare(case: Case, rows: list[str], rounds: int | None, cold_start: bool, progress: tqdm) -> Comparison:
@@ -96,13 +89,8 @@ def _check_and_time(
         steppers = {name: ROWS[name].build(case, as_parameters(weights, gradients)) for name in rows}
         errors = check_agreement(case, steppers, weights, gradients)
 
-    def flip_gradients() -> None:
-        # Under a constant gradient, L2 decay comes to cancel it and the moments sink into denormals.
-        for gradient in gradients:
-            gradient.neg_()
-
     steps = {name: stepper.step for name, stepper in steppers.items()}
     with stage(progress, f"{case}: timing"), torch.compiler.set_stance("fail_on_recompile"):
-        timings = time_interleaved(steps, case.device, flip_gradients, rounds)
+        timings = time_interleaved(steps, case.device, lambda: flip(gradients), rounds)
     explain = str(co.explain(steppers["compiled"].optimizer)) if "compiled" in steppers else None
     return errors, timings, explain

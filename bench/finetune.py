@@ -1,12 +1,13 @@
-"""Fine-tunes a language model with compiled AdamW beside torch's, and checks that the loss curves agree."""
+"""Fine-tunes a language model with compiled AdamW beside torch's, and checks that the loss curves agree.
+
+It also trains the model in bf16, and checks that our low-precision formats learn as much as fp32 AdamW.
+"""
 
 import argparse
 import copy
-import json
 import math
 import sys
 from collections import deque
-from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,30 +21,23 @@ import transformers
 from tqdm import tqdm
 
 import compiled_optim as co
+from bench.case import DTYPES
 from bench.corpus import DEFAULT_CREDIT, draw_batches, read_text, split_into_blocks
-from bench.devices import DEVICES, open_device
-from bench.errors import BenchError, Disagreement, exit_status
+from bench.devices import DEVICES, multiplies_bf16, open_device
+from bench.errors import BenchError, exit_status
 from bench.machine import describe_machine
+from bench.outcomes import check_curve, check_quality, format_outcomes, summarise
+from bench.precision_rows import STORAGE
 from bench.preflight import TARGETS, at_least, prepare_output_folder, require_compiling_enabled
-from bench.timing import Timing
+from bench.report import write_report
 from bench.training import OptimizerFactory, Training
 
 REFERENCE = "torch AdamW"
 OURS = "ours compiled"
-# In nats. Rounding alone separates the curves by about 1e-6, a learning rate 5% off by over 1e-3.
-LOSS_TOLERANCE = 2e-4
+# Its rounding loses small updates, so it is shown for contrast and held to nothing.
+PLAIN_BF16 = "torch AdamW, bf16"
+OURS_BF16 = {"ours, bf16, remainder + fp8": "remainder-fp8", "ours, bf16, stochastic + fp8": "stochastic-fp8"}
 MAX_HELD_OUT_BLOCKS = 16
-
-
-@dataclass(frozen=True)
-class Outcome:
-    losses: list[float]
-    held_out_after: float
-    largest_loss_gap: float
-    first_optimizer_step_s: float
-    # Both leave out the first step, which compiles and allocates.
-    optimizer: Timing
-    whole_step: Timing
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -61,17 +55,30 @@ def build_parser() -> argparse.ArgumentParser:
     add("--length", type=at_least(2), default=64, help="tokens per block")
     add("--lr", type=float, default=1e-4, help="peak learning rate")
     add("--seed", type=at_least(0), default=0)
+    add("--fp32-only", action="store_true", help="leave out the variants with bf16 weights")
+    add(
+        "--arithmetic",
+        choices=("bf16", "fp32"),
+        help="of the bf16 variants' forward and backward passes (default: bf16 if the device has it)",
+    )
     add("--device", choices=DEVICES, default="cpu")
     add("--target", choices=TARGETS, default="auto")
     add("--out", type=Path, default=Path("bench-results"), help="folder for the JSON")
     return parser
 
 
-def optimizer_factories(target: str) -> dict[str, OptimizerFactory]:
-    def ours(groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
-        return co.compile_step(co.AdamW(groups, lr=lr), target=target, strict=True)
+def ours(target: str, groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer:
+    return co.compile_step(co.AdamW(groups, **options), target=target, strict=True)
 
-    return {REFERENCE: torch.optim.AdamW, "torch fused": partial(torch.optim.AdamW, fused=True), OURS: ours}
+
+def optimizer_factories(target: str) -> dict[str, OptimizerFactory]:
+    fused = partial(torch.optim.AdamW, fused=True)
+    return {REFERENCE: torch.optim.AdamW, "torch fused": fused, OURS: partial(ours, target)}
+
+
+def bf16_factories(target: str) -> dict[str, OptimizerFactory]:
+    formats = {name: partial(ours, target, **STORAGE[row]) for name, row in OURS_BF16.items()}
+    return {**formats, PLAIN_BF16: torch.optim.AdamW}
 
 
 def load_model(name: str, length: int) -> tuple[torch.nn.Module, Any]:
@@ -97,38 +104,6 @@ def train_interleaved(trainings: dict[str, Training], batches: list[torch.Tensor
             progress.set_postfix_str(f"loss {trainings[OURS].losses[-1]:.3f}")
 
 
-def summarise(trainings: dict[str, Training], held_out: torch.Tensor) -> dict[str, Outcome]:
-    # The held-out loss ends each curve, since no training loss shows the last update.
-    curves = {name: [*each.losses, each.evaluate(held_out)] for name, each in trainings.items()}
-    return {
-        name: Outcome(
-            losses=training.losses,
-            held_out_after=curves[name][-1],
-            largest_loss_gap=largest_gap(curves[name], curves[REFERENCE]),
-            first_optimizer_step_s=training.optimizer_s[0],
-            optimizer=Timing.of(training.optimizer_s[1:]),
-            whole_step=Timing.of(training.whole_step_s[1:]),
-        )
-        for name, training in trainings.items()
-    }
-
-
-def largest_gap(curve: list[float], reference: list[float]) -> float:
-    gaps = [abs(loss - expected) for loss, expected in zip(curve, reference, strict=True)]
-    return math.inf if any(map(math.isnan, gaps)) else max(gaps)
-
-
-def format_outcomes(outcomes: dict[str, Outcome], held_out_before: float) -> str:
-    lines = [f"{'':13}  {'held-out loss':>16}  largest loss gap  optimizer ms  whole step ms  first update s"]
-    lines += [
-        f"{name:13}  {f'{held_out_before:.4f} -> {outcome.held_out_after:.4f}':>16}  "
-        f"{outcome.largest_loss_gap:16.1e}  {outcome.optimizer.median_s * 1e3:12.1f}  "
-        f"{outcome.whole_step.median_s * 1e3:13.1f}  {outcome.first_optimizer_step_s:14.2f}"
-        for name, outcome in outcomes.items()
-    ]
-    return "\n".join(lines)
-
-
 def run(arguments: argparse.Namespace) -> None:
     if not 0 < arguments.lr < math.inf:
         raise BenchError(f"--lr must be positive and finite, not {arguments.lr}")
@@ -144,35 +119,44 @@ def run(arguments: argparse.Namespace) -> None:
     machine = describe_machine(arguments.device)
     source = arguments.text or DEFAULT_CREDIT
     print(f"{machine}\n{arguments.model} on {source}")
-    print(f"{arguments.steps} steps of {arguments.batch_size} x {arguments.length} tokens\n", flush=True)
+    print(f"{arguments.steps} steps of {arguments.batch_size} x {arguments.length} tokens", flush=True)
 
-    trainings = {
-        name: Training(copy.deepcopy(model), factory, arguments.lr, arguments.steps, arguments.device)
-        for name, factory in optimizer_factories(arguments.target).items()
-    }
-    held_out_before = trainings[REFERENCE].evaluate(held_out)
+    def start(factories: dict[str, OptimizerFactory], *dtypes: torch.dtype) -> dict[str, Training]:
+        settings = arguments.lr, arguments.steps, arguments.device
+        return {
+            name: Training(copy.deepcopy(model), make, *settings, *dtypes) for name, make in factories.items()
+        }
+
+    in_fp32 = start(optimizer_factories(arguments.target))
+    trainings, before = dict(in_fp32), dict.fromkeys(in_fp32, in_fp32[REFERENCE].evaluate(held_out))
+    arithmetic = arguments.arithmetic or ("bf16" if multiplies_bf16(arguments.device) else "fp32")
+    if not arguments.fp32_only:
+        print(
+            f"The bf16 variants train with {arithmetic} arithmetic. Every held-out loss is computed in fp32."
+        )
+        in_bf16 = start(bf16_factories(arguments.target), torch.bfloat16, DTYPES[arithmetic])
+        trainings |= in_bf16
+        before |= dict.fromkeys(in_bf16, in_bf16[PLAIN_BF16].evaluate(held_out))
     batches = draw_batches(blocks, arguments.batch_size, arguments.steps, arguments.seed)
     train_interleaved(trainings, batches, arguments.seed)
-    outcomes = summarise(trainings, held_out)
+    outcomes = summarise(trainings, REFERENCE, before, held_out)
 
-    report = {
-        "machine": asdict(machine),
-        "settings": {**vars(arguments), "text": source},
-        "held_out_before": held_out_before,
-        "explain": str(co.explain(trainings[OURS].optimizer)),
-        "outcomes": {name: asdict(outcome) for name, outcome in outcomes.items()},
-    }
     json_path = arguments.out / f"finetune-{arguments.device}.json"
-    json_path.write_text(json.dumps(report, indent=2, default=str) + "\n")
-    print(f"{format_outcomes(outcomes, held_out_before)}\n\nTimes in ms are medians. Wrote {json_path}")
+    write_report(
+        json_path,
+        machine=machine,
+        settings={**vars(arguments), "text": source, "arithmetic": arithmetic},
+        explain=str(co.explain(trainings[OURS].optimizer)),
+        outcomes=outcomes,
+    )
+    print(f"\n{format_outcomes(outcomes)}\n\nWrote {json_path}")
 
     for name, outcome in outcomes.items():
-        if outcome.largest_loss_gap > LOSS_TOLERANCE:
-            raise Disagreement(
-                f"the loss curve of {name!r} is up to {outcome.largest_loss_gap:.2g} from that of "
-                f"{REFERENCE!r}, above the tolerance of {LOSS_TOLERANCE:g}"
-            )
-    print(f"The loss curves agree within {LOSS_TOLERANCE:g}.")
+        if name in in_fp32:
+            check_curve(name, outcome)
+        elif name in OURS_BF16:
+            check_quality(name, outcome)
+    print("Every checked variant is within its bounds.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs a function in a process that has compiled nothing and has empty caches."""
+"""Runs a function in a process that has compiled nothing."""
 
 import multiprocessing
 import os
@@ -12,14 +12,15 @@ Result = TypeVar("Result")
 _CACHE_VARIABLES = ("COMPILED_OPTIM_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
-def run_in_fresh_process(function: Callable[[], Result]) -> Result:
+def run_in_fresh_process(function: Callable[[], Result], caches: str | None = None) -> Result:
+    """Its caches start empty, unless `caches` is a folder that an earlier call has filled."""
     # Forking from a server that has done nothing but these imports saves seconds per process. Building
     # any torch optimizer imports Dynamo, so leaving that out of the first call favours no row.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torch._dynamo"])
     with (
         tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True) as folder,
-        ProcessPoolExecutor(1, context, initializer=_keep_caches_in, initargs=(folder,)) as pool,
+        ProcessPoolExecutor(1, context, initializer=_keep_caches_in, initargs=(caches or folder,)) as pool,
     ):
         return pool.submit(function).result()
 

@@ -12,8 +12,9 @@ from torch.nn.utils import clip_grad_norm_
 import compiled_optim as co
 from bench.case import Case
 from bench.devices import DEVICES, open_device, seconds_taken
-from bench.errors import BenchError
+from bench.errors import Disagreement, exit_status
 from bench.parameter_sets import PARAMETER_SETS
+from bench.preflight import require_compiling_enabled
 from bench.tensors import as_parameters, random_gradients, random_weights
 from bench.timing import time_interleaved
 
@@ -106,7 +107,7 @@ def compare(
         update = flat(params) - before
         reference = update if reference is None else reference
         if not (error := (update - reference).norm() / reference.norm()) <= TOLERANCE:
-            raise BenchError(f"{title}: the update of {name!r} differs from the first row's by {error:.1e}")
+            raise Disagreement(f"{title}: the update of {name!r} differs from the first row's by {error:.1e}")
     timings = time_interleaved({name: step for name, (_, step) in rows.items()}, device, restore, rounds)
     baseline = next(iter(timings.values())).median_s
     print(f"\n{title:<32}{'step ms':>9}{'quartiles':>14}{'speed':>8}{'first call s':>14}")
@@ -127,23 +128,19 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if args.layers < 0 or args.width < 4 or args.width % 4 or (args.rounds is not None and args.rounds < 2):
         parser.error("--layers must be at least 0, --width a positive multiple of 4, and --rounds at least 2")
-    try:
-        open_device(args.device)
-        for title, scaled in (("clip and step", False), ("unscale, clip and step", True)):
-            rows, restore = optimizer_rows(Case("adamw", args.params, "fp32", args.device), scaled)
-            compare(title, rows, args.device, args.rounds, restore)
-            del rows, restore
-        if args.layers:
-            compare(
-                "whole training step",
-                training_rows(args.layers, args.width, args.device),
-                args.device,
-                args.rounds,
-            )
-    except BenchError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    return 0
+    return exit_status("bench.graph_mode", lambda: run(args))
+
+
+def run(args: argparse.Namespace) -> None:
+    require_compiling_enabled()
+    open_device(args.device)
+    for title, scaled in (("clip and step", False), ("unscale, clip and step", True)):
+        rows, restore = optimizer_rows(Case("adamw", args.params, "fp32", args.device), scaled)
+        compare(title, rows, args.device, args.rounds, restore)
+        del rows, restore
+    if args.layers:
+        rows = training_rows(args.layers, args.width, args.device)
+        compare("whole training step", rows, args.device, args.rounds)
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def _cpu_name() -> str:
 
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("compiled_optim", "torch_npu", "triton", "transformers"):
+    for package in ("compiled_optim", "torch_npu", "triton", "transformers", "torchao", "heavyball"):
         try:
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:

@@ -1,10 +1,12 @@
-"""Checks that both commands make before they spend minutes."""
+"""Checks that the commands make before they spend minutes."""
 
 import argparse
 import os
 from collections.abc import Callable
 from pathlib import Path
 
+from bench import memory
+from bench.case import Case
 from bench.errors import BenchError
 
 TARGETS = ("auto", "cpu", "inductor", "ascend", "eager")
@@ -23,6 +25,16 @@ def require_compiling_enabled() -> None:
     for variable in ("COMPILED_OPTIM_DISABLE", "TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE"):
         if os.environ.get(variable, "0") not in ("", "0"):
             raise BenchError(f"{variable} is set, so eager steps would be timed as compiled: unset it")
+
+
+def require_memory(case: Case, rows: int, needed_bytes: int) -> None:
+    """Interleaving keeps all rows alive at once, and running out of host memory kills without a message."""
+    capacity = memory.capacity_bytes(case.device)
+    if needed_bytes > capacity:
+        raise BenchError(
+            f"{case} needs about {needed_bytes / 2**30:.0f} GiB for {rows} rows and the device has "
+            f"{capacity / 2**30:.0f} GiB: choose fewer with --rows"
+        )
 
 
 def prepare_output_folder(folder: Path) -> None:

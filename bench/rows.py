@@ -13,6 +13,10 @@ from bench.case import Case
 from bench.errors import BenchError
 from bench.optimizers import OPTIMIZERS
 
+_ANY = tuple(OPTIMIZERS)
+_IN_TORCH = tuple(name for name in OPTIMIZERS if name != "lion")
+_FUSED_IN_TORCH = ("adamw", "adam", "sgd", "adagrad")
+
 
 @dataclass(frozen=True)
 class Stepper:
@@ -27,7 +31,7 @@ class Row:
     # Computes in at least fp32 with exact scalars and rounds once on store, which earns the tighter bound.
     rounds_once: bool = False
     on_request: bool = False
-    optimizers: tuple[str, ...] = ("adamw", "adam", "sgd")
+    optimizers: tuple[str, ...] = _ANY
     only_device: str | None = None
 
     def supports(self, case: Case) -> bool:
@@ -75,17 +79,15 @@ def our_backend(case: Case, parameters: list[torch.Tensor]) -> Stepper:
     return Stepper(optimizer, step)
 
 
-_ANY = tuple(OPTIMIZERS)
-
 ROWS = {
-    "for-loop": Row("eager for-loop", for_loop, optimizers=_ANY),
-    "foreach": Row("torch foreach", partial(stock, foreach=True)),
-    "fused": Row("torch fused", partial(stock, fused=True), rounds_once=True),
+    "for-loop": Row("eager for-loop", for_loop),
+    "foreach": Row("torch foreach", partial(stock, foreach=True), optimizers=_IN_TORCH),
+    "fused": Row("torch fused", partial(stock, fused=True), rounds_once=True, optimizers=_FUSED_IN_TORCH),
     "npu-fused": Row("NpuFusedAdamW", npu_fused, optimizers=("adamw",), only_device="npu"),
     "eager": Row("ours eager", ours_eager, rounds_once=True),
     "compiled": Row("ours compiled", ours_compiled, rounds_once=True),
-    "torch-compile": Row("torch.compile, stock", stock_compiled, on_request=True, optimizers=_ANY),
-    "backend": Row("torch.compile, our backend", our_backend, on_request=True, optimizers=_ANY),
+    "torch-compile": Row("torch.compile, stock", stock_compiled, on_request=True),
+    "backend": Row("torch.compile, our backend", our_backend, on_request=True),
 }
 
 

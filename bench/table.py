@@ -1,6 +1,7 @@
 """A comparison as a text table."""
 
 from bench.comparison import Comparison, RowResult
+from bench.timing import Timing
 
 LEGEND = """\
 step ms     median, then the lower and upper quartile, of interleaved steps
@@ -18,12 +19,19 @@ def format_table(comparison: Comparison, bandwidth: float) -> str:
     )
     header = ["", "step ms", "quartiles", f"vs {comparison.baseline}", "GB/s", "of max"]
     header += ["first call s", "peak MiB", "share", "error"]
-    cells = [header, *(_cells(row, bandwidth) for row in comparison.rows)]
+    return f"{title}\n{align([header, *(_cells(row, bandwidth) for row in comparison.rows)])}"
+
+
+def align(cells: list[list[str]]) -> str:
+    """Labels to the left and figures to the right."""
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = [
+    return "\n".join(
         "  ".join([label.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]) for label, *figures in cells
-    ]
-    return "\n".join([title, *lines])
+    )
+
+
+def format_quartiles(timing: Timing) -> str:
+    return f"{format_ms(timing.lower_quartile_s)}-{format_ms(timing.upper_quartile_s)}"
 
 
 def format_ms(seconds: float) -> str:
@@ -35,7 +43,7 @@ def _cells(row: RowResult, bandwidth: float) -> list[str]:
     return [
         row.label,
         format_ms(timing.median_s),
-        f"{format_ms(timing.lower_quartile_s)}-{format_ms(timing.upper_quartile_s)}",
+        format_quartiles(timing),
         f"{row.speedup:.2f}x",
         f"{row.bytes_per_s / 1e9:.1f}",
         f"{row.bytes_per_s / bandwidth:.0%}",

@@ -1,6 +1,6 @@
 """Seeded weights and gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -23,6 +23,12 @@ def as_parameters(weights: list[torch.Tensor], gradients: list[torch.Tensor]) ->
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient.detach()
     return parameters
+
+
+def flip(gradients: Iterable[torch.Tensor]) -> None:
+    """Under a constant gradient, L2 decay comes to cancel it and the moments sink into denormals."""
+    for gradient in gradients:
+        gradient.neg_()
 
 
 def _uniform(case: Case, seed: int) -> Iterator[torch.Tensor]:

@@ -34,9 +34,20 @@ def warm_up_then_cosine(step: int, steps: int) -> float:
 
 class Training:
     def __init__(
-        self, model: torch.nn.Module, make_optimizer: OptimizerFactory, lr: float, steps: int, device: str
+        self,
+        model: torch.nn.Module,
+        make_optimizer: OptimizerFactory,
+        lr: float,
+        steps: int,
+        device: str,
+        weights: torch.dtype = torch.float32,
+        arithmetic: torch.dtype = torch.float32,
     ) -> None:
         self.model = model.to(device)
+        # Not the buffers: rotary frequencies do not survive bf16.
+        for param in self.model.parameters():
+            param.data = param.data.to(weights)
+        self.arithmetic = arithmetic
         self.device = device
         self.optimizer = make_optimizer(parameter_groups(self.model), lr=lr)
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(
@@ -50,7 +61,7 @@ class Training:
         self.model.train()
         torch.manual_seed(dropout_seed)
         start = time.perf_counter()
-        loss = self._loss(batch)
+        loss = self._loss(batch, self.arithmetic)
         loss.backward()
         self.optimizer_s.append(seconds_taken(self.optimizer.step, self.device))
         self.scheduler.step()
@@ -60,11 +71,14 @@ class Training:
 
     @torch.no_grad()
     def evaluate(self, blocks: torch.Tensor) -> float:
+        """In fp32 whatever the weights are, so that the loss shows the weights and not the arithmetic."""
         self.model.eval()
         batches = blocks.split(max(1, EVALUATION_BATCH_TOKENS // blocks.shape[1]))
-        return sum(self._loss(batch).item() * len(batch) for batch in batches) / len(blocks)
+        return sum(self._loss(batch, torch.float32).item() * len(batch) for batch in batches) / len(blocks)
 
-    def _loss(self, batch: torch.Tensor) -> torch.Tensor:
+    def _loss(self, batch: torch.Tensor, arithmetic: torch.dtype) -> torch.Tensor:
         tokens = batch.to(self.device)
-        logits = self.model(input_ids=tokens[:, :-1], use_cache=False).logits
+        weights = {name: param.to(arithmetic) for name, param in self.model.named_parameters()}
+        inputs = {"input_ids": tokens[:, :-1], "use_cache": False}
+        logits = torch.func.functional_call(self.model, weights, kwargs=inputs).logits.float()
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())

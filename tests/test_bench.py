@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import math
 import os
 import subprocess
 import sys
@@ -10,16 +11,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import cli, memory
+from bench import cli, memory, overhead
 from bench.agreement import check_agreement
 from bench.case import DTYPES, Case
+from bench.cold_start import ColdStart
 from bench.errors import Disagreement
 from bench.fresh_process import run_in_fresh_process
 from bench.optimizers import OPTIMIZERS
 from bench.parameter_sets import PARAMETER_SETS
 from bench.rows import ROWS, Stepper, select_rows
 from bench.tensors import as_parameters, random_gradients, random_weights
-from bench.timing import time_interleaved
+from bench.timing import Timing, time_interleaved
 
 ROOT = Path(__file__).parent.parent
 
@@ -27,6 +29,17 @@ ROOT = Path(__file__).parent.parent
 @pytest.fixture
 def few_tensors(monkeypatch):
     monkeypatch.setitem(PARAMETER_SETS, "few", [(256,), (8, 768), (33, 17)])
+
+
+@pytest.fixture
+def fixed_times(monkeypatch):
+    seconds = {"for-loop": 0.008, "foreach": 0.010, "fused": 0.003, "compiled": 0.004}
+    monkeypatch.setattr(
+        "bench.comparison.time_interleaved",
+        lambda steps, *_: {name: Timing.of([seconds[name]] * 2) for name in steps},
+    )
+    monkeypatch.setattr(cli, "measure_bandwidth", lambda device: 1e8)
+    monkeypatch.setattr(cli, "save_plot", lambda *_: None)
 
 
 def check(case, builders):
@@ -96,6 +109,18 @@ def test_uncompiled_rows_agree(optimizer, dtype):
         ("adam", {"decoupled_weight_decay": True}),
         ("sgd", {"nesterov": True}),
         ("lion", {"betas": (0.0, 0.99)}),
+        ("adadelta", {"rho": 0.8}),
+        ("adagrad", {"lr_decay": 0.5}),
+        ("adamax", {"betas": (0.9, 0.9)}),
+        ("asgd", {"t0": 1e6}),
+        ("asgd", {"lambd": 0.0}),
+        ("nadam", {"momentum_decay": 0.0}),
+        # Only the rectified branch reads eps.
+        ("radam", {"eps": 10.0}),
+        ("rmsprop", {"alpha": 0.98}),
+        ("rprop", {"etas": (0.4, 1.2)}),
+        ("rprop", {"etas": (0.5, 1.1)}),
+        ("rprop", {"maximize": True}),
     ],
     ids=str,
 )
@@ -134,7 +159,8 @@ def test_command_reports_no_speed_for_a_wrong_row(monkeypatch, tmp_path, capsys)
     [
         (["--params", "gpt5"], "invalid choice: 'gpt5'"),
         (["--rounds", "1"], "must be at least 2"),
-        (["--optimizer", "lion", "--rows", "fused"], "its rows are for-loop, torch-compile, backend"),
+        (["--optimizer", "lion", "--rows", "fused"], "its rows are for-loop, eager, compiled, torch-compile"),
+        (["--optimizer", "adamw", "lion", "--rows", "fused"], "lion gpt2 fp32 on cpu has no row 'fused'"),
         (["--rows", "npu-fused"], "has no row 'npu-fused'"),
         (["--params", "tiny", "--out", __file__], "for --out"),
         pytest.param(
@@ -174,6 +200,70 @@ def test_gpt2_set_has_the_shapes_of_the_real_model():
     assert PARAMETER_SETS["gpt2"] == [tuple(parameter.shape) for parameter in model.parameters()]
 
 
+def test_llama_set_has_the_shapes_of_the_real_model():
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    with torch.device("meta"):
+        model = LlamaModel(LlamaConfig(**sizes, num_attention_heads=9, num_key_value_heads=3))
+    assert PARAMETER_SETS["llama"] == [tuple(parameter.shape) for parameter in model.parameters()]
+
+
+def test_resnet50_set_has_the_shapes_of_the_real_model():
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    with torch.device("meta"):
+        model = ResNetForImageClassification(ResNetConfig(num_labels=1000))
+    shapes = PARAMETER_SETS["resnet50"]
+    assert sorted(shapes) == sorted(tuple(parameter.shape) for parameter in model.parameters())
+    assert (len(shapes), sum(map(math.prod, shapes))) == (161, 25_557_032)
+
+
+@pytest.mark.usefixtures("few_tensors", "fixed_times")
+@pytest.mark.parametrize("complete", [True, False])
+def test_summary_holds_each_optimizer_to_its_own_target(complete, tmp_path, capsys):
+    rows = ["for-loop", "fused", "compiled", *(["foreach"] if complete else [])]
+    quick = ["--params", "few", "--target", "eager", "--no-cold-start", "--out", str(tmp_path)]
+    assert exit_status("--optimizer", "adagrad", "rprop", "lion", "--rows", *rows, *quick) == 0
+
+    summary = [line.split()[5:] for line in capsys.readouterr().out.splitlines()[-3:]]
+    # 6,961 elements of 20, 28 and 20 bytes, in 4 ms at 100 MB/s.
+    assert summary == [
+        ["4", "fused", "3", "0.75x", *(["0.97x", "missed"] if complete else ["-"]), "35%"],
+        ["4", "for-loop", "8", "2.00x", *(["3x", "missed"] if complete else ["-"]), "49%"],
+        ["4", "for-loop", "8", "2.00x", "3x", "missed", "35%"],
+    ]
+    assert json.loads((tmp_path / "rprop-cpu.json").read_text())["summary"][0]["speedup"] == 2
+
+
+def test_all_means_every_optimizer_on_one_case():
+    cases = cli.select_cases(cli.build_parser().parse_args(["--optimizer", "all"]))
+    assert cases == [Case(name, "gpt2", "fp32") for name in OPTIMIZERS]
+
+
+@pytest.mark.usefixtures("fixed_times")
+def test_overhead_takes_first_steps_after_one_that_fills_the_cache(monkeypatch, tmp_path, capsys):
+    filled = set()
+
+    def first_call(case, row, caches=None):
+        seconds = 0.06 if row == "fused" else 0.09 if caches in filled - {None} else 3.0
+        filled.add(caches)
+        return ColdStart(seconds, None, None)
+
+    monkeypatch.setitem(PARAMETER_SETS, "specks", [(8,)] * 10)
+    monkeypatch.setattr(overhead, "measure_cold_start", first_call)
+    monkeypatch.setattr(overhead, "run_in_fresh_process", lambda function: function())
+    monkeypatch.setattr(overhead, "seconds_taken", lambda work, device: 0.05)
+    assert (
+        overhead.main(["--params", "specks", "--repeats", "1", "--target", "eager", "--out", str(tmp_path)])
+        == 0
+    )
+
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["ours", "compiled", "400.00", "0.75x"] in lines
+    assert ["specks", "50", "90", "40", "60", "10", "3000"] in lines
+
+
 def test_gradients_are_distinct_and_their_fp16_second_moment_is_normal():
     gradients = torch.stack(list(random_gradients(Case("adamw", "tiny", "fp16"))))
     assert len(gradients.unique(dim=0)) == len(gradients)
@@ -192,5 +282,7 @@ def cache_folders():
     return {tempfile.gettempdir(), *(os.environ[variable] for variable in variables)}
 
 
-def test_fresh_processes_share_no_cache():
+def test_fresh_processes_share_no_cache_unless_given_one(tmp_path):
     assert run_in_fresh_process(cache_folders).isdisjoint(run_in_fresh_process(cache_folders))
+    given = run_in_fresh_process(cache_folders, str(tmp_path))
+    assert all(Path(folder).is_relative_to(tmp_path) for folder in given)

@@ -11,3 +11,9 @@ def test_a_step_that_does_not_clip_is_caught(monkeypatch, capsys):
     monkeypatch.setattr(graph_mode, "clip_grad_norm_", lambda *_: None)
     assert graph_mode.main(["--params", "lora", "--layers", "0", "--rounds", "2"]) == 1
     assert "differs" in capsys.readouterr().err
+
+
+def test_a_missing_device_is_bad_input(monkeypatch, capsys):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert graph_mode.main(["--device", "cuda"]) == 2
+    assert "no such device" in capsys.readouterr().err

@@ -1,7 +1,9 @@
+import copy
 import json
 import math
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,15 +11,15 @@ import torch
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import compiled_optim as co
-from bench import finetune
+from bench import finetune, outcomes
 from bench.corpus import read_text
-from bench.training import warm_up_then_cosine
+from bench.training import Training, warm_up_then_cosine
 
 SHORT_RUN = ["--steps", "3", "--batch-size", "1", "--length", "12"]
 
 
 def test_distilgpt2_learns_alike_under_all_three_optimizers(tmp_path):
-    command = [sys.executable, finetune.__file__, *SHORT_RUN]
+    command = [sys.executable, finetune.__file__, *SHORT_RUN, "--fp32-only"]
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
     assert finished.returncode == 0, finished.stderr
@@ -25,7 +27,7 @@ def test_distilgpt2_learns_alike_under_all_three_optimizers(tmp_path):
     ours, reference = (report["outcomes"][name] for name in (finetune.OURS, finetune.REFERENCE))
     assert len(ours["losses"]) == 3
     assert ours["losses"] == pytest.approx(reference["losses"], abs=1e-4)
-    assert ours["held_out_after"] < report["held_out_before"]
+    assert ours["held_out_after"] < ours["held_out_before"]
 
 
 @pytest.fixture(scope="module")
@@ -49,12 +51,52 @@ def test_a_slightly_wrong_optimizer_fails_the_run(
     monkeypatch.chdir(tmp_path)
     Path("text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 10)
 
-    assert finetune.main([*SHORT_RUN, "--model", small_model, "--text", "text.txt", "--lr", "0.01"]) == status
+    arguments = ["--model", small_model, "--text", "text.txt", "--lr", "0.01", "--fp32-only"]
+    assert finetune.main([*SHORT_RUN, *arguments]) == status
     assert ("the loss curve of 'ours compiled'" in capsys.readouterr().err) == bool(status)
 
 
+@pytest.mark.parametrize(
+    ("arithmetic", "lr", "lr_factor", "complaint"),
+    [
+        ("bf16", 0.01, 1.0, None),
+        ("fp32", 0.01, 0.3, "the held-out loss of"),
+        ("fp32", 0.001, 0.8, "recovers"),
+    ],
+)
+def test_bf16_variants_must_learn_as_much_as_fp32(
+    arithmetic, lr, lr_factor, complaint, small_model, monkeypatch, tmp_path, capsys
+):
+    def scaled(factory, groups, lr):
+        return factory(groups, lr=lr_factor * lr)
+
+    factories = {name: partial(scaled, factory) for name, factory in finetune.bf16_factories("eager").items()}
+    monkeypatch.setattr(finetune, "bf16_factories", lambda target: factories)
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 10)
+    arguments = ["--model", small_model, "--text", "text.txt", "--target", "eager", "--lr", str(lr)]
+
+    status = finetune.main([*SHORT_RUN, *arguments, "--arithmetic", arithmetic])
+
+    errors = capsys.readouterr().err
+    assert status == (1 if complaint else 0), errors
+    assert complaint is None or complaint in errors
+    report = json.loads(Path("bench-results/finetune-cpu.json").read_text())["outcomes"]
+    assert [round(each["bytes_per_parameter"], 1) for each in report.values()] == [16, 16, 16, 8, 6, 8]
+
+
+def test_bf16_weights_are_evaluated_in_fp32(small_model):
+    rounded = GPT2LMHeadModel.from_pretrained(small_model).bfloat16().float()
+    blocks = torch.randint(1000, (2, 12))
+    wide, narrow = (
+        Training(copy.deepcopy(rounded), torch.optim.AdamW, 0.1, 3, "cpu", dtype, dtype)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert narrow.evaluate(blocks) == wide.evaluate(blocks)
+
+
 def test_a_nan_loss_never_agrees():
-    assert finetune.largest_gap([1.0, math.nan], [1.0, math.nan]) > finetune.LOSS_TOLERANCE
+    assert outcomes.largest_gap([1.0, math.nan], [1.0, math.nan]) > outcomes.LOSS_TOLERANCE
 
 
 @pytest.mark.parametrize(
