@@ -61,6 +61,11 @@ def build_parser() -> argparse.ArgumentParser:
         choices=("bf16", "fp32"),
         help="of the bf16 variants' forward and backward passes (default: bf16 if the device has it)",
     )
+    add(
+        "--rounded-masters",
+        action="store_true",
+        help="start masters from the bf16 weights, not the fp32 ones",
+    )
     add("--device", choices=DEVICES, default="cpu")
     add("--target", choices=TARGETS, default="auto")
     add("--out", type=Path, default=Path("bench-results"), help="folder for the JSON")
@@ -131,10 +136,11 @@ def run(arguments: argparse.Namespace) -> None:
     trainings, before = dict(in_fp32), dict.fromkeys(in_fp32, in_fp32[REFERENCE].evaluate(held_out))
     arithmetic = arguments.arithmetic or ("bf16" if multiplies_bf16(arguments.device) else "fp32")
     if not arguments.fp32_only:
-        print(
-            f"The bf16 variants train with {arithmetic} arithmetic. Every held-out loss is computed in fp32."
-        )
+        print(f"The bf16 variants train with {arithmetic} arithmetic.")
         in_bf16 = start(bf16_factories(arguments.target), torch.bfloat16, DTYPES[arithmetic])
+        for training in in_bf16.values():
+            if training.has_masters and not arguments.rounded_masters:
+                training.load_masters(model)
         trainings |= in_bf16
         before |= dict.fromkeys(in_bf16, in_bf16[PLAIN_BF16].evaluate(held_out))
     batches = draw_batches(blocks, arguments.batch_size, arguments.steps, arguments.seed)

@@ -18,6 +18,8 @@ MAX_DISTANCE = 0.01
 MIN_RECOVERED = 0.95
 
 LEGEND = """\
+held-out   the loss of the model's own weights, computed in fp32
+masters    the final held-out loss with the masters in their place
 distance   of the final held-out loss from fp32 AdamW's
 recovered  the fall in held-out loss from the variant's own start, as a share of fp32 AdamW's
 gap        the largest difference from fp32 AdamW's loss at any step
@@ -30,6 +32,7 @@ class Outcome:
     losses: list[float]
     held_out_before: float
     held_out_after: float
+    held_out_of_masters: float | None
     distance: float
     # None if the reference did not improve.
     recovered: float | None
@@ -53,6 +56,7 @@ def summarise(
             losses=training.losses,
             held_out_before=before[name],
             held_out_after=after[name],
+            held_out_of_masters=training.evaluate(held_out, masters=True) if training.has_masters else None,
             distance=after[name] / after[reference] - 1,
             recovered=(before[name] - after[name]) / improvement if improvement > 0 else None,
             largest_loss_gap=largest_gap(curves[name], curves[reference]),
@@ -94,7 +98,7 @@ def check_quality(name: str, outcome: Outcome) -> None:
 
 
 def format_outcomes(outcomes: dict[str, Outcome]) -> str:
-    header = ["", "held-out loss", "distance", "recovered", "gap", "bytes"]
+    header = ["", "held-out loss", "masters", "distance", "recovered", "gap", "bytes"]
     header += ["optimizer ms", "whole step ms", "share", "first update s"]
     return f"{align([header, *([name, *_cells(outcome)] for name, outcome in outcomes.items())])}\n\n{LEGEND}"
 
@@ -102,6 +106,7 @@ def format_outcomes(outcomes: dict[str, Outcome]) -> str:
 def _cells(outcome: Outcome) -> list[str]:
     return [
         f"{outcome.held_out_before:.4f} -> {outcome.held_out_after:.4f}",
+        "-" if outcome.held_out_of_masters is None else f"{outcome.held_out_of_masters:.4f}",
         f"{outcome.distance:+.2%}",
         "-" if outcome.recovered is None else f"{outcome.recovered:.1%}",
         f"{outcome.largest_loss_gap:.1e}",

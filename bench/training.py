@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from bench.agreement import MASTER
 from bench.devices import seconds_taken
 
 WEIGHT_DECAY = 0.1
@@ -57,11 +58,25 @@ class Training:
         self.optimizer_s: list[float] = []
         self.whole_step_s: list[float] = []
 
+    def load_masters(self, original: torch.nn.Module) -> None:
+        """Starts the masters from the fp32 model, as mixed-precision training does.
+
+        Masters made from the bf16 weights all start half a spacing away from changing them. Until they get
+        there the gradients do not see them move, and they overshoot, which a short run has no time to undo.
+        """
+        checkpoint = self.optimizer.state_dict()
+        weights = [param.detach() for group in parameter_groups(original) for param in group["params"]]
+        for index, weight in enumerate(weights):
+            moments = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
+            checkpoint["state"][index] = {"step": torch.tensor(0.0), **moments, MASTER: weight.clone()}
+        self.optimizer.load_state_dict(checkpoint)
+
     def step(self, batch: torch.Tensor, dropout_seed: int) -> None:
         self.model.train()
         torch.manual_seed(dropout_seed)
         start = time.perf_counter()
-        loss = self._loss(batch, self.arithmetic)
+        weights = {name: param.to(self.arithmetic) for name, param in self.model.named_parameters()}
+        loss = self._loss(batch, weights)
         loss.backward()
         self.optimizer_s.append(seconds_taken(self.optimizer.step, self.device))
         self.scheduler.step()
@@ -70,15 +85,29 @@ class Training:
         self.losses.append(loss.item())
 
     @torch.no_grad()
-    def evaluate(self, blocks: torch.Tensor) -> float:
+    def evaluate(self, blocks: torch.Tensor, masters: bool = False) -> float:
         """In fp32 whatever the weights are, so that the loss shows the weights and not the arithmetic."""
         self.model.eval()
+        weights = {
+            name: self._master(param) if masters else param.float()
+            for name, param in self.model.named_parameters()
+        }
         batches = blocks.split(max(1, EVALUATION_BATCH_TOKENS // blocks.shape[1]))
-        return sum(self._loss(batch, torch.float32).item() * len(batch) for batch in batches) / len(blocks)
+        return sum(self._loss(batch, weights).item() * len(batch) for batch in batches) / len(blocks)
 
-    def _loss(self, batch: torch.Tensor, arithmetic: torch.dtype) -> torch.Tensor:
+    @property
+    def has_masters(self) -> bool:
+        return bool(self.optimizer.defaults.get("master_weights"))
+
+    def _master(self, param: torch.Tensor) -> torch.Tensor:
+        master = self.optimizer.state.get(param, {}).get(MASTER, param)
+        if master.is_floating_point():
+            return master.float()
+        # A remainder is the signed difference between the master's bits and the weight's.
+        return (param.float().view(torch.int32) + master).view(torch.float32)
+
+    def _loss(self, batch: torch.Tensor, weights: dict[str, torch.Tensor]) -> torch.Tensor:
         tokens = batch.to(self.device)
-        weights = {name: param.to(arithmetic) for name, param in self.model.named_parameters()}
         inputs = {"input_ids": tokens[:, :-1], "use_cache": False}
         logits = torch.func.functional_call(self.model, weights, kwargs=inputs).logits.float()
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())

@@ -95,6 +95,20 @@ def test_bf16_weights_are_evaluated_in_fp32(small_model):
     assert narrow.evaluate(blocks) == wide.evaluate(blocks)
 
 
+@pytest.mark.parametrize("kind", [True, "remainder"])
+def test_loaded_masters_are_the_fp32_model(kind, small_model):
+    model, blocks = GPT2LMHeadModel.from_pretrained(small_model), torch.randint(1000, (2, 12))
+    # Large logits, so that rounding the weights shows in the loss.
+    model.lm_head.weight.data *= 100
+    expected = Training(model, torch.optim.AdamW, 0.1, 3, "cpu").evaluate(blocks)
+    make = partial(co.AdamW, master_weights=kind, state_dtype=torch.float8_e4m3fn)
+    training = Training(copy.deepcopy(model), make, 0.1, 3, "cpu", torch.bfloat16)
+    training.load_masters(model)
+
+    assert training.evaluate(blocks, masters=True) == pytest.approx(expected, abs=1e-5)
+    assert training.evaluate(blocks) != pytest.approx(expected, abs=1e-4)
+
+
 def test_a_nan_loss_never_agrees():
     assert outcomes.largest_gap([1.0, math.nan], [1.0, math.nan]) > outcomes.LOSS_TOLERANCE
 
