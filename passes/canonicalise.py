@@ -55,7 +55,7 @@ def _only_stores_a_cast(node: Any) -> bool:
     source = node.args[-1]
     return (
         node.target is aten.copy.default
-        and getattr(source, "target", None) is aten._to_copy.default
+        and getattr(source, "target", None) in (aten._to_copy.default, aten.view.dtype)
         and (dtype_of(source), is_scalar(source)) == (dtype_of(node), is_scalar(node))
         and all(user.target is aten.copy_.default for user in node.users)
     )

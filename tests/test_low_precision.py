@@ -115,7 +115,7 @@ def test_over_all_noise_rounding_has_the_right_mean_and_only_two_results(value, 
     rounded = round_stochastically(torch.full((65536,), value), dtype, torch.arange(65536, dtype=torch.int32))
     info = torch.finfo(dtype)
     spacing = max(abs(value), info.tiny) * info.eps
-    assert torch.equal(rounded.to(dtype).float(), rounded) and len(rounded.unique()) <= 2
+    assert rounded.dtype == dtype and len(rounded.double().unique()) <= 2
     assert abs(rounded.double().mean() - torch.tensor(value).double()) <= spacing * 2**-13
 
 

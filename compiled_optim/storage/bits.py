@@ -25,3 +25,8 @@ def power_below(magnitude: Tensor) -> Tensor:
 
 def power_above(magnitude: Tensor) -> Tensor:
     return float_of(truncated(bits_of(magnitude) + ((1 << MANTISSA) - 1), MANTISSA))
+
+
+def bfloat16_of(bits: Tensor, original: Tensor) -> Tensor:
+    """The upper half of `bits`, or NaN where `original` is: a NaN's bits can carry into its sign."""
+    return torch.where(original != original, 0x7FC0, bits >> 16).to(torch.int16).view(torch.bfloat16)

@@ -53,7 +53,7 @@ class Format:
                 value = torch.where((value > 0) & (value < smallest), smallest, value)
         if self.stochastic and noise is not None and dtype in _NARROW:
             rounding = round_root_stochastically if self.keeps_root else round_stochastically
-            value = rounding(value.float(), dtype, noise())
+            return rounding(value.float(), dtype, noise())
         return value.to(dtype)
 
     def scale_for(self, peak: Tensor) -> Tensor:

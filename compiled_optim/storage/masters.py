@@ -6,7 +6,7 @@ The weight stays the truth. A master only adds precision to it, so weights that 
 import torch
 from torch import Tensor
 
-from compiled_optim.storage.bits import bits_of, float_of, power_below
+from compiled_optim.storage.bits import bfloat16_of, bits_of, float_of, power_below
 
 
 def reconciled(master: Tensor, weight: Tensor) -> Tensor:
@@ -26,9 +26,8 @@ def joined(weight: Tensor, remainder: Tensor) -> Tensor:
 
 def split(value: Tensor) -> tuple[Tensor, Tensor]:
     """Transformer Engine's split: the low half as a signed number, so ties round away from zero."""
-    bits = bits_of(value)
-    remainder = torch.where(value != value, 0, (((bits & 0xFFFF) + 0x8000) & 0xFFFF) - 0x8000)
-    return float_of(bits - remainder).to(torch.bfloat16), remainder.to(torch.int16)
+    raised = bits_of(value) + 0x8000
+    return bfloat16_of(raised, value), ((raised & 0xFFFF) - 0x8000).to(torch.int16)
 
 
 def remainder_beside_cast(master: Tensor) -> Tensor:

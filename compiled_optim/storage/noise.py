@@ -15,6 +15,11 @@ def _modulo(value: Tensor) -> Tensor:
     return value - (value / float(_PRIME)).floor() * float(_PRIME)
 
 
+def _middle_of_square(value: Tensor) -> Tensor:
+    low = value & 0x7FFF
+    return (low * low) >> 7
+
+
 class Noise:
     """Each call gives every element a number below `2**BITS`, independent of its earlier ones."""
 
@@ -24,9 +29,9 @@ class Noise:
         # Factors stay within 15 bits, so that nothing overflows int32.
         low, high = position & 0x7FFF, (position >> 15) & 0x7FFF
         line = low * self._odd_factor() + high * self._odd_factor()
-        # The middle of a square breaks up the line's regular pattern.
-        lower = ((line & 0x7FFF) + self._draw(15).int()) & 0x7FFF
-        self._spread = (line >> 15) + ((lower * lower) >> 5)
+        # The middle of a square breaks up the line's regular pattern. It takes two to look random.
+        mixed = _middle_of_square(_middle_of_square(line) + (line >> 15))
+        self._spread = (line & 0xFFFF) + mixed
 
     def __call__(self) -> Tensor:
         return (self._spread + self._draw(BITS).int()) & ((1 << BITS) - 1)

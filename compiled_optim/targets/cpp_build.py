@@ -19,11 +19,18 @@ from compiled_optim.targets.target import FallbackWarning, TargetError
 
 # No fast-math and no contraction: results are IEEE's, whichever lane or thread computes them.
 _FLAGS = (
-    *("-std=c++17", "-O3", "-fopenmp", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+    *(
+        "-std=c++17",
+        "-O3",
+        "-fopenmp",
+        "-fPIC",
+        "-ffp-contract=off",
+        "-Wno-psabi",
+        "-fno-math-errno",
+        "-fno-trapping-math",
+    ),
     "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native",
 )
-# Interleaves the two halves of a bf16 pair, whose divisions otherwise wait for each other: 15% faster.
-_GCC_FLAGS = ("-fschedule-insns", "-fsched-pressure")
 _NO_ROOM = ("No space left on device", "Disk quota exceeded", "File too large", "File size limit exceeded")
 _warned_about: dict[Path, object] = {}
 
@@ -41,8 +48,6 @@ def load_library(
     if os.name != "posix":
         raise TargetError("the cpu target needs a POSIX system")
     compiler = _find_compiler()
-    if not any("__clang__" in macro for macro in _toolchain(compiler)):
-        flags = (*_GCC_FLAGS, *flags)
     recipe = (source, _FLAGS, flags, compiler[1:], _toolchain(compiler), platform.libc_ver())
     name = f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.so"
     root = cpp_cache.cache_root()

@@ -1,4 +1,4 @@
-// The entry point of a kernel. It follows cpp_runtime.h, and the generated `update` follows it.
+// The entry point of a kernel. The generated `update` follows it.
 
 // One row of the table of addresses, which is stored column after column.
 struct Row {
@@ -8,8 +8,29 @@ struct Row {
   void* operator[](int operand) const { return first_column[column_starts[operand]]; }
 };
 
+// Each round of the loop takes two vectors.
+const int STRIDE = 2 * LANES;
+
+// A piece of one tensor. What is left after its whole rounds goes through `tail`.
+template <class T> struct Operand {
+  T* data;
+  int64_t whole, left;
+  T tail[STRIDE];
+
+  Operand(void* tensor, int64_t begin, int64_t end)
+      : data((T*)tensor + begin), whole((end - begin) / STRIDE * STRIDE), left((end - begin) % STRIDE) {}
+  // The spare lanes repeat an element, so that they cannot raise a peak.
+  __attribute__((noinline)) T* padded() {
+    for (int lane = 0; lane < STRIDE; ++lane) tail[lane] = data[whole + (lane < left ? lane : 0)];
+    return tail;
+  }
+  void write_back() { __builtin_memcpy(data + whole, tail, left * sizeof(T)); }
+};
+
 // Peaks are floats that are not negative, so their bits are ordered as they are.
-INLINE void raise_peak(int32_t* peak, int32_t bits) {
+INLINE void raise_peak(int32_t* peak, many::Ints found) {
+  int32_t bits = 0;
+  for (int lane = 0; lane < LANES; ++lane) bits = found[lane] > bits ? found[lane] : bits;
   int32_t seen = __atomic_load_n(peak, __ATOMIC_RELAXED);
   while (seen < bits && !__atomic_compare_exchange_n(peak, &seen, bits, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
 }

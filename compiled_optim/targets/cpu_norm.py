@@ -11,7 +11,7 @@ import torch
 
 from compiled_optim.kernel.formulas import FLOATS
 from compiled_optim.targets.cpp_build import load_library
-from compiled_optim.targets.cpp_source import header
+from compiled_optim.targets.cpp_source import with_runtime
 from compiled_optim.targets.cpu import thread_count
 
 _BLOCK = 1 << 18
@@ -19,7 +19,7 @@ _BLOCK = 1 << 18
 
 @functools.cache
 def load() -> Callable[..., float]:
-    function = load_library(header("cpp_runtime.h") + header("cpp_norm.h")).sum_squares
+    function = load_library(with_runtime("cpp_norm.h", 8)).sum_squares
     function.argtypes = (ctypes.c_int64, ctypes.c_int, ctypes.c_int64, *[ctypes.c_void_p] * 4)
     function.restype = ctypes.c_double
     return function

@@ -3,13 +3,15 @@
 The wheel is never installed, because without CANN its autoload hook makes `import torch` fail.
 """
 
+import importlib.metadata
 import subprocess
 import sys
 import tempfile
 import zipfile
 from pathlib import Path
 
-VERSION = "2.13.0"
+# torch_npu's first release for the installed torch.
+VERSION = "{}.{}.0".format(*importlib.metadata.version("torch").split("."))
 CHECKOUT = Path(__file__).resolve().parents[2]
 PACKAGE_IN_WHEEL = "torch_npu/dynamo/torchair/"
 
