@@ -32,6 +32,7 @@ class Algebra:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._symbols: dict[Node, Any] = {}
+        self._conditions: set[Any] = set()
         self.node_of: dict[Any, Node] = {}
 
     def symbol(self, node: Node) -> Any:
@@ -52,6 +53,7 @@ class Algebra:
                 return _RATIONAL[node.target](*map(of, node.args))
             if node.target is aten.where.self and is_scalar(node.args[0]):
                 chosen = self.symbol(node.args[0])
+                self._conditions.add(chosen)
                 return chosen * of(node.args[1]) + (1 - chosen) * of(node.args[2])
             if op_name(node) == "_to_copy" and is_scalar(node) and dtype_of(node) in _WIDE:
                 return of(node.args[0])
@@ -74,7 +76,10 @@ class Algebra:
             return None
         found = sympy.Poly(numerator, *tensors).as_dict()
         wanted = [found.pop(sympy.Poly(term, *tensors).monoms()[0], sympy.S.Zero) for term in terms]
-        return None if found else [sympy.cancel(coefficient / denominator) for coefficient in wanted]
+        results = [sympy.cancel(coefficient / denominator) for coefficient in wanted]
+        # As arithmetic, a selection would let a NaN through from the side that was not chosen.
+        selects = any(result.free_symbols & self._conditions for result in results)
+        return None if found or selects else results
 
     def emit(self, expression: Any) -> Node:
         """fp64 scalar nodes that compute `expression`, at the graph's insertion point."""

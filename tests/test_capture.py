@@ -101,9 +101,11 @@ def test_a_step_traced_once_follows_a_tensor_lr():
 
 @configurations
 def test_replay_follows_schedules_and_fresh_gradients(name, options, device):
-    twins = captured(name, device, **options)
+    twins = Twins(name, parameters(device=device), target="auto", capturable=True, **options)
     cycles = "betas" in twins.optimizer.defaults or "momentum" in options
-    twins.schedule(OneCycleLR, max_lr=0.05, total_steps=21, cycle_momentum=cycles).step(20).check()
+    give_gradients(twins.schedule(OneCycleLR, max_lr=0.05, total_steps=21, cycle_momentum=cycles).params)
+    twins.run = co.capture(twins.optimizer)
+    twins.step(20).check()
 
 
 def test_warm_up_leaves_no_trace(device):

@@ -32,8 +32,8 @@ class Halved(torch.optim.AdamW):
 
 
 class TracedRMSprop(torch.optim.RMSprop):
-    def step(self):
-        return super().step()
+    def step(self, closure=None):
+        return super().step(closure)
 
 
 class TracedNAdam(torch.optim.NAdam):

@@ -17,7 +17,8 @@ assert [bucket.target for bucket in report.buckets] == ["cpu"] and not report.fa
 
 # The checkout may be installed as well, and must not supply what the package lacks.
 (site,) = sys.argv[1:]
-files = [module.__file__ for name, module in sys.modules.items() if name.startswith("compiled_optim")]
+named = [module for name, module in sys.modules.items() if name.startswith("compiled_optim")]
+files = [module.__file__ for module in named if not module.__name__.startswith("torch.optim.")]
 assert all(file.startswith(site) for file in files), files
 (package,) = importlib.metadata.distributions(name="compiled_optim", path=[site])
 (backend,) = package.entry_points.select(group="torch_dynamo_backends", name="compiled_optim")

@@ -292,3 +292,14 @@ def test_bad_keywords(options, message):
     with pytest.raises(ValueError, match=message):
         optimizer.add_param_group({"params": parameters(), **options})
     assert len(optimizer.param_groups) == 1
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice_takes_two_steps_from_the_start():
+    give_gradients([param := parameters([(5,)], torch.float16)[0]])
+    (twin,) = clones([param])
+    twin.grad = param.grad
+    twice, once = co.AdamW([param, param]), co.AdamW([twin])
+    for optimizer in (twice, once, once):
+        optimizer.step()
+    torch.testing.assert_close(twice.state[param], once.state[twin], rtol=0, atol=0)

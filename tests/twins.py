@@ -92,7 +92,7 @@ class Twins:
             close = {"rtol": bound, "atol": bound, "equal_nan": True, "check_device": False}
             torch.testing.assert_close(param, expected, **close)
             state, wanted = self.optimizer.state.get(param), self.reference.state.get(expected)
-            if state and wanted and "momentum_buffer" in wanted and self.optimizer.defaults.get("capturable"):
+            if state and wanted and "step" not in wanted and self.optimizer.defaults.get("capturable"):
                 state = {key: value for key, value in state.items() if key != "step"}  # torch's SGD has none.
             if not state and isinstance(self.reference, PlainLion):
                 continue  # The plain Lion makes its state up front.

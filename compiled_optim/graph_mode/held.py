@@ -10,7 +10,8 @@ from compiled_optim.rules.rule import Group
 from compiled_optim.state import layout
 from compiled_optim.state.checks import describe, why_no_step
 from compiled_optim.state.entries import adopt, conformed
-from compiled_optim.state.recipe import Recipe, Scheme, recipe_of
+from compiled_optim.state.recipe import Recipe, recipe_of
+from compiled_optim.state.scheme import Scheme
 
 
 class HeldParameter(NamedTuple):

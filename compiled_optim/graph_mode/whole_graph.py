@@ -13,7 +13,8 @@ from compiled_optim.state import layout
 from compiled_optim.state.checks import describe, is_new, why_no_step
 from compiled_optim.state.entries import State, adopt, conformed
 from compiled_optim.state.numbers import as_scalar, cell_type, count_group_steps, host_value
-from compiled_optim.state.recipe import Scheme, is_capturable, recipe_of
+from compiled_optim.state.recipe import is_capturable, recipe_of
+from compiled_optim.state.scheme import Scheme
 from compiled_optim.step.caller_compile import private_copy
 from compiled_optim.step.dispatch import Dispatcher
 from compiled_optim.step.gate import Gate, gate_for

@@ -13,8 +13,9 @@ from compiled_optim.rules.adam import AdamRule
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.checks import why_state_misfits
 from compiled_optim.state.entries import State, adopt, conformed
-from compiled_optim.state.recipe import Recipe, Scheme
+from compiled_optim.state.recipe import Recipe
 from compiled_optim.state.saving import true_value
+from compiled_optim.state.scheme import Scheme
 from compiled_optim.step import entry
 from compiled_optim.storage.formats import FP8
 from compiled_optim.storage.options import DEFAULTS
@@ -93,7 +94,7 @@ class FusedAdam(FusedBase):
             AdamRule,
             {**fixed, "decoupled_weight_decay": bool(self.adam_w_mode)},
             grad_name="decoupled_grad" if self.use_decoupled_grad else "grad",
-            state_dtypes=dict(zip(_MOMENTS, dtypes, strict=True)),
+            state_dtypes=tuple(dtypes),
             weight_dtypes=(torch.float32, torch.float16, torch.bfloat16),
             counts_by_group=True,
         )

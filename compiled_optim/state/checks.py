@@ -8,7 +8,7 @@ from torch import Tensor
 
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.layout import repeats_elements
-from compiled_optim.state.recipe import Scheme
+from compiled_optim.state.scheme import Scheme
 from compiled_optim.state.shards import is_sharded, local
 from compiled_optim.storage.formats import FP8
 from compiled_optim.storage.storage import MASTER, scale_key

@@ -8,7 +8,7 @@ from torch import Tensor
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.checks import is_new
 from compiled_optim.state.conversion import decoded, encoded
-from compiled_optim.state.recipe import Scheme
+from compiled_optim.state.scheme import Scheme
 from compiled_optim.state.shards import local, spread_like
 from compiled_optim.storage import masters
 from compiled_optim.storage.formats import FP8, Format

@@ -38,7 +38,8 @@ def real_dtype(tensor: torch.Tensor) -> torch.dtype:
 
 
 def repeats_elements(tensor: torch.Tensor) -> bool:
-    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.numel() > 0 and any(stride == 0 and size > 1 for size, stride in pairs)
 
 
 def is_uniform(row: Row) -> bool:

@@ -12,7 +12,8 @@ from compiled_optim.rules.rule import Group
 from compiled_optim.state.checks import describe, why_state_misfits
 from compiled_optim.state.entries import State, conformed
 from compiled_optim.state.numbers import as_scalar
-from compiled_optim.state.recipe import Recipe, Scheme, recipe_of
+from compiled_optim.state.recipe import Recipe, recipe_of
+from compiled_optim.state.scheme import Scheme
 from compiled_optim.state.stock import stock_class
 from compiled_optim.storage.options import DEFAULTS
 from compiled_optim.storage.storage import MASTER, REMAINDER, scale_key

@@ -1,6 +1,6 @@
 """How an optimizer's groups become rules and storage."""
 
-import dataclasses
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,42 +8,9 @@ import torch
 from torch import Tensor
 
 from compiled_optim.rules.rule import Group, Rule
+from compiled_optim.state.scheme import Scheme, make_scheme
 from compiled_optim.state.stock import RULES, stock_class
-from compiled_optim.storage.formats import Format
-from compiled_optim.storage.options import DEFAULTS, check_options, storage_for
-from compiled_optim.storage.storage import Storage, scale_key
-
-
-@dataclass(frozen=True)
-class Scheme:
-    """All that decides what a parameter's state holds, and how a step changes it."""
-
-    rule: Rule
-    storage: Storage
-    # Whether the parameter has a `step` of its own.
-    counted: bool
-
-    @property
-    def number_keys(self) -> tuple[str, ...]:
-        """State that is one number, and reaches a kernel as a scalar."""
-        count = ("step",) if self.counted else ()
-        return (*count, *self.rule.number_keys, *(scale_key(key) for key in self.storage.scaled))
-
-    @property
-    def keys(self) -> tuple[str, ...]:
-        return (*self.storage.keys, *self.number_keys)
-
-    @property
-    def row_scalars(self) -> tuple[str, ...]:
-        """The scalars that can differ between the parameters of a group."""
-        seed = ("seed",) if self.storage.stochastic else ()
-        return ("steps_taken", *(key for key in self.number_keys if key != "step"), *seed)
-
-    def trusting_master(self) -> "Scheme":
-        """Without the per-element comparison of an fp32 master with its weight."""
-        if self.storage.master != Format(torch.float32):
-            return self
-        return dataclasses.replace(self, storage=dataclasses.replace(self.storage, reconciles=False))
+from compiled_optim.storage.options import DEFAULTS, check_options
 
 
 @dataclass(frozen=True)
@@ -54,8 +21,8 @@ class Recipe:
     # Whether fp16 weights get fp32 state and a master unless told otherwise.
     guards_fp16: bool = False
     grad_name: str = "grad"
-    # Each key's own dtype, in place of `state_dtype`.
-    state_dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    # A dtype for each of the rule's keys, in place of `state_dtype`.
+    state_dtypes: tuple[torch.dtype, ...] = ()
     # The only weights that are accepted, if any are named.
     weight_dtypes: tuple[torch.dtype, ...] = ()
     # FusedAdam's way: `step` is in the group, all parameters get state, and checkpoints are in fp32.
@@ -82,13 +49,14 @@ class Recipe:
             raise RuntimeError(
                 f"This optimizer supports {', '.join(others)}, and {last} weights, not {weight}"
             )
-        rule, asked = self.rule_type.for_group(options), options.get("state_dtype")
-        wide = asked and (torch.float64 if weight == torch.float64 else torch.float32)
-        dtypes = {
-            k: self.state_dtypes.get(k, wide if k in rule.wide_keys else asked) for k in rule.state_keys
-        }
-        storage = storage_for(options, weight, dtypes, rule.second_moments, self.guards_fp16)
-        return Scheme(rule, storage, not self.counts_by_group and (rule.counts_steps or storage.stochastic))
+        asked = tuple([options.get(name) for name in (*DEFAULTS, "differentiable")])
+        # Dynamo would trace through the cache, and warn of it.
+        make = make_scheme if torch.compiler.is_dynamo_compiling() else _known_scheme
+        rule = self.rule_type.for_group(options)
+        return make(rule, weight, asked, self.state_dtypes, self.guards_fp16, self.counts_by_group)
+
+
+_known_scheme = functools.cache(make_scheme)
 
 
 def recipe_of(optimizer: Any) -> Recipe:

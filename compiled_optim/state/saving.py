@@ -7,7 +7,8 @@ from torch.optim.optimizer import StateDict
 
 from compiled_optim.state.conversion import decoded
 from compiled_optim.state.entries import State, found_format
-from compiled_optim.state.recipe import Scheme, recipe_of
+from compiled_optim.state.recipe import recipe_of
+from compiled_optim.state.scheme import Scheme
 from compiled_optim.storage.formats import FP8, Format
 
 

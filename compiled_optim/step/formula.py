@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compiled_optim.kernel.update import Update
 from compiled_optim.rules.rule import call_rule
-from compiled_optim.state.recipe import Scheme
+from compiled_optim.state.scheme import Scheme
 from compiled_optim.step.purity import require_elementwise
 from compiled_optim.storage.formats import widened
 from compiled_optim.storage.noise import Noise

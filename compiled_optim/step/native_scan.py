@@ -17,7 +17,8 @@ from compiled_optim.kernel.formulas import FLOATS
 from compiled_optim.kernel.update import Update
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.numbers import as_scalar, host_value
-from compiled_optim.state.recipe import Recipe, Scheme
+from compiled_optim.state.recipe import Recipe
+from compiled_optim.state.scheme import Scheme
 from compiled_optim.step.formula import scheme_update
 from compiled_optim.step.gate import Gate
 from compiled_optim.step.report import BucketReport

@@ -13,7 +13,8 @@ from compiled_optim.state import shards
 from compiled_optim.state.checks import is_new, why_no_step
 from compiled_optim.state.entries import conformed
 from compiled_optim.state.numbers import count_group_steps
-from compiled_optim.state.recipe import Recipe, Scheme, recipe_of
+from compiled_optim.state.recipe import Recipe, recipe_of
+from compiled_optim.state.scheme import Scheme
 from compiled_optim.step.formula import Scalars, new_values, store, unless_skipped
 from compiled_optim.step.gate import Gate, gate_for
 from compiled_optim.step.norm import traceable_norm
@@ -81,16 +82,17 @@ def update_parameters(
     for (group, param), place in zip(chosen, places, strict=True):
         if (grad := recipe.grad(param)) is not None:
             scheme, options = recipe.scheme(group, param.dtype), recipe.options(group)
-            found = optimizer.state.get(param, {})
-            if problem := why_no_step(scheme, options, param, grad, found):
+            if problem := why_no_step(scheme, options, param, grad, optimizer.state.get(param, {})):
                 raise RuntimeError(problem)
-            taken = group.get("step", 0) if recipe.counts_by_group else int(not is_new(scheme, found))
-            values = {**scheme.rule.scalars(group), "steps_taken": taken, "seed": place}
-            if gate.captured:
-                values.update(gate.captured[id(group)])
-            work.append((scheme, values, param, grad, found, conformed(scheme, options, param, found)))
-    for scheme, values, param, grad, found, state in work:
-        if state is not found:
+            work.append((group, scheme, options, param, grad, place))
+    for group, scheme, options, param, grad, place in work:
+        # Read only now, since a parameter may be listed twice.
+        found = optimizer.state.get(param, {})
+        taken = group.get("step", 0) if recipe.counts_by_group else int(not is_new(scheme, found))
+        values = {**scheme.rule.scalars(group), "steps_taken": taken, "seed": place}
+        if gate.captured:
+            values.update(gate.captured[id(group)])
+        if (state := conformed(scheme, options, param, found)) is not found:
             optimizer.state[param] = state
         for key in scheme.number_keys:
             if state[key].device != param.device:

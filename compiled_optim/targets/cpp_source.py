@@ -163,7 +163,7 @@ class _Printer:
             "Bits position = (Bits)lane_numbers() + uint32_t(begin + is_tail * o0.whole);",
             *_block("for (int64_t i = 0; i < count; i += STRIDE, position += STRIDE)", self._interleaved()),
         ]
-        written = [self._operands.index(node.args[0]) for node in self._calls if op_name(node) == "copy_"]  # type: ignore[arg-type]
+        written = [self._operands.index(node.args[0]) for node in self._calls if op_name(node) == "copy_"]
         return lines + [f"if (is_tail) o{k}.write_back();" for k in written]
 
     def _interleaved(self) -> list[str]:
