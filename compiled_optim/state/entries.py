@@ -82,7 +82,7 @@ def _first_entry(kept: Format, param: Tensor, value: Any) -> tuple[Tensor, Tenso
         tensor.copy_(value)
     else:
         real = torch.view_as_real(local(tensor)) if tensor.is_complex() else local(tensor)
-        real.copy_(value.reshape(())) if isinstance(value, Tensor) else real.fill_(value)
+        real.copy_(local(value).reshape(())) if isinstance(value, Tensor) else real.fill_(value)
     return encoded(kept, tensor) if kept.scaled else (tensor, None)
 
 
