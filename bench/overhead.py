@@ -4,39 +4,34 @@ import argparse
 import statistics
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
 
-import torch
 from tqdm import tqdm
 
 from bench.case import Case
 from bench.cold_start import measure_cold_start
 from bench.comparison import Comparison, compare, stage_count
-from bench.devices import DEVICES, open_device, seconds_taken
+from bench.devices import DEVICES, open_device
 from bench.errors import exit_status
-from bench.fresh_process import run_in_fresh_process
 from bench.machine import describe_machine
-from bench.optimizers import OPTIMIZERS
 from bench.parameter_sets import PARAMETER_SETS
 from bench.preflight import TARGETS, at_least, prepare_output_folder, require_compiling_enabled
 from bench.progress import stage
 from bench.report import write_report
 from bench.table import align, format_ms
-from bench.tensors import random_weights
 
 HOST_ROWS = ["foreach", "fused", "compiled"]
 
 
 @dataclass(frozen=True)
 class WarmStart:
-    """Each from a process of its own. All but `empty_cache_s` are medians."""
+    """Seconds beyond allocating the state, each from a new process. The last two are medians."""
 
     empty_cache_s: float
     ours_s: float
     fused_s: float
-    allocation_s: float
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -74,27 +69,16 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def measure_warm_start(case: Case, repeats: int) -> WarmStart:
+    def beyond_allocating(row: str, caches: str | None = None) -> float:
+        start = measure_cold_start(case, row, caches)
+        return start.first_call_s - start.allocation_s
+
     with tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True) as caches:
-        filling = measure_cold_start(case, "compiled", caches).first_call_s
+        filling = beyond_allocating("compiled", caches)
         samples = [
-            (
-                measure_cold_start(case, "compiled", caches).first_call_s,
-                measure_cold_start(case, "fused").first_call_s,
-                run_in_fresh_process(partial(_allocation_seconds, case)),
-            )
-            for _ in range(repeats)
+            (beyond_allocating("compiled", caches), beyond_allocating("fused")) for _ in range(repeats)
         ]
     return WarmStart(filling, *map(statistics.median, zip(*samples, strict=True)))
-
-
-def _allocation_seconds(case: Case) -> float:
-    open_device(case.device)
-    weights, keys = random_weights(case), OPTIMIZERS[case.optimizer].state_keys
-    # Held beyond the timing, so that freeing it does not count.
-    state: list[torch.Tensor] = []
-    return seconds_taken(
-        lambda: state.extend(torch.zeros_like(w) for w in weights for _ in keys), case.device
-    )
 
 
 def format_host_time(host: Comparison) -> str:
@@ -107,12 +91,10 @@ def format_host_time(host: Comparison) -> str:
 
 
 def format_warm_starts(starts: dict[str, WarmStart]) -> str:
-    header = ["First step, ms", "allocating state", "ours, warm cache", "beyond allocating"]
-    lines = [[*header, "torch fused", "beyond allocating", "ours, empty cache"]]
-    for params, start in starts.items():
-        beyond = [start.ours_s - start.allocation_s, start.fused_s - start.allocation_s]
-        seconds = [start.allocation_s, start.ours_s, beyond[0], start.fused_s, beyond[1], start.empty_cache_s]
-        lines.append([params, *map(format_ms, seconds)])
+    lines = [
+        ["First step beyond allocating state, ms", "ours, empty cache", "ours, warm cache", "torch fused"]
+    ]
+    lines += [[params, *map(format_ms, astuple(start))] for params, start in starts.items()]
     return align(lines)
 
 

@@ -248,12 +248,10 @@ def test_overhead_takes_first_steps_after_one_that_fills_the_cache(monkeypatch, 
     def first_call(case, row, caches=None):
         seconds = 0.06 if row == "fused" else 0.09 if caches in filled - {None} else 3.0
         filled.add(caches)
-        return ColdStart(seconds, None, None)
+        return ColdStart(seconds, None, None, 0.05)
 
     monkeypatch.setitem(PARAMETER_SETS, "specks", [(8,)] * 10)
     monkeypatch.setattr(overhead, "measure_cold_start", first_call)
-    monkeypatch.setattr(overhead, "run_in_fresh_process", lambda function: function())
-    monkeypatch.setattr(overhead, "seconds_taken", lambda work, device: 0.05)
     assert (
         overhead.main(["--params", "specks", "--repeats", "1", "--target", "eager", "--out", str(tmp_path)])
         == 0
@@ -261,7 +259,7 @@ def test_overhead_takes_first_steps_after_one_that_fills_the_cache(monkeypatch, 
 
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["ours", "compiled", "400.00", "0.75x"] in lines
-    assert ["specks", "50", "90", "40", "60", "10", "3000"] in lines
+    assert ["specks", "2950", "40", "10"] in lines
 
 
 def test_gradients_are_distinct_and_their_fp16_second_moment_is_normal():

@@ -1,4 +1,4 @@
-// Checks every tensor of a step and collects its address, in one pass and with nothing remembered.
+// Checks every tensor of a step and collects its address, in one pass.
 // It accepts only plain, dense CPU tensors with state in place. It declines anything else, and
 // gather.py then finds out what to do.
 #include <c10/core/TensorImpl.h>
@@ -34,6 +34,7 @@ struct Row {
 struct Span {
   uintptr_t start, end;
   bool written;
+  bool operator==(const Span&) const = default;
 };
 struct Count {
   c10::TensorImpl* tensor;
@@ -43,7 +44,7 @@ struct Scan {
   intptr_t position;
   std::vector<PyObject*> held;
   std::vector<Row> rows;
-  std::vector<Span> spans;
+  std::vector<Span> spans, clear_spans;
   std::vector<Count> counts;
   std::vector<c10::TensorImpl*> written;
   std::vector<Run> runs;
@@ -59,9 +60,14 @@ c10::DispatchKeySet plain_keys;
 PyObject* type_of(PyObject* object) { return ((PyObject**)((char*)object + OBJECT_HEADER))[-1]; }
 c10::TensorImpl* payload(PyObject* object) { return *(c10::TensorImpl**)((char*)object + OBJECT_HEADER); }
 
+bool is_tensor(PyObject* object) { return type_of(object) == tensor_type || type_of(object) == parameter_type; }
+
+void prefetch(const void* start, size_t bytes) {
+  for (size_t offset = 0; offset < bytes + 63; offset += 64) __builtin_prefetch((const char*)start + offset);
+}
+
 // The key set rules out other devices, sparse and nested tensors, wrappers and lazy negation.
 c10::TensorImpl* plain(PyObject* object) {
-  if (!object || (type_of(object) != tensor_type && type_of(object) != parameter_type)) return nullptr;
   c10::TensorImpl* tensor = payload(object);
   if (tensor->key_set() != plain_keys || !tensor->is_non_overlapping_and_dense()) return nullptr;
   const size_t needed = (tensor->storage_offset() + tensor->numel()) * tensor->itemsize();
@@ -82,9 +88,10 @@ bool lies_like(c10::TensorImpl* tensor, c10::TensorImpl* model) {
 }
 
 // Kernels run without the GIL, so another thread could otherwise free a tensor under them.
-void hold(Scan& scan, PyObject* object) {
+PyObject* hold(Scan& scan, PyObject* object) {
   scan.held.push_back(object);
   Py_IncRef(object);
+  return object;
 }
 
 // State is usually in the parameters' order, and hashing a tensor calls back into Python.
@@ -99,7 +106,6 @@ PyObject* state_of(Scan& scan, PyObject* states, PyObject* param) {
 bool add_operand(Scan& scan, Row& row, PyObject* object, c10::TensorImpl* param, bool written) {
   c10::TensorImpl* tensor = plain(object);
   if (!tensor || dtype_code(tensor) < 0 || !lies_like(tensor, param)) return false;
-  hold(scan, object);
   const auto start = uintptr_t(written ? tensor->mutable_data() : tensor->data());
   scan.spans.push_back({start, start + row.size * tensor->itemsize(), written});
   if (written) scan.written.push_back(tensor);
@@ -110,36 +116,61 @@ bool add_operand(Scan& scan, Row& row, PyObject* object, c10::TensorImpl* param,
 bool add_count(Scan& scan, Row& row, PyObject* object) {
   c10::TensorImpl* count = plain(object);
   if (!count || count->numel() != 1 || dtype_code(count) < 2) return false;
-  hold(scan, object);
   row.taken = dtype_code(count) == 2 ? *(float*)count->mutable_data() : *(double*)count->mutable_data();
   scan.counts.push_back({count, row.taken});
   return row.taken == row.taken;  // NaN would break the sort.
 }
 
-// `keys` lists the state, with the step count last if `counted`.
-bool add_group(Scan& scan, int64_t group, PyObject* params, PyObject* states, PyObject* keys, bool counted) {
-  const intptr_t key_count = PyList_Size(keys);
-  for (intptr_t index = 0; index < PyList_Size(params); ++index) {
-    PyObject* object = PyList_GetItem(params, index);
-    PyObject* grad = PyObject_GetAttr(object, grad_name);
+// `objects` are the weight, the gradient and the state, with the step count last if `counted`.
+bool add_row(Scan& scan, int64_t group, PyObject** objects, intptr_t width, bool counted) {
+  c10::TensorImpl* param = plain(objects[0]);
+  if (!param) return false;
+  Row row = {group, 0, 1, param->numel(), int64_t(scan.spans.size()), 0};
+  for (intptr_t k = 0; k < width; ++k)
+    if (!(counted && k == width - 1 ? add_count(scan, row, objects[k]) : add_operand(scan, row, objects[k], param, k != 1)))
+      return false;
+  if (row.size) scan.rows.push_back(row);
+  return true;
+}
+
+// After a backward pass none of these objects is in cache, and each is reached through the one before.
+// So a few rows go through each link together, and their misses overlap.
+const intptr_t CHUNK = 16;
+
+bool add_chunk(Scan& scan, int64_t group, PyObject* params, intptr_t first, PyObject* states, PyObject* keys, bool counted) {
+  const intptr_t count = std::min(CHUNK, PyList_Size(params) - first), width = 2 + PyList_Size(keys);
+  PyObject *given[CHUNK], *state[CHUNK];
+  for (intptr_t i = 0; i < count; ++i) prefetch(given[i] = PyList_GetItem(params, first + i), 1);
+  for (intptr_t i = 0; i < count; ++i)
+    if (is_tensor(given[i])) prefetch(payload(given[i]), sizeof(c10::TensorImpl));
+  for (intptr_t i = 0; i < count; ++i)
+    if (is_tensor(given[i])) prefetch(payload(given[i])->autograd_meta(), 64);
+
+  std::vector<PyObject*> objects(count * width);
+  intptr_t rows = 0;
+  for (intptr_t i = 0; i < count; ++i) {
+    PyObject* grad = PyObject_GetAttr(given[i], grad_name);
     if (!grad) return false;
-    c10::TensorImpl* param = grad == none ? nullptr : plain(object);
-    Row row = {group, 0, 1, param ? param->numel() : 0, int64_t(scan.spans.size()), 0};
-    const bool fits = param && add_operand(scan, row, object, param, true) &&
-                      add_operand(scan, row, grad, param, false);
-    Py_DecRef(grad);
-    if (grad == none) continue;
-    if (!fits) return false;
-    PyObject* state = key_count ? state_of(scan, states, object) : nullptr;
-    if (key_count && (!state || type_of(state) != dict_type)) return false;
-    for (intptr_t key = 0; key < key_count; ++key) {
-      PyObject* value = PyDict_GetItemWithError(state, PyList_GetItem(keys, key));
-      const bool is_count = counted && key == key_count - 1;
-      if (!(is_count ? add_count(scan, row, value) : add_operand(scan, row, value, param, true)))
-        return false;
-    }
-    if (row.size) scan.rows.push_back(row);
+    scan.held.push_back(grad);
+    if (grad != none) objects[rows * width] = hold(scan, given[i]), objects[rows++ * width + 1] = grad;
   }
+  for (intptr_t row = 0; row < rows && width > 2; ++row) {
+    if (!(state[row] = state_of(scan, states, objects[row * width]))) return false;
+    if (type_of(hold(scan, state[row])) != dict_type) return false;
+  }
+  for (intptr_t row = 0; row < rows; ++row)
+    for (intptr_t k = 2; k < width; ++k) {
+      PyObject*& value = objects[row * width + k];
+      if (!(value = PyDict_GetItemWithError(state[row], PyList_GetItem(keys, k - 2)))) return false;
+      prefetch(value, 1);
+    }
+  for (intptr_t i = 0; i < rows * width; ++i) {
+    if (!is_tensor(i % width < 2 ? objects[i] : hold(scan, objects[i]))) return false;
+    prefetch(payload(objects[i]), sizeof(c10::TensorImpl));
+  }
+  for (intptr_t i = 0; i < rows * width; ++i) prefetch(payload(objects[i])->unsafe_storage().unsafeGetStorageImpl(), 64);
+  for (intptr_t row = 0; row < rows; ++row)
+    if (!add_row(scan, group, &objects[row * width], width, counted)) return false;
   return true;
 }
 
@@ -163,7 +194,10 @@ void make_runs(Scan& scan) {
   }
 }
 
-bool shares_written_memory(std::vector<Span>& spans) {
+// Addresses seldom change between steps, and comparing them is cheaper than sorting them.
+bool shares_written_memory(Scan& scan) {
+  if (scan.spans == scan.clear_spans) return false;
+  std::vector<Span> spans = scan.spans;
   std::sort(spans.begin(), spans.end(), [](const Span& a, const Span& b) { return a.start < b.start; });
   uintptr_t reach = 0, written_reach = 0;
   for (const Span& span : spans) {
@@ -172,6 +206,7 @@ bool shares_written_memory(std::vector<Span>& spans) {
     reach = std::max(reach, span.end);
     if (span.written) written_reach = std::max(written_reach, span.end);
   }
+  scan.clear_spans = scan.spans;
   return false;
 }
 
@@ -191,15 +226,17 @@ extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, PyOb
   s.position = 0;
   try {
     for (intptr_t group = 0; group < PyList_Size(params); ++group)
-      if (!add_group(s, group, PyList_GetItem(params, group), states, PyList_GetItem(keys, group),
-                     PyList_GetItem(counted, group) != none))
-        return -1;
+      for (intptr_t first = 0; first < PyList_Size(PyList_GetItem(params, group)); first += CHUNK)
+        if (!add_chunk(s, group, PyList_GetItem(params, group), first, states, PyList_GetItem(keys, group),
+                       PyList_GetItem(counted, group) != none))
+          return -1;
+    if (shares_written_memory(s)) return -1;
     make_runs(s);
   } catch (...) {
     return -1;
   }
   *runs = s.runs.data();
-  return shares_written_memory(s.spans) ? -1 : s.runs.size();
+  return s.runs.size();
 }
 
 // Completes this thread's last scan: advances the counts, and tells autograd what has changed.
@@ -214,9 +251,11 @@ extern "C" void commit(int advance) {
 
 extern "C" void release() {
   // Freeing a tensor can run any Python code, another step included.
-  while (!current.held.empty()) {
-    PyObject* object = current.held.back();
-    current.held.pop_back();
+  auto& held = current.held;
+  while (!held.empty()) {
+    if (held.size() > CHUNK) prefetch(held[held.size() - CHUNK], 1);
+    PyObject* object = held.back();
+    held.pop_back();
     Py_DecRef(object);
   }
 }
