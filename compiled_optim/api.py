@@ -3,7 +3,6 @@
 import functools
 import inspect
 import numbers
-import sys
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -56,23 +55,13 @@ def compile_step(
         max_grad_norm = float(max_grad_norm)
     dispatcher = Dispatcher(target, strict, compiler_config)
     current = _own_step(optimizer)
-    if _is_zero_redundancy(optimizer):
-        if getattr(optimizer, "_overlap_with_ddp", False):
-            raise ValueError(
-                "With overlap_with_ddp=True the update runs in DDP's hook, not in a step to compile"
-            )
+    if (local := wrappers.inside_zero_redundancy(optimizer)) is not None:
         # The inner optimizer sees only this rank's parameters, so the outer one clips.
-        inner = compile_step(optimizer.optim, target, None, strict, compiler_config=compiler_config)  # type: ignore[attr-defined]
-        dispatcher = getattr(inner, _DISPATCHER)
+        compile_step(local, target, None, strict, compiler_config=compiler_config)
+        dispatcher = getattr(local, _DISPATCHER)
         _set_method(optimizer, "step", foreign.make_step(current, None, max_grad_norm))
     elif _follows_its_rule(optimizer, current):
-        setattr(optimizer, entry.STEPPER, Stepper(dispatcher, max_grad_norm))
-        if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
-            _set_method(optimizer, "load_state_dict", _load_state_dict)
-        # Switched off, a stock optimizer keeps torch's own step, unless it needs what only ours does.
-        needs_ours = max_grad_norm is not None or any(g.get("capturable") for g in optimizer.param_groups)
-        if not entry.is_ours(type(optimizer).step) and (needs_ours or not is_disabled()):
-            _set_method(optimizer, "step", entry.step)
+        _give_our_step(optimizer, Stepper(dispatcher, max_grad_norm))
     else:
         _set_method(optimizer, "step", foreign.make_step(current, dispatcher, max_grad_norm))
     if max_grad_norm is not None:
@@ -121,13 +110,18 @@ def restore_compiled(cls: type[OptimizerT], state: dict[str, Any], settings: dic
     return compile_step(optimizer, **settings)
 
 
+def _give_our_step(optimizer: torch.optim.Optimizer, stepper: Stepper) -> None:
+    setattr(optimizer, entry.STEPPER, stepper)
+    # Switched off, a stock optimizer keeps torch's own step, unless it needs what only ours does.
+    needs_ours = stepper.max_grad_norm is not None or any(g.get("capturable") for g in optimizer.param_groups)
+    if not entry.is_ours(type(optimizer).step) and (needs_ours or not is_disabled()):
+        _set_method(optimizer, "step", entry.step)
+        if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
+            _set_method(optimizer, "load_state_dict", _load_state_dict)
+
+
 def _load_state_dict(self: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
     load_checked(self, state_dict, functools.partial(torch.optim.Optimizer.load_state_dict, self))
-
-
-def _is_zero_redundancy(optimizer: torch.optim.Optimizer) -> bool:
-    module = sys.modules.get("torch.distributed.optim")
-    return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
 
 
 def _set_method(optimizer: torch.optim.Optimizer, name: str, function: Callable[..., Any]) -> None:

@@ -84,3 +84,35 @@ def test_a_missing_rule_or_hyperparameter_is_named():
         co.RuleOptimizer(parameters(), {"lr": 0.1})
     with pytest.raises(TypeError, match="HeavyBallRule needs 'beta'"):
         co.RuleOptimizer.__init__(HeavyBall.__new__(HeavyBall), parameters(), {"lr": 0.1, "damped": True})
+
+
+class RememberingRule(co.Rule):
+    """It has no scalars, and returns its own arguments."""
+
+    state_keys = ("previous", "older", "untouched")
+
+    def update(self, param, grad, previous, older, untouched):
+        return param + grad, param, previous, untouched
+
+
+class Remembering(co.RuleOptimizer):
+    rule = RememberingRule
+
+
+@pytest.mark.usefixtures("few_slots")
+@pytest.mark.parametrize("target", ["eager", "cpu", "inductor"])
+def test_a_rule_may_keep_old_values(target):
+    param = torch.zeros(70_000, requires_grad=True)
+    param.grad, optimizer = (
+        torch.ones_like(param),
+        co.compile_step(Remembering([param], {}), target, strict=True),
+    )
+    for _ in range(3):
+        optimizer.step()
+    state = optimizer.state[param]
+    assert [t.unique().item() for t in (param, state["previous"], state["older"], state["untouched"])] == [
+        3,
+        2,
+        1,
+        0,
+    ]

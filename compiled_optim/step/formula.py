@@ -64,9 +64,8 @@ class SchemeFormula:
 
     def __str__(self) -> str:
         rule = self.scheme.rule
-        choices = [
-            f.name for f in dataclasses.fields(rule) if getattr(rule, f.name) not in (False, f.default)
-        ]
+        values = [(f.name, getattr(rule, f.name), f.default) for f in dataclasses.fields(rule)]
+        choices = [name if on else f"no {name}" for name, on, usual in values if bool(on) != (usual is True)]
         gates = [name for name in self.scalar_names if name in ("grad_factor", "skip")]
         return f"{rule.name}({', '.join(filter(None, [*choices, *gates, str(self.scheme.storage)]))})"
 

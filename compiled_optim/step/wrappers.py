@@ -1,5 +1,6 @@
 """The objects that training frameworks put around an optimizer."""
 
+import sys
 from typing import Any
 
 # By name: other wrappers, such as Lookahead, also have `optimizer`, and a step of their own to compile.
@@ -9,6 +10,16 @@ _WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
 def inside(optimizer: Any) -> Any:
     """The optimizer that a framework's wrapper steps, or None if this is no such wrapper."""
     return optimizer.optimizer if any(cls.__name__ in _WRAPPERS for cls in type(optimizer).__mro__) else None
+
+
+def inside_zero_redundancy(optimizer: Any) -> Any:
+    """The optimizer of this rank's parameters, or None if this is no ZeroRedundancyOptimizer."""
+    module = sys.modules.get("torch.distributed.optim")
+    if module is None or not isinstance(optimizer, module.ZeroRedundancyOptimizer):
+        return None
+    if optimizer._overlap_with_ddp:
+        raise ValueError("With overlap_with_ddp=True the update runs in DDP's hook, not in a step to compile")
+    return optimizer.optim
 
 
 def notice_new_step(wrapper: Any) -> None:

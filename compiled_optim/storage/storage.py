@@ -81,7 +81,10 @@ class Storage:
             results.append(remainder)
         else:
             new_weight = self.master.decode(results[-1], scalars.get(new_scale_name(MASTER))).to(weight.dtype)
-        for tensor, result in zip((weight, *stored), (new_weight, *results), strict=True):
+        targets = (weight, *stored)
+        # A rule may return an argument, such as the old weight as state, which is about to be overwritten.
+        results = [r.clone() if any(r is t for t in targets) else r for r in (new_weight, *results)]
+        for tensor, result in zip(targets, results, strict=True):
             tensor.copy_(result)
 
     def _by_key(self, values: Sequence[Tensor]) -> dict[str, Tensor]:
