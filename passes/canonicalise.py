@@ -36,7 +36,10 @@ def canonicalise(gm: GraphModule) -> int:
 def _drop_copies(gm: GraphModule) -> None:
     """A copy is needed only to outlive a write to its source, to broadcast, or to be seen from outside."""
     for node in list(gm.graph.nodes):
-        if node.target is aten.detach.default and node.args[0].target is aten.view.dtype:
+        if (
+            node.target in (aten.detach.default, aten.alias.default)
+            and node.args[0].target is aten.view.dtype
+        ):
             node.replace_all_uses_with(node.args[0])  # Functionalisation adds one to every bit cast.
             gm.graph.erase_node(node)
         elif node.target in (aten.clone.default, aten.copy.default):
