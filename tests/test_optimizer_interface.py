@@ -126,3 +126,10 @@ def test_explain_names_kind_target_and_passes():
         "hoist_scalars",
         "fuse_elementwise",
     ]
+
+
+def test_the_profiler_sees_the_step():
+    twins = Twins().step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        twins.optimizer.step()
+    assert "Optimizer.step#AdamW.step" in {event.name for event in profile.events()}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C._autograd import _profiler_enabled
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -26,7 +27,10 @@ def step(self: torch.optim.Optimizer, closure: Callable[[], Any] | None = None) 
         compile_ = stepper_of(self).caller_compile
         compile_.callback = callback
         self._opt_called = True  # type: ignore[attr-defined]
-        loss = _with_hooks(self) if closure is None else _with_hooks(self, closure)
+        # torch's wrapper costs as much as a small step, and serves only hooks and the profiler.
+        is_watched = has_step_hooks(self, "pre") or has_step_hooks(self, "post") or _profiler_enabled()
+        run = _with_hooks if is_watched else _step
+        loss = run(self) if closure is None else run(self, closure)
         compile_.finish()
         return loss
     finally:
@@ -70,8 +74,9 @@ def has_our_step(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer, when: str) -> bool:
-    everyones = _global_optimizer_pre_hooks if when == "pre" else _global_optimizer_post_hooks
-    return bool(everyones or getattr(optimizer, f"_optimizer_step_{when}_hooks"))
+    if when == "pre":
+        return bool(_global_optimizer_pre_hooks or optimizer._optimizer_step_pre_hooks)
+    return bool(_global_optimizer_post_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def can_fold_scaling(optimizer: torch.optim.Optimizer) -> bool:

@@ -54,7 +54,8 @@ class Stepper:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if "capturable" in optimizer.defaults and stock_class(optimizer) is not None:
+        # With the native scan, all tensors are on the CPU.
+        if self._scan is None and "capturable" in optimizer.defaults and stock_class(optimizer) is not None:
             optimizer._accelerator_graph_capture_health_check()
         gate, self._given_gate = self._given_gate, None
         with torch.no_grad():
