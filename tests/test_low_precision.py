@@ -93,20 +93,24 @@ def test_the_cpu_targets_fp8_casts_are_torchs():
     torch.testing.assert_close(cast(values, FP8), values.clamp(-448, 448).to(FP8).float(), **exactly)
 
 
-def test_noise_is_uniform_and_unrelated_between_neighbours_steps_seeds_and_draws():
+@pytest.mark.parametrize("kind", [Noise.independent, Noise.even])
+def test_noise_is_uniform_and_unrelated_between_neighbours_and_parameters(kind):
     size, bound = 1 << 18, 5 / (1 << 9)  # Five standard deviations of a correlation.
-    for step in (0, 1, 2, 1000, 2**24 - 2):
-        noise = noise_at(step)
-        first = noise()
+    for seed, step in enumerate((0, 1, 2, 1000, 2**24 - 2)):
+        first = kind(noise_at(step, seed))
         histogram = torch.bincount(first >> 12, minlength=16) / (size / 16)
         assert (histogram - 1).abs().max() < 5 / (1 << 7)
-        for other in (first.roll(1), first.roll(768), noise_at(step + 1)(), noise_at(step, seed=1)()):
+        for other in (first.roll(1), first.roll(768), kind(noise_at(step, seed + 1))):
             assert torch.corrcoef(torch.stack([first, other]).double())[0, 1].abs() < bound
-    # One element's draws over time, which is what its own rounding errors add up from.
-    draws = torch.stack([torch.stack([(n := noise_at(t, size=3))(), n()]) for t in range(2000)]).double()
-    assert ((draws.mean(0) / 65536 - 0.5).abs() < 5 * 0.29 / 2000**0.5).all()
-    series = torch.cat([draws[1:, :, 2].T, draws[:-1, :, 2].T])
-    assert (torch.corrcoef(series) - torch.eye(4)).abs().max() < 5 / 2000**0.5
+
+
+def test_one_elements_noise_over_time():
+    noises = (noise_at(step, size=3) for step in range(2000))
+    draws = torch.stack([torch.stack([n.independent(), n.independent(), n.even()]) for n in noises]).double()
+    errors = (draws.mean(0) / 65536 - 0.5).abs()
+    assert errors[:2].max() < 5 * 0.29 / 2000**0.5 and errors[2].max() < 5 / 2000
+    series = torch.cat([draws[1:, :, 2].T, draws[:-1, :2, 2].T])
+    assert (torch.corrcoef(series) - torch.eye(5)).abs().max() < 5 / 2000**0.5
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FP8], ids=str)
@@ -132,6 +136,7 @@ def test_stochastic_bf16_weights_follow_updates_below_their_spacing(target):
     assert (constant_run(1.0, 1.0, 200, **settings)[0] == 1).all()
     param, _ = constant_run(1.0, 1.0, 200, stochastic_rounding=True, **settings)
     assert param.float().mean().item() == pytest.approx(0.98, abs=3e-4)
+    assert param.float().std() < 2**-8  # Independent roundings would spread over twice that.
 
 
 @pytest.mark.parametrize("form", ["6_bytes", "stochastic"])

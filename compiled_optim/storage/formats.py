@@ -1,13 +1,13 @@
 """One value in one tensor: widened on load, and rounded once on store."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from compiled_optim.storage.bits import power_above
-from compiled_optim.storage.noise import Noise
 from compiled_optim.storage.rounding import round_root_stochastically, round_stochastically
 
 FP8 = torch.float8_e4m3fn
@@ -44,7 +44,9 @@ class Format:
         value = widened(stored) if scale is None else widened(stored) * scale.float()
         return value * value if self.keeps_root else value
 
-    def encode(self, value: Tensor, dtype: torch.dtype, scale: Tensor | None, noise: Noise | None) -> Tensor:
+    def encode(
+        self, value: Tensor, dtype: torch.dtype, scale: Tensor | None, noise: Callable[[], Tensor] | None
+    ) -> Tensor:
         if scale is not None:
             value = (value.sqrt() if self.keeps_root else value).float() * scale.reciprocal().float()
             if self.second_moment:

@@ -1,4 +1,4 @@
-"""Noise for stochastic rounding: a hash of the step, the parameter's number and the element's position.
+"""Noise for stochastic rounding: a hash of the element's position and its parameter, offset anew each step.
 
 It keeps no state, so it is the same on every thread count and replica, and after a resume.
 """
@@ -9,10 +9,16 @@ from torch import Tensor
 BITS = 16
 # Below 2**26, so that a square is exact in fp64.
 _PRIME = 67108859
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 def _modulo(value: Tensor) -> Tensor:
     return value - (value / float(_PRIME)).floor() * float(_PRIME)
+
+
+def _key(linear: Tensor) -> Tensor:
+    reduced = _modulo(linear)
+    return _modulo(reduced * reduced)
 
 
 def _middle_of_square(value: Tensor) -> Tensor:
@@ -21,26 +27,35 @@ def _middle_of_square(value: Tensor) -> Tensor:
 
 
 class Noise:
-    """Each call gives every element a number below `2**BITS`, independent of its earlier ones."""
+    """Numbers below `2**BITS`, one for each element."""
 
     def __init__(self, steps_taken: Tensor, seed: Tensor, position: Tensor) -> None:
-        linear = _modulo(steps_taken * 41475559.0 + seed * 25633301.0 + 12345701.0)
-        self._key, self._draws = _modulo(linear * linear), 0
+        self._steps_taken, self._draws = steps_taken, 0
+        start = seed * 25633301.0 + 12345701.0
+        self._own_key, self._step_key = _key(start), _key(start + (steps_taken + 1) * 41475559.0)
         # Factors stay within 15 bits, so that nothing overflows int32.
         low, high = position & 0x7FFF, (position >> 15) & 0x7FFF
         line = low * self._odd_factor() + high * self._odd_factor()
         # The middle of a square breaks up the line's regular pattern. It takes two to look random.
-        mixed = _middle_of_square(_middle_of_square(line) + (line >> 15))
-        self._spread = (line & 0xFFFF) + mixed
+        self._spread = (line & 0xFFFF) + _middle_of_square(_middle_of_square(line) + (line >> 15))
 
-    def __call__(self) -> Tensor:
-        return (self._spread + self._draw(BITS).int()) & ((1 << BITS) - 1)
+    def independent(self) -> Tensor:
+        """Unrelated to an element's other numbers, in this step or any other."""
+        return self._offset_by(self._draw(self._step_key, BITS))
+
+    def even(self) -> Tensor:
+        """Spread evenly over consecutive steps, so that the errors of a steady drift cancel."""
+        turns = self._steps_taken * _GOLDEN + self._own_key / float(_PRIME)
+        return self._offset_by(((turns - turns.floor()) * 2.0**BITS).floor().to(torch.float32))
+
+    def _offset_by(self, offset: Tensor) -> Tensor:
+        return (self._spread + offset.int()) & ((1 << BITS) - 1)
 
     def _odd_factor(self) -> Tensor:
-        return (self._draw(13) * 2 + (2**14 + 1)).int()
+        return (self._draw(self._own_key, 13) * 2 + (2**14 + 1)).int()
 
-    def _draw(self, bits: int) -> Tensor:
+    def _draw(self, key: Tensor, bits: int) -> Tensor:
         """One number for the whole tensor. Draws are not chained: Inductor takes exponential time on that."""
         self._draws += 1
-        drawn = _modulo(self._key * (self._key + float(7654321**self._draws % _PRIME)))
+        drawn = _modulo(key * (key + float(7654321**self._draws % _PRIME)))
         return (drawn * (2**bits / _PRIME)).floor().to(torch.float32)

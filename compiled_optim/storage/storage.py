@@ -69,13 +69,20 @@ class Storage:
         noise: Noise | None,
     ) -> None:
         by_key = self._by_key(values)
+        # A weight drifts. State reacts to its own rounding, which must not be related to the next.
+        for_weight, for_state = (noise.even, noise.independent) if noise else (None, None)
         results = [
-            kept.encode(by_key[key], tensor.dtype, scalars.get(new_scale_name(key)), noise)
+            kept.encode(
+                by_key[key],
+                tensor.dtype,
+                scalars.get(new_scale_name(key)),
+                for_weight if key == MASTER else for_state,
+            )
             for key, kept, tensor in zip(self.keys, self.formats, stored, strict=True)
             if kept != REMAINDER
         ]
         if self.master is None:
-            new_weight = self.weight.encode(values[0], weight.dtype, None, noise)
+            new_weight = self.weight.encode(values[0], weight.dtype, None, for_weight)
         elif self.master == REMAINDER:
             new_weight, remainder = masters.split(values[0].float())
             results.append(remainder)
