@@ -215,3 +215,13 @@ def test_release():
         twins.run()
     twins.run = twins.optimizer.step
     twins.step().check()
+
+
+@pytest.mark.parametrize("rates", [(0.5, 0.25), (0.5, 0.5)])
+def test_groups_that_share_a_tensor_lr_each_get_the_checkpoints(rates):
+    lr, params = torch.tensor(1.0), parameters([(2,), (3,)])
+    optimizer = co.AdamW([{"params": [param]} for param in params], lr=lr, capturable=True)
+    saved = torch.optim.AdamW([{"params": [p], "lr": rate} for p, rate in zip(params, rates, strict=True)])
+    optimizer.load_state_dict(saved.state_dict())
+    first, second = (group["lr"] for group in optimizer.param_groups)
+    assert (first, second) == rates and first is lr and (second is lr) == (rates[0] == rates[1])

@@ -66,11 +66,12 @@ def _install(optimizer: Any, checkpoint: StateDict, old_groups: list[Group], old
                 raise error(
                     f"The checkpoint does not fit {describe(groups, group, param)}: {cause}"
                 ) from None
+    filled: dict[int, Tensor] = {}
     for group, old in zip(groups, old_groups, strict=True):
         if recipe.options(old).get("capturable"):
-            _keep_addresses(group, old, old.keys() - {"params", "param_names"})
+            _keep_addresses(group, old, filled)
             for param in (param for param in group["params"] if param in optimizer.state):
-                _keep_addresses(optimizer.state[param], old_state.get(param, {}), old_state.get(param, {}))
+                _keep_addresses(optimizer.state[param], old_state.get(param, {}), filled)
 
 
 class _Misfit(Exception):
@@ -151,21 +152,23 @@ def _refuse_foreign_formats(scheme: Scheme, state: State) -> None:
         raise _Misfit(RuntimeError, f"state {key!r} is legacy plain uint8, whose scale is unknown")
 
 
-def _keep_addresses(new: dict[str, Any], old: dict[str, Any], keys: Any) -> None:
+def _keep_addresses(new: dict[str, Any], old: dict[str, Any], filled: dict[int, Tensor]) -> None:
     """A captured graph holds the old tensors."""
-    for key in (key for key in keys if key in new):
-        new[key] = _moved_into(old[key], new[key])
+    for key in old.keys() & new.keys():
+        new[key] = _moved_into(old[key], new[key], filled)
 
 
-def _moved_into(old: Any, new: Any) -> Any:
+def _moved_into(old: Any, new: Any, filled: dict[int, Tensor]) -> Any:
     if isinstance(old, tuple) and isinstance(new, tuple | list):
-        return tuple(map(_moved_into, old, new))
-    if not isinstance(old, Tensor):
+        return tuple(_moved_into(*pair, filled) for pair in zip(old, new, strict=False))
+    if not isinstance(old, Tensor) or not isinstance(new, Tensor | int | float):
         return new
-    if isinstance(new, int | float):
-        return old.fill_(new)
-    if not isinstance(new, Tensor):
-        return new
-    is_number = old.numel() == new.numel() == 1 and min(old.element_size(), new.element_size()) >= 4
-    fits = is_number or (old.shape, old.dtype) == (new.shape, new.dtype)
-    return old.copy_(new if old.shape == new.shape else new.reshape(old.shape)) if fits else new
+    if isinstance(new, Tensor):
+        is_number = old.numel() == new.numel() == 1 and min(old.element_size(), new.element_size()) >= 4
+        if not is_number and (old.shape, old.dtype) != (new.shape, new.dtype):
+            return new
+        new = new if old.shape == new.shape else new.reshape(old.shape)
+    # Groups share the constructor's tensor lr, but a checkpoint may give each its own value.
+    target = old.clone() if id(old) in filled else filled.setdefault(id(old), old)
+    target.copy_(new) if isinstance(new, Tensor) else target.fill_(new)
+    return old if target is not old and torch.equal(target, old) else target
