@@ -26,6 +26,10 @@ def _middle_of_square(value: Tensor) -> Tensor:
     return (low * low) >> 7
 
 
+def _offset(numbers: Tensor, offset: Tensor) -> Tensor:
+    return (numbers + offset.int()) & ((1 << BITS) - 1)
+
+
 class Noise:
     """Numbers below `2**BITS`, one for each element."""
 
@@ -35,24 +39,23 @@ class Noise:
         self._own_key, self._step_key = _key(start), _key(start + (steps_taken + 1) * 41475559.0)
         # Factors stay within 15 bits, so that nothing overflows int32.
         low, high = position & 0x7FFF, (position >> 15) & 0x7FFF
-        line = low * self._odd_factor() + high * self._odd_factor()
+        line = low * self._odd_factor(self._own_key) + high * self._odd_factor(self._own_key)
         # The middle of a square breaks up the line's regular pattern. It takes two to look random.
-        self._spread = (line & 0xFFFF) + _middle_of_square(_middle_of_square(line) + (line >> 15))
+        self._spread = ((line & 0xFFFF) + _middle_of_square(_middle_of_square(line) + (line >> 15))) & 0xFFFF
+        # With an offset alone, elements whose numbers lie close would round alike at every step.
+        self._shuffled = (self._spread * self._odd_factor(self._step_key)) & 0xFFFF
 
     def independent(self) -> Tensor:
         """Unrelated to an element's other numbers, in this step or any other."""
-        return self._offset_by(self._draw(self._step_key, BITS))
+        return _offset(self._shuffled, self._draw(self._step_key, BITS))
 
     def even(self) -> Tensor:
         """Spread evenly over consecutive steps, so that the errors of a steady drift cancel."""
         turns = self._steps_taken * _GOLDEN + self._own_key / float(_PRIME)
-        return self._offset_by(((turns - turns.floor()) * 2.0**BITS).floor().to(torch.float32))
+        return _offset(self._spread, ((turns - turns.floor()) * 2.0**BITS).floor().to(torch.float32))
 
-    def _offset_by(self, offset: Tensor) -> Tensor:
-        return (self._spread + offset.int()) & ((1 << BITS) - 1)
-
-    def _odd_factor(self) -> Tensor:
-        return (self._draw(self._own_key, 13) * 2 + (2**14 + 1)).int()
+    def _odd_factor(self, key: Tensor) -> Tensor:
+        return (self._draw(key, 13) * 2 + (2**14 + 1)).int()
 
     def _draw(self, key: Tensor, bits: int) -> Tensor:
         """One number for the whole tensor. Draws are not chained: Inductor takes exponential time on that."""
