@@ -65,8 +65,6 @@ def _entry(key: str, kept: Format, param: Tensor, state: State, initial: Any) ->
     dtype = kept.dtype_for(param.dtype, torch.float32 if found.scaled else tensor.dtype)
     if tensor.dtype == dtype and found.scaled == kept.scaled:
         return tensor, _scale(scale, param) if kept.scaled else None
-    if not found.scaled and not kept.scaled and kept != REMAINDER:
-        return tensor.to(dtype), None
     values = decoded(found, tensor, found_scale, torch.float32) if found.scaled else tensor
     if kept == REMAINDER:
         return spread_like(values, masters.remainder_beside_cast(local(values).float())), None

@@ -10,6 +10,7 @@ from compiled_optim.state.entries import State, found_format
 from compiled_optim.state.recipe import recipe_of
 from compiled_optim.state.scheme import Scheme
 from compiled_optim.storage.formats import FP8, Format
+from compiled_optim.storage.storage import MASTER
 
 
 def true_value(scheme: Scheme, state: State, key: str, in_fp32: bool) -> torch.Tensor:
@@ -33,9 +34,7 @@ def unscale_checkpoint(optimizer: Any, checkpoint: StateDict) -> None:
             if not isinstance(state, dict) or not state:
                 continue
             scheme = recipe.scheme(group, param.dtype)
-            present = [
-                key for key in (*scheme.rule.state_keys, "master_param") if torch.is_tensor(state.get(key))
-            ]
+            present = [key for key in (*scheme.rule.state_keys, MASTER) if torch.is_tensor(state.get(key))]
             values = {key: true_value(scheme, state, key, recipe.counts_by_group) for key in present}
             if any(value is not state[key] for key, value in values.items()):
                 states[index] = {**state, **values}
