@@ -14,10 +14,10 @@ from torch.optim import (
 )
 
 from compiled_optim.amp.scaler import AmpScaler, GradScaler
-from compiled_optim.api import compile_step, explain
-from compiled_optim.api import restore_compiled as _restore_compiled
-from compiled_optim.graph_mode.capture import capture
-from compiled_optim.graph_mode.train_step import compile_train_step
+from compiled_optim.frontends.capture import capture
+from compiled_optim.frontends.compile_step import compile_step, explain
+from compiled_optim.frontends.compile_step import restore_compiled as _restore_compiled
+from compiled_optim.frontends.train_step import compile_train_step
 from compiled_optim.optim.base import RuleOptimizer
 from compiled_optim.optim.classes import (
     ASGD,
@@ -37,8 +37,8 @@ from compiled_optim.optim.fused_sgd import FusedSGD
 from compiled_optim.optim.lion import Lion
 from compiled_optim.optim.moving import optimizer_to
 from compiled_optim.rules.rule import Rule
-from compiled_optim.targets.ascend_passes import install_ascend_passes
-from compiled_optim.targets.target import FallbackWarning
+from compiled_optim.targets.ascend.graph_passes import install_ascend_passes
+from compiled_optim.targets.base import FallbackWarning
 
 __all__ = [
     "ASGD",

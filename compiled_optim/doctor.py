@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from compiled_optim.api import compile_step
-from compiled_optim.targets.target import FallbackWarning, is_disabled, summary
+from compiled_optim.frontends.compile_step import compile_step
+from compiled_optim.targets.base import FallbackWarning, is_disabled, summary
 
 _OPTIMIZERS: dict[str, dict[str, Any]] = {"AdamW": {"weight_decay": 0.1}, "SGD": {"momentum": 0.9}}
 _SHAPES = [(33, 7)] * 9 + [(5,)]

@@ -1,18 +1,18 @@
 """FX graph in, FX graph out. docs/passes.md shows each pass."""
 
-from compiled_optim.passes.allocate_outputs import allocate_outputs
-from compiled_optim.passes.cancel_step_size import cancel_step_size
-from compiled_optim.passes.canonicalise import canonicalise
-from compiled_optim.passes.decompose_for_torchair import decompose_for_torchair
-from compiled_optim.passes.fuse_elementwise import fuse_elementwise
-from compiled_optim.passes.hoist_scalars import hoist_scalars
-from compiled_optim.passes.lift_host_scalars import lift_host_scalars
-from compiled_optim.passes.order_writes import order_writes
+from compiled_optim.passes.ascend.decompose_for_torchair import decompose_for_torchair
+from compiled_optim.passes.ascend.order_writes import order_writes
+from compiled_optim.passes.ascend.recognise_adam import recognise_adam
+from compiled_optim.passes.ascend.recognise_momentum import recognise_momentum
+from compiled_optim.passes.ascend.separate_writes import separate_writes
+from compiled_optim.passes.fusion.allocate_outputs import allocate_outputs
+from compiled_optim.passes.fusion.fuse_elementwise import fuse_elementwise
+from compiled_optim.passes.fusion.lift_host_scalars import lift_host_scalars
+from compiled_optim.passes.fusion.unroll_foreach import unroll_foreach
+from compiled_optim.passes.kernel.cancel_step_size import cancel_step_size
+from compiled_optim.passes.kernel.canonicalise import canonicalise
+from compiled_optim.passes.kernel.hoist_scalars import hoist_scalars
 from compiled_optim.passes.pipeline import GRAPH_PASSES, KERNEL_PASSES, run_passes
-from compiled_optim.passes.recognise_adam import recognise_adam
-from compiled_optim.passes.recognise_momentum import recognise_momentum
-from compiled_optim.passes.separate_writes import separate_writes
-from compiled_optim.passes.unroll_foreach import unroll_foreach
 
 __all__ = [
     "GRAPH_PASSES",

@@ -6,9 +6,9 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_arg
 
-from compiled_optim.kernel.formulas import FORMULAS
-from compiled_optim.passes.memory import renamed_tensor
-from compiled_optim.passes.nodes import Elementwise, dtype_of, elementwise, is_scalar, value_of
+from compiled_optim.ir.ops import FORMULAS
+from compiled_optim.passes.analysis.memory import renamed_tensor
+from compiled_optim.passes.analysis.nodes import Elementwise, dtype_of, elementwise, is_scalar, value_of
 
 _MASKS = ("condition", "mask")
 

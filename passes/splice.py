@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from compiled_optim.passes.nodes import is_input, is_scalar, value_of
+from compiled_optim.passes.analysis.nodes import is_input, is_scalar, value_of
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[Any], functionalise: bool = True) -> GraphModule:

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.documented import ASCEND_PAGES, PAGES, ROOT, examples, run_examples
+from tests.support.documented import ASCEND_PAGES, PAGES, ROOT, examples, run_examples
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in ASCEND_PAGES and examples(page)])

@@ -6,9 +6,9 @@ import pytest
 
 import compiled_optim as co
 from compiled_optim import doctor
-from compiled_optim.step import dispatch
-from compiled_optim.targets.target import Launch
-from tests.twins import parameters
+from compiled_optim.step import execute as dispatch
+from compiled_optim.targets.base import Launch
+from tests.support.twins import parameters
 
 no_torchair = pytest.mark.skipif(doctor._version("torch_npu") != "not installed", reason="torchair is here")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.documented import ROOT, examples
+from tests.support.documented import ROOT, examples
 
 CHECK = """
 import importlib.metadata, sys

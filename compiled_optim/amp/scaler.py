@@ -9,9 +9,9 @@ from torch.amp.grad_scaler import OptState
 
 from compiled_optim.amp.arguments import resolve
 from compiled_optim.amp.paddle_names import PaddleNames
-from compiled_optim.state.recipe import recipe_of
+from compiled_optim.frontends import method
 from compiled_optim.state.shards import global_flag, is_sharded, local
-from compiled_optim.step import entry
+from compiled_optim.state.spec import spec_of
 
 _REQUIREMENTS = {
     "init_scale": (lambda value: 0 < value < math.inf, "positive and finite"),
@@ -60,9 +60,9 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscale and step, unless a gradient overflowed. With our step, `.grad` itself stays scaled."""
-        if not self._enabled or args or kwargs or not entry.can_fold_scaling(optimizer):
+        if not self._enabled or args or kwargs or not method.can_fold_scaling(optimizer):
             return super().step(optimizer, *args, **kwargs)
-        stepper = entry.stepper_of(optimizer)
+        stepper = method.stepper_of(optimizer)
         gate = stepper.gate(optimizer, *self._begin_step(optimizer))
         assert gate.skip is not None
         stepper.step_through(optimizer, gate)
@@ -72,8 +72,8 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
     def _unscale_grads_(self, optimizer: Any, inv_scale: Any, found_inf: Any, allow_fp16: bool) -> Any:
         """torch refuses fp16 gradients, whose weights would have no master. Ours have one."""
         inner = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer's.
-        is_ours = hasattr(inner, "_recipe")
-        name = recipe_of(inner).grad_name if is_ours else "grad"
+        is_ours = hasattr(inner, "_optimizer_spec")
+        name = spec_of(inner).grad_name if is_ours else "grad"
         params = [param for group in optimizer.param_groups for param in group["params"]]
         grads = [grad for param in params if (grad := getattr(param, name, None)) is not None]
         # torch looks only at `.grad`, and takes every DTensor to be sharded like the first.

@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
-from compiled_optim.api import reduce_compiled
+from compiled_optim.frontends import method
+from compiled_optim.frontends.compile_step import reduce_compiled
 from compiled_optim.rules.rule import Rule
-from compiled_optim.state.loading import load_checked
-from compiled_optim.state.recipe import Recipe
+from compiled_optim.state.checkpoint import load_checked
 from compiled_optim.state.saving import unscale_checkpoint
-from compiled_optim.step import entry
+from compiled_optim.state.spec import OptimizerSpec
 from compiled_optim.storage.options import DEFAULTS, check_options
 
 
@@ -25,7 +25,7 @@ class _Absent:
 
 
 class WithOurStep(torch.optim.Optimizer):
-    step = entry.step
+    step = method.step
     __reduce_ex__ = reduce_compiled
     # torch sets this for fused=True. With it, Lightning refuses to clip, Accelerate misses skipped
     # steps, and torch_npu's scaler hands the step gradients that are still scaled.
@@ -45,7 +45,7 @@ class WithOurStep(torch.optim.Optimizer):
 
     def refresh_masters(self) -> None:
         """Call this after writing weights through `.data`. Only the `ascend` target needs it."""
-        entry.stepper_of(self).master_watch.forget()
+        method.stepper_of(self).master_watch.forget()
 
 
 def chosen(options: dict[str, Any]) -> dict[str, Any]:
@@ -81,5 +81,5 @@ class RuleOptimizer(WithOurStep):
         except KeyError as error:
             raise TypeError(f"{rule.__name__} needs {error}, which is not among the defaults") from None
 
-    def _recipe(self) -> Recipe:
-        return Recipe(self.rule, guards_fp16=True)
+    def _optimizer_spec(self) -> OptimizerSpec:
+        return OptimizerSpec(self.rule, guards_fp16=True)

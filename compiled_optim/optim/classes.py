@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiled_optim.optim.base import WithOurStep, chosen
-from compiled_optim.state.entries import adopt, conformed
-from compiled_optim.state.recipe import Recipe, stock_recipe
+from compiled_optim.state.init import adopt, init_or_convert_state
+from compiled_optim.state.spec import OptimizerSpec, stock_spec
 from compiled_optim.storage.options import DEFAULTS, check_options
 
 
@@ -41,8 +41,8 @@ class _LikeTorchs(WithOurStep):
             settings.update({**options, **settings})
             check_options(settings)
 
-    def _recipe(self) -> Recipe:
-        return stock_recipe(self, {}, guards_fp16=True)
+    def _optimizer_spec(self) -> OptimizerSpec:
+        return stock_spec(self, {}, guards_fp16=True)
 
 
 class Adam(_LikeTorchs, torch.optim.Adam):
@@ -67,15 +67,15 @@ class Adagrad(_LikeTorchs, torch.optim.Adagrad):
     def _apply_options(self, options: dict[str, Any]) -> None:
         """torch's constructor has already made the state, in its own form."""
         super()._apply_options(options)
-        recipe = self._recipe()
+        spec = self._optimizer_spec()
         for group in self.param_groups:
             for param in (param for param in group["params"] if param.is_floating_point()):
-                scheme = recipe.scheme(group, param.dtype)
+                scheme = spec.scheme(group, param.dtype)
                 if group.get("capturable") or any(
                     kept.dtype or kept.stochastic for kept in scheme.storage.formats
                 ):
                     with torch.no_grad():
-                        adopt(self, param, conformed(scheme, recipe.options(group), param, {}))
+                        adopt(self, param, init_or_convert_state(scheme, spec.options(group), param, {}))
 
 
 class Adamax(_LikeTorchs, torch.optim.Adamax):

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from compiled_optim.frontends import method
 from compiled_optim.optim.fused_base import FusedBase
 from compiled_optim.rules.adam import AdamRule
 from compiled_optim.rules.rule import Group
-from compiled_optim.state.checks import why_state_misfits
-from compiled_optim.state.entries import State, adopt, conformed
-from compiled_optim.state.recipe import Recipe
+from compiled_optim.state.init import State, adopt, init_or_convert_state
 from compiled_optim.state.saving import true_value
-from compiled_optim.state.scheme import Scheme
-from compiled_optim.step import entry
+from compiled_optim.state.scheme import StateSpec
+from compiled_optim.state.spec import OptimizerSpec
+from compiled_optim.state.validate import why_state_misfits
 from compiled_optim.storage.formats import FP8
 from compiled_optim.storage.options import DEFAULTS
 from compiled_optim.storage.storage import MASTER, REMAINDER, scale_key
@@ -31,7 +31,7 @@ _MOMENT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, FP8
 class FusedAdam(FusedBase):
     """A drop-in for Transformer Engine's. docs/migrating.md lists where it does more."""
 
-    step = entry.step_with_scaler
+    step = method.step_with_scaler
     fp8_exp_avg_sq_storage = "sqrt"
     _SETTINGS = (
         *("adam_w_mode", "capturable", "master_weights", "master_weight_dtype", "exp_avg_dtype"),
@@ -84,13 +84,13 @@ class FusedAdam(FusedBase):
                 group["lr"] = torch.as_tensor(group["lr"]).to(device, torch.float32, copy=True)
                 group["step"] = torch.as_tensor(group.get("step", 0)).reshape(1).to(device, torch.int32)
 
-    def _recipe(self) -> Recipe:
+    def _optimizer_spec(self) -> OptimizerSpec:
         master = (
             "remainder" if self.store_param_remainders else self.master_weights and self.master_weight_dtype
         )
         fixed = {**DEFAULTS, "master_weights": master, "capturable": bool(self.capturable), "amsgrad": False}
         dtypes = [FP8 if d == torch.uint8 else d for d in (self.exp_avg_dtype, self.exp_avg_sq_dtype)]
-        return Recipe(
+        return OptimizerSpec(
             AdamRule,
             {**fixed, "decoupled_weight_decay": bool(self.adam_w_mode)},
             grad_name="decoupled_grad" if self.use_decoupled_grad else "grad",
@@ -131,7 +131,7 @@ class FusedAdam(FusedBase):
         state = self._conform(param, self.state.get(param, {}))
         if state_name in scheme.keys:
             given = {key: old for key, old in state.items() if key != scale_key(state_name)}
-            new = conformed(scheme, options, param, {**given, state_name: value})
+            new = init_or_convert_state(scheme, options, param, {**given, state_name: value})
             for key in new.keys() & {state_name, scale_key(state_name)}:
                 state[key].copy_(new[key])
         if is_master and not is_remainder:
@@ -147,21 +147,21 @@ class FusedAdam(FusedBase):
             scales[param] = MappingProxyType({key: state.get(scale_key(key), one).clone() for key in narrow})
         return MappingProxyType({param: own for param, own in scales.items() if own})
 
-    def _scheme_of(self, param: Tensor, state_name: str = MASTER) -> tuple[Scheme, Group]:
+    def _scheme_of(self, param: Tensor, state_name: str = MASTER) -> tuple[StateSpec, Group]:
         """Storage is the same in every group, and Megatron asks about weights before it lists them."""
         if state_name not in (*_MOMENTS, MASTER):
             raise ValueError(
                 f"state_name must be one of {', '.join((*_MOMENTS, MASTER))}, not {state_name!r}"
             )
-        recipe = self._recipe()
-        return recipe.scheme(self.defaults, param.dtype), recipe.options(self.defaults)
+        spec = self._optimizer_spec()
+        return spec.scheme(self.defaults, param.dtype), spec.options(self.defaults)
 
     @torch.no_grad()
     def _conform(self, param: Tensor, state: State) -> State:
         scheme, options = self._scheme_of(param)
         if problem := why_state_misfits(scheme, param, state):
             raise RuntimeError(problem)
-        adopt(self, param, conformed(scheme, options, param, state))
+        adopt(self, param, init_or_convert_state(scheme, options, param, state))
         return self.state[param]
 
 

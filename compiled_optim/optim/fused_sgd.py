@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT, required
 from compiled_optim.optim.fused_base import FusedBase
 from compiled_optim.rules.rule import Group
 from compiled_optim.rules.sgd import SGDRule
-from compiled_optim.state.recipe import Recipe
+from compiled_optim.state.spec import OptimizerSpec
 from compiled_optim.storage.options import DEFAULTS
 
 
@@ -48,5 +48,7 @@ class FusedSGD(FusedBase):
         self.wd_after_momentum, self.materialize_master_grads = wd_after_momentum, materialize_master_grads
         self._keep_set_grad_none(set_grad_none)
 
-    def _recipe(self) -> Recipe:
-        return Recipe(FusedSGDRule, {**DEFAULTS, "decoupled_weight_decay": bool(self.wd_after_momentum)})
+    def _optimizer_spec(self) -> OptimizerSpec:
+        return OptimizerSpec(
+            FusedSGDRule, {**DEFAULTS, "decoupled_weight_decay": bool(self.wd_after_momentum)}
+        )

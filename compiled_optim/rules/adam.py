@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from compiled_optim.kernel.formulas import portable_lerp
+from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.rule import Group
 from compiled_optim.rules.terms import DecayingRule, bias_correction, mean_square
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from compiled_optim.kernel.formulas import portable_lerp
+from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.rule import Rule
 from compiled_optim.rules.terms import shrunk
 

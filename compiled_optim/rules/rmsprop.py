@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from compiled_optim.kernel.formulas import portable_lerp
+from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.rule import Group
 from compiled_optim.rules.terms import DecayingRule, mean_square
 

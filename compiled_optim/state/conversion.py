@@ -35,8 +35,8 @@ def encoded(kept: Format, values: Tensor, saved_scale: Any = None) -> tuple[Tens
         encode(scale)
         if all(torch.equal(kept.decode(target, scale), piece.float()) for piece, target in pieces):
             return spread_like(values, stored), scale
-    peaks = [magnitudes(piece).max() for piece, _ in pieces]
-    scale = kept.scale_for(torch.stack([stored.new_zeros((), dtype=torch.float32), *peaks]).max())
+    amax = [magnitudes(piece).max() for piece, _ in pieces]
+    scale = kept.scale_for(torch.stack([stored.new_zeros((), dtype=torch.float32), *amax]).max())
     encode(scale)
     return spread_like(values, stored), scale
 

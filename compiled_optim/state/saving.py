@@ -6,14 +6,14 @@ import torch
 from torch.optim.optimizer import StateDict
 
 from compiled_optim.state.conversion import decoded
-from compiled_optim.state.entries import State, found_format
-from compiled_optim.state.recipe import recipe_of
-from compiled_optim.state.scheme import Scheme
+from compiled_optim.state.init import State, found_format
+from compiled_optim.state.scheme import StateSpec
+from compiled_optim.state.spec import spec_of
 from compiled_optim.storage.formats import FP8, Format
 from compiled_optim.storage.storage import MASTER
 
 
-def true_value(scheme: Scheme, state: State, key: str, in_fp32: bool) -> torch.Tensor:
+def true_value(scheme: StateSpec, state: State, key: str, in_fp32: bool) -> torch.Tensor:
     """Exactly what `state[key]` stands for. A remainder stays as it is, and so does what needs no change."""
     found, scale = found_format(key, Format(second_moment=key in scheme.rule.second_moments), state)
     tensor = state[key]
@@ -27,14 +27,14 @@ def true_value(scheme: Scheme, state: State, key: str, in_fp32: bool) -> torch.T
 
 def unscale_checkpoint(optimizer: Any, checkpoint: StateDict) -> None:
     """A state-dict hook."""
-    recipe, states = recipe_of(optimizer), checkpoint["state"]
+    spec, states = spec_of(optimizer), checkpoint["state"]
     for group, saved in zip(optimizer.param_groups, checkpoint["param_groups"], strict=True):
         for param, index in zip(group["params"], saved["params"], strict=True):
             state = optimizer.state.get(param)
             if not isinstance(state, dict) or not state:
                 continue
-            scheme = recipe.scheme(group, param.dtype)
+            scheme = spec.scheme(group, param.dtype)
             present = [key for key in (*scheme.rule.state_keys, MASTER) if torch.is_tensor(state.get(key))]
-            values = {key: true_value(scheme, state, key, recipe.counts_by_group) for key in present}
+            values = {key: true_value(scheme, state, key, spec.counts_by_group) for key in present}
             if any(value is not state[key] for key, value in values.items()):
                 states[index] = {**state, **values}

@@ -13,7 +13,7 @@ from compiled_optim.storage.storage import Storage, scale_key
 
 
 @dataclass(frozen=True)
-class Scheme:
+class StateSpec:
     rule: Rule
     storage: Storage
     # Whether the parameter has a `step` of its own.
@@ -27,22 +27,22 @@ class Scheme:
     def keys(self) -> tuple[str, ...]:
         return (*self.storage.keys, *self.number_keys)
 
-    def trusting_master(self) -> "Scheme":
+    def trusting_master(self) -> "StateSpec":
         """Without the per-element comparison of an fp32 master with its weight."""
         if self.storage.master != Format(torch.float32):
             return self
         return dataclasses.replace(self, storage=dataclasses.replace(self.storage, reconciles=False))
 
 
-def make_scheme(
+def make_state_spec(
     rule: Rule,
     weight: torch.dtype,
     asked: tuple[Any, ...],
     state_dtypes: tuple[torch.dtype, ...],
     guards_fp16: bool,
     counts_by_group: bool,
-) -> Scheme:
-    """`asked` has the storage keywords and `differentiable`. The last three are `Recipe`'s."""
+) -> StateSpec:
+    """`asked` has the storage keywords and `differentiable`. The last three are `OptimizerSpec`'s."""
     options = dict(zip((*DEFAULTS, "differentiable"), asked, strict=True))
     narrow = options["state_dtype"]
     wide = narrow and (torch.float64 if weight == torch.float64 else torch.float32)
@@ -53,4 +53,4 @@ def make_scheme(
     counted = not counts_by_group and (rule.counts_steps or storage.stochastic)
     numbers = (*rule.number_keys, *(scale_key(key) for key in storage.scaled))
     row_scalars = ("steps_taken", *numbers, "seed") if storage.stochastic else ("steps_taken", *numbers)
-    return Scheme(rule, storage, counted, ("step", *numbers) if counted else numbers, row_scalars)
+    return StateSpec(rule, storage, counted, ("step", *numbers) if counted else numbers, row_scalars)

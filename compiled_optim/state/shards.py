@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim.state.layout import PLAIN
+from compiled_optim.ir.layout import PLAIN
 
 # A device mesh and one of its dimensions.
 _Axis = tuple[Any, int]

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import torch
 
-from compiled_optim.kernel.update import Update
-from compiled_optim.state.layout import stage
+from compiled_optim.ir.kernel import KernelKey
+from compiled_optim.ir.layout import stage
 from compiled_optim.step.rescaling import Rescaling
-from compiled_optim.targets.target import Bucket
+from compiled_optim.targets.base import Bucket
 
 WriteBack = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 class Kind(NamedTuple):
-    update: Update
+    update: KernelKey
     device: torch.device
     uniform: bool
 
@@ -33,8 +33,8 @@ class Batch(Bucket):
     def staged(self) -> tuple[Bucket, WriteBack]:
         if self.uniform:
             return self, []
-        rows, write_backs = zip(*(stage(row, self.update.writes) for row in self.rows), strict=True)
+        rows, write_backs = zip(*(stage(row, self.key.writes) for row in self.rows), strict=True)
         columns = [list(column) for column in zip(*rows, strict=True)]
         sizes = [tensor.numel() for tensor in columns[0]]
-        bucket = Bucket(self.update, self.device, columns, sizes, self.scalar_sets, self.set_of_row)
+        bucket = Bucket(self.key, self.device, columns, sizes, self.scalar_sets, self.set_of_row)
         return bucket, [pair for pairs in write_backs for pair in pairs]

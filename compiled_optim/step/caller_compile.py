@@ -17,9 +17,9 @@ from torch._C._dynamo.eval_frame import (
     set_eval_frame,
 )
 
-from compiled_optim.kernel.update import Kernel, Row, positions
-from compiled_optim.passes.build_kernel import build_kernel
-from compiled_optim.targets.target import Bucket, Launch
+from compiled_optim.ir.kernel import Kernel, Row, positions
+from compiled_optim.passes.build import build_kernel
+from compiled_optim.targets.base import Bucket, Launch
 
 _Work = tuple[Any, Any, bool, list[torch.Tensor], list[Row]]
 _copies = itertools.count()
@@ -63,7 +63,7 @@ class CallerCompile:
         self._used = False
 
     def _prepare(self, buckets: list[Bucket]) -> list[Launch]:
-        kernels = [build_kernel(bucket.update) for bucket in buckets]
+        kernels = [build_kernel(bucket.key) for bucket in buckets]
         work = [item for pair in zip(buckets, kernels, strict=True) for item in _work(*pair)]
 
         def run_all() -> None:

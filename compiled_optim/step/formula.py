@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from compiled_optim.kernel.update import Update
+from compiled_optim.ir.kernel import KernelKey
 from compiled_optim.rules.rule import call_rule
-from compiled_optim.state.scheme import Scheme
+from compiled_optim.state.scheme import StateSpec
 from compiled_optim.step.purity import require_elementwise
 from compiled_optim.storage.formats import widened
 from compiled_optim.storage.noise import Noise
@@ -18,7 +18,7 @@ from compiled_optim.storage.storage import new_scale_name
 Scalars = dict[str, Tensor]
 
 
-def new_values(scheme: Scheme, scalars: Scalars, row: Sequence[Tensor]) -> Sequence[Tensor]:
+def new_values(scheme: StateSpec, scalars: Scalars, row: Sequence[Tensor]) -> Sequence[Tensor]:
     """The next parameter and state of `(weight, grad, *stored)`. `grad_factor` and `skip` are optional."""
     old, grad = scheme.storage.load(row[0], row[2:], scalars), widened(row[1])
     if any(value.dtype == torch.float64 for value in (*old, grad)):
@@ -34,7 +34,11 @@ def new_values(scheme: Scheme, scalars: Scalars, row: Sequence[Tensor]) -> Seque
 
 
 def store(
-    scheme: Scheme, scalars: Scalars, row: Sequence[Tensor], values: Sequence[Tensor], position: Tensor | None
+    scheme: StateSpec,
+    scalars: Scalars,
+    row: Sequence[Tensor],
+    values: Sequence[Tensor],
+    position: Tensor | None,
 ) -> None:
     noise = None if position is None else Noise(scalars["steps_taken"], scalars["seed"], position)
     scheme.storage.store(row[0], row[2:], values, scalars, noise)
@@ -46,7 +50,7 @@ def unless_skipped(skip: Tensor | None, old: Tensor, new: Tensor) -> Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class SchemeFormula:
-    scheme: Scheme
+    scheme: StateSpec
     scalar_names: tuple[str, ...]
     # Instead of storing the new values, return the magnitudes that their scales must cover.
     measures: bool = False
@@ -71,19 +75,21 @@ class SchemeFormula:
 
 
 @functools.cache
-def scheme_update(scheme: Scheme, shared_scalars: tuple[str, ...], dtypes: tuple[torch.dtype, ...]) -> Update:
+def scheme_update(
+    scheme: StateSpec, shared_scalars: tuple[str, ...], dtypes: tuple[torch.dtype, ...]
+) -> KernelKey:
     """Its scalars are the group's, then the row's own, then the row's new scales."""
     require_elementwise(scheme.rule, (*shared_scalars, *scheme.row_scalars))
     names = (*shared_scalars, *scheme.row_scalars, *map(new_scale_name, scheme.storage.scaled))
     writes = (0, *range(2, len(dtypes)))
-    return Update(SchemeFormula(scheme, names), len(names), dtypes, writes, scheme.storage.stochastic)
+    return KernelKey(SchemeFormula(scheme, names), len(names), dtypes, writes, scheme.storage.stochastic)
 
 
 @functools.cache
-def measuring_update(update: Update) -> Update:
+def measuring_update(update: KernelKey) -> KernelKey:
     """The pass that precedes an update with scaled state."""
     formula = update.formula
     assert isinstance(formula, SchemeFormula)
-    peaks = len(formula.scheme.storage.scaled)
-    names = formula.scalar_names[:-peaks]
-    return Update(SchemeFormula(formula.scheme, names, True), len(names), update.dtypes, (), peaks=peaks)
+    amax = len(formula.scheme.storage.scaled)
+    names = formula.scalar_names[:-amax]
+    return KernelKey(SchemeFormula(formula.scheme, names, True), len(names), update.dtypes, (), amax=amax)

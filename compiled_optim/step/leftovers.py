@@ -5,20 +5,20 @@ from typing import Any
 import torch
 
 from compiled_optim.rules.rule import Group
-from compiled_optim.state.recipe import Recipe
+from compiled_optim.state.spec import OptimizerSpec
 from compiled_optim.state.stock import run_stock_step, stock_class
-from compiled_optim.step import traced
-from compiled_optim.step.gate import Gate
+from compiled_optim.step import emit as traced
+from compiled_optim.step.scaling import GradScaling
 from compiled_optim.storage.formats import Format
 
 
 def update_leftovers(
-    optimizer: Any, recipe: Recipe, left: list[tuple[Group, torch.Tensor]], gate: Gate
+    optimizer: Any, spec: OptimizerSpec, left: list[tuple[Group, torch.Tensor]], gate: GradScaling
 ) -> None:
     for_torch: dict[int, Group] = {}
     ours = []
     for group, param in left:
-        if _torch_can(optimizer, recipe, group, param):
+        if _torch_can(optimizer, spec, group, param):
             # torch's fused CPU kernels assume what these tensors lack: plain, separate memory.
             fused = group.get("fused") and not param.is_cpu
             for_torch.setdefault(id(group), {**group, "params": [], "fused": fused})["params"].append(param)
@@ -26,11 +26,11 @@ def update_leftovers(
             ours.append((group, param))
     if for_torch:
         torchs_step(optimizer, list(for_torch.values()), gate)
-    traced.update_parameters(optimizer, recipe, ours, gate)
+    traced.update_parameters(optimizer, spec, ours, gate)
 
 
-def _torch_can(optimizer: Any, recipe: Recipe, group: Group, param: torch.Tensor) -> bool:
-    storage, state = recipe.scheme(group, param.dtype).storage, optimizer.state.get(param, {})
+def _torch_can(optimizer: Any, spec: OptimizerSpec, group: Group, param: torch.Tensor) -> bool:
+    storage, state = spec.scheme(group, param.dtype).storage, optimizer.state.get(param, {})
     return (
         stock_class(optimizer) is not None
         and not group.get("capturable")
@@ -41,7 +41,7 @@ def _torch_can(optimizer: Any, recipe: Recipe, group: Group, param: torch.Tensor
     )
 
 
-def torchs_step(optimizer: torch.optim.Optimizer, groups: list[Group], gate: Gate) -> None:
+def torchs_step(optimizer: torch.optim.Optimizer, groups: list[Group], gate: GradScaling) -> None:
     """torch's own code knows no gate, so it gets scaled copies of the gradients."""
     if gate.skip is not None and gate.skip.item():
         return

@@ -13,19 +13,19 @@ from pathlib import Path
 
 import torch
 
-from compiled_optim.kernel.formulas import FLOATS
-from compiled_optim.kernel.update import Update
+from compiled_optim.ir.kernel import KernelKey
+from compiled_optim.ir.ops import FLOATS
 from compiled_optim.rules.rule import Group
-from compiled_optim.state.numbers import as_scalar, host_value
-from compiled_optim.state.recipe import Recipe
-from compiled_optim.state.scheme import Scheme
+from compiled_optim.state.scalars import as_scalar, host_value
+from compiled_optim.state.scheme import StateSpec
+from compiled_optim.state.spec import OptimizerSpec
 from compiled_optim.step.formula import scheme_update
-from compiled_optim.step.gate import Gate
 from compiled_optim.step.report import BucketReport
+from compiled_optim.step.scaling import GradScaling
 from compiled_optim.storage.storage import MASTER
-from compiled_optim.targets import cpu
-from compiled_optim.targets.cpp_build import load_library
-from compiled_optim.targets.target import TargetError
+from compiled_optim.targets.base import TargetError
+from compiled_optim.targets.cpu import target as cpu
+from compiled_optim.targets.cpu.build import load_library
 
 _CPU = torch.device("cpu")
 _constants: list[object] = [None, "grad", dict, torch.Tensor, torch.nn.Parameter]
@@ -82,14 +82,14 @@ def _load() -> ctypes.CDLL | str:
 
 
 def try_step(
-    library: ctypes.CDLL, optimizer: torch.optim.Optimizer, recipe: Recipe, gate: Gate
+    library: ctypes.CDLL, optimizer: torch.optim.Optimizer, spec: OptimizerSpec, gate: GradScaling
 ) -> list[BucketReport] | None:
     """Take the step and report it, or return None having changed nothing."""
-    if type(optimizer.state) not in (dict, collections.defaultdict) or recipe.grad_name != "grad":
+    if type(optimizer.state) not in (dict, collections.defaultdict) or spec.grad_name != "grad":
         return None
     groups = [group for group in optimizer.param_groups if group["params"]]
     params = [list(group["params"]) for group in groups]
-    schemes = [recipe.scheme(group, own[0].dtype) for group, own in zip(groups, params, strict=True)]
+    schemes = [spec.scheme(group, own[0].dtype) for group, own in zip(groups, params, strict=True)]
     for scheme, own in zip(schemes, params, strict=True):
         has_stale_master = scheme.storage.master is None and MASTER in optimizer.state.get(own[0], ())
         if has_stale_master or len(scheme.row_scalars) > 1:
@@ -98,7 +98,7 @@ def try_step(
     runs = ctypes.POINTER(_Run)()
     try:
         count = library.scan(params, keys, optimizer.state, counted, ctypes.byref(runs))
-        return None if count < 0 else _step(library, runs[:count], recipe, schemes, groups, gate)
+        return None if count < 0 else _step(library, runs[:count], spec, schemes, groups, gate)
     finally:
         library.release()
 
@@ -106,26 +106,26 @@ def try_step(
 def _step(
     library: ctypes.CDLL,
     runs: list[_Run],
-    recipe: Recipe,
-    schemes: list[Scheme],
+    spec: OptimizerSpec,
+    schemes: list[StateSpec],
     groups: list[Group],
-    gate: Gate,
+    gate: GradScaling,
 ) -> list[BucketReport] | None:
     calls = []
-    totals: dict[Update, tuple[int, int]] = {}
+    totals: dict[KernelKey, tuple[int, int]] = {}
     for run in runs:
         group, scheme = groups[run.group], schemes[run.group]
         dtypes = tuple(
             [FLOATS[run.dtypes >> 2 * column & 3] for column in range(2 + len(scheme.storage.keys))]
         )
-        if dtypes[0] != group["params"][0].dtype and recipe.scheme(group, dtypes[0]) != scheme:
+        if dtypes[0] != group["params"][0].dtype and spec.scheme(group, dtypes[0]) != scheme:
             return None
         shared = gate.scalars(scheme.rule, group)
         update = scheme_update(scheme, tuple(shared), dtypes)
         # Only a plan compiles, so a known program also shows that the state needs no conversion.
         if (program := cpu.PROGRAMS.get(update)) is None:
             return None
-        taken = as_scalar("step", group.get("step", 0)) if recipe.counts_by_group else run.taken
+        taken = as_scalar("step", group.get("step", 0)) if spec.counts_by_group else run.taken
         calls.append(program.bind(run.rows, run.ends, run.addresses, [(*shared.values(), taken)]))
         tensors, elements = totals.get(update, (0, 0))
         totals[update] = (tensors + run.rows, elements + run.elements)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim.state import layout
+from compiled_optim.ir import layout
 from compiled_optim.state.shards import global_norm
 from compiled_optim.step.overlap import refuse_freed
 from compiled_optim.storage.formats import widened
-from compiled_optim.targets import cpu_norm
+from compiled_optim.targets.cpu import norm as cpu_norm
 
 
 def norm_buffer(optimizer: Any) -> Tensor:

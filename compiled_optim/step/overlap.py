@@ -6,7 +6,7 @@ from itertools import chain
 
 import torch
 
-from compiled_optim.kernel.spans import Span, overlapping
+from compiled_optim.ir.spans import Span, overlapping
 from compiled_optim.step.batch import Batch
 
 # A tensor whose storage was freed has its offset for an address. Most real addresses are far above this.
@@ -22,7 +22,7 @@ class OverlapCheck:
     def shared(self, batches: Sequence[Batch]) -> set[int]:
         """The `id` of the first tensor in each row that shares written memory."""
         batches = [batch for batch in batches if batch.device.type != "meta"]
-        seen: list[object] = [(b.addresses, b.extents, b.update.writes) for b in batches]
+        seen: list[object] = [(b.addresses, b.extents, b.key.writes) for b in batches]
         if seen == self._clear:
             return set()
         found: set[int] = set()
@@ -45,7 +45,7 @@ def _shared_on_device(batches: list[Batch]) -> set[int]:
     for batch in batches:
         for index, (start, end) in enumerate(zip(batch.addresses, _ends(batch), strict=True)):
             column, row = divmod(index, len(batch.sizes))
-            spans.append(Span(start, end, column in batch.update.writes, id(batch.columns[0][row])))
+            spans.append(Span(start, end, column in batch.key.writes, id(batch.columns[0][row])))
     return set(overlapping(spans))
 
 

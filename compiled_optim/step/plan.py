@@ -7,24 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim.kernel.update import Scalar
+from compiled_optim.ir.kernel import Scalar
 from compiled_optim.rules.rule import Group, Rule, call_rule
-from compiled_optim.state.entries import State, adopt
-from compiled_optim.state.numbers import Numbers
+from compiled_optim.state.init import State, adopt
+from compiled_optim.state.scalars import ScalarState
 from compiled_optim.step.batch import Batch
 from compiled_optim.step.formula import unless_skipped
-from compiled_optim.step.gate import Gate
+from compiled_optim.step.scaling import GradScaling
 
 
 @dataclass
 class Plan:
-    gate: Gate
+    gate: GradScaling
     by_kind: dict[int, Batch] = field(default_factory=dict)
     # Parameters that no kernel can take, with their group and the reason.
     left_over: list[tuple[Group, Tensor, str]] = field(default_factory=list)
     new_state: list[tuple[Tensor, State]] = field(default_factory=list)
-    counts: list[Numbers] = field(default_factory=list)
-    new_numbers: list[tuple[Numbers, Tensor]] = field(default_factory=list)
+    counts: list[ScalarState] = field(default_factory=list)
+    new_numbers: list[tuple[ScalarState, Tensor]] = field(default_factory=list)
     # DTensors, whose version counters are not those of their local tensors.
     sharded: list[Tensor] = field(default_factory=list)
     # Weights with a master that the kernel does not compare with them.
@@ -35,7 +35,7 @@ class Plan:
         return list(self.by_kind.values())
 
     def advance_numbers(
-        self, rule: Rule, shared: dict[str, Scalar], taken: Sequence[Any], numbers: dict[str, Numbers]
+        self, rule: Rule, shared: dict[str, Scalar], taken: Sequence[Any], numbers: dict[str, ScalarState]
     ) -> None:
         """Work out the rule's own numbers for all of a group's rows at once."""
         values = [*shared.values(), taken[0], *(own.values[0] for own in numbers.values())]

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from compiled_optim.passes.modes import isolated
+from compiled_optim.passes.analysis.modes import isolated
 from compiled_optim.rules.rule import Rule, call_rule
 
 _ALSO_ELEMENTWISE = ("_to_copy", "clone", "detach", "alias", "zeros_like", "ones_like", "full_like")

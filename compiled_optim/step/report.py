@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from compiled_optim.kernel.update import Kernel, PassReport, Update
+from compiled_optim.ir.kernel import Kernel, KernelKey, PassReport
 
 
 @dataclass(frozen=True)
 class BucketReport:
     """Tensors that one kernel updated in the last step."""
 
-    _update: Update = field(repr=False)
+    _update: KernelKey = field(repr=False)
     device: torch.device
     target: str
     tensors: int

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compiled_optim.kernel.update import Scalar
+from compiled_optim.ir.kernel import Scalar
 from compiled_optim.rules.rule import Group
-from compiled_optim.state.numbers import Numbers, as_scalar
-from compiled_optim.state.recipe import Recipe
-from compiled_optim.state.scheme import Scheme
+from compiled_optim.state.scalars import ScalarState, as_scalar
+from compiled_optim.state.scheme import StateSpec
+from compiled_optim.state.spec import OptimizerSpec
 from compiled_optim.step.batch import Batch, Kind
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.rescaling import Rescaling
@@ -33,7 +33,7 @@ class Share(NamedTuple):
     """The parameters of one group that have a gradient and share a dtype."""
 
     group: Group
-    scheme: Scheme
+    scheme: StateSpec
     scalars: dict[str, Scalar]
     params: list[torch.Tensor]
     grads: list[Any]
@@ -50,8 +50,8 @@ class Rows(NamedTuple):
     has_stepped: Sequence[float]
 
 
-def sort_rows(plan: Plan, recipe: Recipe, share: Share, rows: Rows, known_kinds: list[Kind]) -> None:
-    row_scalars = _row_scalars(plan, recipe, share, rows)
+def sort_rows(plan: Plan, spec: OptimizerSpec, share: Share, rows: Rows, known_kinds: list[Kind]) -> None:
+    row_scalars = _row_scalars(plan, spec, share, rows)
     scheme, shared = share.scheme, tuple(share.scalars.values())
     kinds = dict.fromkeys([slot.kind for slot in rows.slots])
     for kind in kinds:
@@ -75,19 +75,19 @@ def sort_rows(plan: Plan, recipe: Recipe, share: Share, rows: Rows, known_kinds:
                 column += columns[2 + scheme.keys.index(scale_key(key))]
 
 
-def _row_scalars(plan: Plan, recipe: Recipe, share: Share, rows: Rows) -> list[tuple[Scalar, ...]]:
-    """Each row's values of `Scheme.row_scalars`. The plan learns how its numbers will change."""
+def _row_scalars(plan: Plan, spec: OptimizerSpec, share: Share, rows: Rows) -> list[tuple[Scalar, ...]]:
+    """Each row's values of `StateSpec.row_scalars`. The plan learns how its numbers will change."""
     scheme = share.scheme
     cell_types = {slot.cell_types for slot in rows.slots}
     numbers = {
-        key: Numbers(rows.columns[2 + scheme.keys.index(key)], {types[index] for types in cell_types})
+        key: ScalarState(rows.columns[2 + scheme.keys.index(key)], {types[index] for types in cell_types})
         for index, key in enumerate(scheme.number_keys)
     }
     taken: Sequence[Scalar] = rows.has_stepped
     if scheme.counted:
         plan.counts.append(numbers.pop("step"))
         taken = plan.counts[-1].values
-    elif recipe.counts_by_group:
+    elif spec.counts_by_group:
         taken = [as_scalar("step", share.group.get("step", 0))] * len(taken)
     if scheme.rule.number_keys:
         plan.advance_numbers(scheme.rule, share.scalars, taken, numbers)

@@ -8,20 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim.state.layout import PLAIN
-from compiled_optim.state.numbers import count_group_steps
-from compiled_optim.state.recipe import Recipe, is_capturable, recipe_of
+from compiled_optim.ir.layout import PLAIN
+from compiled_optim.state.scalars import count_group_steps
 from compiled_optim.state.shards import global_norm
+from compiled_optim.state.spec import OptimizerSpec, is_capturable, spec_of
 from compiled_optim.state.stock import stock_class
-from compiled_optim.step import native_scan, norm, traced
+from compiled_optim.step import emit as traced
+from compiled_optim.step import native_scan, norm
 from compiled_optim.step.caller_compile import CallerCompile
-from compiled_optim.step.dispatch import Dispatcher
-from compiled_optim.step.gate import Gate, gate_for
-from compiled_optim.step.gather import Gatherer
+from compiled_optim.step.execute import Executor
 from compiled_optim.step.leftovers import torchs_step, update_leftovers
 from compiled_optim.step.master_watch import MasterWatch
 from compiled_optim.step.overlap import OverlapCheck
-from compiled_optim.targets.target import TargetError, is_disabled
+from compiled_optim.step.prepare import Gatherer
+from compiled_optim.step.scaling import GradScaling, gate_for
+from compiled_optim.targets.base import TargetError, is_disabled
 
 # Above this many elements per tensor, checks in Python are under 2% of a step: not worth building the scan.
 _LARGE = 1 << 18
@@ -30,24 +31,24 @@ _LARGE = 1 << 18
 class Stepper:
     """Holds no tensor and no optimizer: only settings, and what was learned about layouts and targets."""
 
-    def __init__(self, dispatcher: Dispatcher, max_grad_norm: float | None = None) -> None:
-        self.dispatcher, self.max_grad_norm = dispatcher, max_grad_norm
+    def __init__(self, executor: Executor, max_grad_norm: float | None = None) -> None:
+        self.executor, self.max_grad_norm = executor, max_grad_norm
         self.caller_compile = CallerCompile()
         self.master_watch = MasterWatch()
         # In a GE graph, comparing a master with its weight would triple the nodes.
-        self._gatherer = Gatherer(lambda device: dispatcher.target_for(device) == "ascend")
+        self._gatherer = Gatherer(lambda device: executor.target_for(device) == "ascend")
         self._overlap = OverlapCheck()
         self._scan: ctypes.CDLL | None = None
         self._wants_scan: bool | None = None
         self._native_norm: norm.NativeNorm | None = norm.NativeNorm()
-        self._given_gate: Gate | None = None
+        self._given_gate: GradScaling | None = None
 
     def for_capture(self, device: torch.device) -> "Stepper":
-        dispatcher = self.dispatcher
-        if dispatcher.target_for(device) == "ascend" and device.type == "npu":
+        executor = self.executor
+        if executor.target_for(device) == "ascend" and device.type == "npu":
             # A GE graph is not known to run inside a capture, which takes only torch_npu's own ops.
-            dispatcher = Dispatcher("eager", strict=False)
-        return Stepper(dispatcher, self.max_grad_norm)
+            executor = Executor("eager", strict=False)
+        return Stepper(executor, self.max_grad_norm)
 
     def step(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None) -> Any:
         loss = None
@@ -63,12 +64,12 @@ class Stepper:
                 self.update(optimizer, gate or self.gate(optimizer))
         return loss
 
-    def step_through(self, optimizer: torch.optim.Optimizer, gate: Gate) -> None:
+    def step_through(self, optimizer: torch.optim.Optimizer, gate: GradScaling) -> None:
         """`optimizer.step()` for a scaler. Unless capturable, it is not called at all after an overflow."""
         if not is_capturable(optimizer):
             if gate.skip is not None and gate.skip.item():
                 return
-            gate = Gate(gate.grad_factor)
+            gate = GradScaling(gate.grad_factor)
         self._given_gate = gate
         try:
             optimizer.step()
@@ -78,11 +79,11 @@ class Stepper:
     @torch.no_grad()
     def gate(
         self, optimizer: Any, inverse_scale: Tensor | None = None, overflowed: Tensor | None = None
-    ) -> Gate:
+    ) -> GradScaling:
         """Read the gradients once if clipping or an overflow check needs it."""
         if self.max_grad_norm is None and inverse_scale is None:
-            return Gate(skip=overflowed)
-        grads = recipe_of(optimizer).grads(optimizer.param_groups)
+            return GradScaling(skip=overflowed)
+        grads = spec_of(optimizer).grads(optimizer.param_groups)
         total = self._norm(grads, inverse_scale) if grads else torch.zeros((), device="cpu")
         if self.max_grad_norm is not None:
             norm.norm_buffer(optimizer).copy_(total)
@@ -96,49 +97,51 @@ class Stepper:
         return total if inverse_scale is None else total * inverse_scale.to(total.device)
 
     def _local_norm(self, grads: list[Tensor], order: float) -> Tensor:
-        on_cpu = self.dispatcher.target_for(grads[0].device) == "cpu" and not is_disabled()
+        on_cpu = self.executor.target_for(grads[0].device) == "cpu" and not is_disabled()
         if self._native_norm is not None and on_cpu:
             try:
                 if (total := self._native_norm(grads)) is not None:
                     return total
             except TargetError as error:
-                self.dispatcher.fall_back(str(error), error)
+                self.executor.fall_back(str(error), error)
                 self._native_norm = None
         return norm.foreach_norm(grads, order)
 
-    def update(self, optimizer: torch.optim.Optimizer, gate: Gate) -> None:
-        groups, recipe = optimizer.param_groups, recipe_of(optimizer)
+    def update(self, optimizer: torch.optim.Optimizer, gate: GradScaling) -> None:
+        groups, spec = optimizer.param_groups, spec_of(optimizer)
         if any(group.get("differentiable") for group in groups):
-            self.dispatcher.fall_back("differentiable=True is left to torch's own step")
+            self.executor.fall_back("differentiable=True is left to torch's own step")
             return torchs_step(optimizer, groups, gate)
         if traced.is_being_traced():
-            return traced.update_groups(optimizer, recipe, groups, gate)
+            return traced.update_groups(optimizer, spec, groups, gate)
 
         may_scan = not self.caller_compile.callback and not is_disabled()
-        reports = self._scan and may_scan and native_scan.try_step(self._scan, optimizer, recipe, gate)
+        reports = self._scan and may_scan and native_scan.try_step(self._scan, optimizer, spec, gate)
         if isinstance(reports, list):
-            self.dispatcher.last = reports
+            self.executor.last = reports
         else:
             wants_scan = self._scan is None and may_scan and self._gains_from_scan(optimizer)
-            self._update_by_plan(optimizer, recipe, gate, wants_scan)
-        if recipe.counts_by_group:
+            self._update_by_plan(optimizer, spec, gate, wants_scan)
+        if spec.counts_by_group:
             count_group_steps(groups, gate.skip)
 
-    def _update_by_plan(self, optimizer: Any, recipe: Recipe, gate: Gate, wants_scan: bool) -> None:
+    def _update_by_plan(
+        self, optimizer: Any, spec: OptimizerSpec, gate: GradScaling, wants_scan: bool
+    ) -> None:
         scan = native_scan.loading() if wants_scan else None
-        plan = self._gatherer.plan(optimizer, recipe, gate)
+        plan = self._gatherer.plan(optimizer, spec, gate)
         if shared := self._overlap.shared(plan.batches):
-            plan = self._gatherer.plan(optimizer, recipe, gate, shared)
+            plan = self._gatherer.plan(optimizer, spec, gate, shared)
         for *_, reason in plan.left_over:
             if gate.captured:
                 raise RuntimeError(f"This step cannot be captured: {reason}")
-            self.dispatcher.fall_back(f"{reason}, so the parameters concerned are updated one by one")
+            self.executor.fall_back(f"{reason}, so the parameters concerned are updated one by one")
         self.master_watch.reconcile_changed(plan.trusted)
-        write = self.dispatcher.prepare(plan.batches, self.caller_compile.launcher())
+        write = self.executor.prepare(plan.batches, self.caller_compile.launcher())
         if scan is not None:
             self._adopt(scan.result())
         if plan.left_over:  # First, since they may still be refused.
-            update_leftovers(optimizer, recipe, [(group, param) for group, param, _ in plan.left_over], gate)
+            update_leftovers(optimizer, spec, [(group, param) for group, param, _ in plan.left_over], gate)
         write()
         plan.commit(optimizer)
         self.master_watch.remember(plan.trusted)
@@ -147,17 +150,16 @@ class Stepper:
         if self._wants_scan is None:
             params = [param for group in optimizer.param_groups for param in group["params"]]
             on_cpu = all(
-                type(p) in PLAIN and p.is_cpu and self.dispatcher.target_for(p.device) == "cpu"
-                for p in params
+                type(p) in PLAIN and p.is_cpu and self.executor.target_for(p.device) == "cpu" for p in params
             )
             self._wants_scan = on_cpu and sum(p.numel() for p in params) < _LARGE * len(params)
         return self._wants_scan
 
     def _adopt(self, scan: ctypes.CDLL | str) -> None:
-        if not any(report.target == "cpu" for report in self.dispatcher.last):
+        if not any(report.target == "cpu" for report in self.executor.last):
             return
         if isinstance(scan, str):
-            self.dispatcher.note(f"compiled, but tensors are checked more slowly in Python: {scan}")
+            self.executor.note(f"compiled, but tensors are checked more slowly in Python: {scan}")
         else:
             self._scan = scan
 
@@ -168,6 +170,6 @@ def _passes_grad_scaler(optimizer: torch.optim.Optimizer) -> bool:
     if found_inf is not None and bool(found_inf):
         return False
     if scale is not None:
-        for grad in recipe_of(optimizer).grads(optimizer.param_groups):
+        for grad in spec_of(optimizer).grads(optimizer.param_groups):
             grad.div_(scale.to(grad.device).reshape(()))
     return True

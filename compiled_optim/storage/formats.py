@@ -58,12 +58,12 @@ class Format:
             return rounding(value.float(), dtype, noise())
         return value.to(dtype)
 
-    def scale_for(self, peak: Tensor) -> Tensor:
-        """`peak` is the largest of a tensor's `magnitudes`."""
+    def scale_for(self, amax: Tensor) -> Tensor:
+        """`amax` is the largest of a tensor's `magnitudes`."""
         assert self.dtype is not None
         # Any smaller, and the least stored value would decode to a subnormal.
         least = 2.0**-50 if self.keeps_root else 2.0**-100
-        needed = (peak.sqrt() if self.keeps_root else peak) * (1 / _LIMITS[self.dtype])
+        needed = (amax.sqrt() if self.keeps_root else amax) * (1 / _LIMITS[self.dtype])
         return power_above(needed.clamp(min=least))
 
     def __str__(self) -> str:

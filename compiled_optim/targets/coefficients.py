@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from compiled_optim.kernel.update import Kernel, Scalar
-from compiled_optim.passes.nodes import value_of
+from compiled_optim.ir.kernel import Kernel, Scalar
+from compiled_optim.passes.analysis.nodes import value_of
 
 
 def table_dtype(kernel: Kernel) -> torch.dtype:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
-from compiled_optim.kernel.update import Row, Update, positions
-from compiled_optim.targets.target import Bucket, Launch, flat
+from compiled_optim.ir.kernel import KernelKey, Row, positions
+from compiled_optim.targets.base import Bucket, Launch, flat
 
 # In elements. On a CPU the temporaries should stay in cache; elsewhere only their memory matters.
 _CPU_PIECE = 1 << 18
@@ -17,17 +17,17 @@ _DEVICE_PIECE = 1 << 24
 
 def prepare(bucket: Bucket) -> Launch:
     piece = _CPU_PIECE if bucket.device.type == "cpu" else _DEVICE_PIECE
-    update = bucket.update
+    update = bucket.key
 
     def measure() -> torch.Tensor:
-        peaks = []
+        amax = []
         for index, row in zip(bucket.set_of_row, bucket.rows, strict=True):
             scalars = bucket.scalar_tensors(index)
             found = [
                 torch.stack([m.max() for m in update.formula(*scalars, *cut)]) for cut in _cuts(row, piece)
             ]
-            peaks.append(torch.stack(found).amax(0))
-        return torch.stack(peaks)
+            amax.append(torch.stack(found).amax(0))
+        return torch.stack(amax)
 
     def run() -> None:
         for scalars, rows in bucket.by_scalars():
@@ -48,14 +48,14 @@ def prepare(bucket: Bucket) -> Launch:
             if small:
                 _run_joined(update, scalars, small)
 
-    return Launch(measure if update.peaks else run)
+    return Launch(measure if update.amax else run)
 
 
 def _cuts(row: Row, piece: int) -> Iterator[Row]:
     return zip(*(flat(tensor).split(piece) for tensor in row), strict=True)
 
 
-def _run_joined(update: Update, scalars: list[torch.Tensor], rows: list[Row]) -> None:
+def _run_joined(update: KernelKey, scalars: list[torch.Tensor], rows: list[Row]) -> None:
     columns = list(zip(*rows, strict=True))
     joined = [torch.cat(column) for column in columns]
     update.formula(*scalars, *joined)

@@ -12,12 +12,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_arg
 
-from compiled_optim.kernel.update import Kernel, Row, Update, positions
-from compiled_optim.passes.build_kernel import build_kernel
-from compiled_optim.passes.modes import isolated
-from compiled_optim.passes.nodes import op_name, value_of
+from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
+from compiled_optim.passes.analysis.modes import isolated
+from compiled_optim.passes.analysis.nodes import op_name, value_of
+from compiled_optim.passes.build import build_kernel
+from compiled_optim.targets.base import Bucket, Launch, flat
 from compiled_optim.targets.coefficients import coefficient_table, table_dtype, table_width
-from compiled_optim.targets.target import Bucket, Launch, flat
 
 # Few enough for the arguments of one CUDA kernel, and for a compile of seconds.
 SLOTS = 16
@@ -40,12 +40,12 @@ _FOREACH = (
     "copy_",
 )
 
-_programs: dict[tuple[Update, torch.device, int], Callable[..., Any]] = {}
+_programs: dict[tuple[KernelKey, torch.device, int], Callable[..., Any]] = {}
 
 
 def prepare(bucket: Bucket) -> Launch:
-    kernel = build_kernel(bucket.update)
-    key = (bucket.update, bucket.device, SLOTS)
+    kernel = build_kernel(bucket.key)
+    key = (bucket.key, bucket.device, SLOTS)
     is_new = key not in _programs
     if is_new:
         _programs[key] = _compile(kernel, bucket.device)
@@ -70,12 +70,12 @@ def prepare(bucket: Bucket) -> Launch:
             program(table[start : start + SLOTS], *(t for row in rows[start : start + SLOTS] for t in row))
             for start in range(0, len(rows), SLOTS)
         ]
-        if not bucket.update.peaks:
+        if not bucket.key.amax:
             return None
-        peaks = torch.cat([result[0] for result in results])[: len(scalars)]
+        amax = torch.cat([result[0] for result in results])[: len(scalars)]
         if len(scalars) == len(piece_counts):
-            return peaks
-        return torch.stack([pieces.amax(0) for pieces in peaks.split(piece_counts)])
+            return amax
+        return torch.stack([pieces.amax(0) for pieces in amax.split(piece_counts)])
 
     return Launch(run, kernel, int(is_new))
 
@@ -117,8 +117,8 @@ def _over_slots(kernel: Kernel, table: torch.Tensor, tensors: Row) -> Row:
             options = {name: value for name, value in node.kwargs.items() if name == "dtype"}
             columns = [values[a] if isinstance(a, Node) else [a] * SLOTS for a in node.args]
             values[node] = [target(*args, **options) for args in zip(*columns, strict=True)]
-    peaks = [torch.stack([value.max() for value in values[node]]) for node in kernel.peak_nodes]
-    return (torch.stack(peaks, 1),) if peaks else ()
+    amax = [torch.stack([value.max() for value in values[node]]) for node in kernel.amax_nodes]
+    return (torch.stack(amax, 1),) if amax else ()
 
 
 def _compile(kernel: Kernel, device: torch.device) -> Callable[..., Any]:

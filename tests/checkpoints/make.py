@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 import compiled_optim as co
-from tests.configurations import FORMATS, WITH_A_RULE, build
-from tests.twins import clones
+from tests.support.configurations import FORMATS, WITH_A_RULE, build
+from tests.support.twins import clones
 
 FOLDER = Path(__file__).parent
 _NARROW_FUSED = {"master_weights": True, "exp_avg_dtype": torch.float16, "exp_avg_sq_dtype": torch.uint8}

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.checkpoints.make import CASES, FOLDER, take_steps
-from tests.configurations import build
-from tests.twins import clones
+from tests.support.configurations import build
+from tests.support.twins import clones
 
 
 @pytest.mark.parametrize("case", sorted({*CASES, *(path.stem for path in FOLDER.glob("*.pt"))}))

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import compiled_optim as co
-from tests.twins import TOLERANCE
+from tests.support.twins import TOLERANCE
 
 OPTIONS = {"AdamW": {"lr": 1e-2, "weight_decay": 0.1}, "SGD": {"lr": 0.1, "momentum": 0.9}}
 MAX_NORM = 0.05  # Below the gradients' norm in every step, so that clipping always acts.

@@ -19,7 +19,7 @@ from tests.frameworks.runs import (
     one_cycle,
     scalers,
 )
-from tests.twins import Twins, parameters
+from tests.support.twins import Twins, parameters
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not have many workers")
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.targets import torchair_bridge
+from compiled_optim.targets.ascend import bridge
 from tests.ascend.cases.checks import assert_safe, counts
-from tests.configurations import FORMATS, FP8, build
-from tests.twins import assert_unchanged, give_gradients, parameters, snapshot, train
+from tests.support.configurations import FORMATS, FP8, build
+from tests.support.twins import assert_unchanged, give_gradients, parameters, snapshot, train
 
 
 def adamw(form, target, device, shapes=((50, 7),), **more):
@@ -19,8 +19,8 @@ def adamw(form, target, device, shapes=((50, 7),), **more):
 @pytest.mark.parametrize("form", FORMATS)
 def test_every_format_lowers_and_equals_eager(form, device, engine, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr(torchair_bridge, "has_fp8", lambda device: True)
-    elif FORMATS[form][1].get("state_dtype") == FP8 and not torchair_bridge.has_fp8(torch.device(device)):
+        monkeypatch.setattr(bridge, "has_fp8", lambda device: True)
+    elif FORMATS[form][1].get("state_dtype") == FP8 and not bridge.has_fp8(torch.device(device)):
         pytest.skip("needs an Ascend 950")
     # Rows are regrouped by size, and each must still get its own scale.
     shapes = [(50, 7), (9,), (350,)]

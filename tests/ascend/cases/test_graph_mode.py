@@ -6,9 +6,9 @@ import torch
 import compiled_optim as co
 from tests.ascend.cases.checks import assert_safe, counts
 from tests.ascend.ge.hazards import unordered_readers
-from tests.documented import ASCEND_PAGES, run_examples
-from tests.transformer import Training, Transformer
-from tests.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
+from tests.support.documented import ASCEND_PAGES, run_examples
+from tests.support.transformer import Training, Transformer
+from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
 
 INF = float("inf")
 
@@ -31,7 +31,7 @@ def test_without_the_ordering_pass_backward_would_race_the_update(device, engine
     def order_writes(gm):
         return 0
 
-    monkeypatch.setattr("compiled_optim.targets.ascend_passes.order_writes", order_writes)
+    monkeypatch.setattr("compiled_optim.targets.ascend.graph_passes.order_writes", order_writes)
     training = Training(Transformer().to(device), target="ascend")
     training.train(*torch.randint(11, (2, 3, 5), device=device), torch.ones((), device=device))
     assert "ApplyAdamW" in {hazard.writer.type for hazard in unordered_readers(engine.runs[-1])}

@@ -8,8 +8,8 @@ from torch.optim.lr_scheduler import OneCycleLR
 import compiled_optim as co
 from tests.ascend.cases.checks import assert_safe, counts, one_step
 from tests.ascend.ge.hazards import lost_writes, unordered_readers
-from tests.configurations import COVERING, label
-from tests.twins import Twins, parameters
+from tests.support.configurations import COVERING, label
+from tests.support.twins import Twins, parameters
 
 
 def npu_compile(function, with_passes=True):

@@ -11,8 +11,8 @@ from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 import compiled_optim as co
 from compiled_optim import doctor
 from tests.ascend.cases.checks import assert_safe, counts, one_step
-from tests.programs import programs
-from tests.twins import Twins, parameters
+from tests.support.programs import programs
+from tests.support.twins import Twins, parameters
 
 
 def on_ascend(function):

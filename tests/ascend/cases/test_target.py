@@ -7,12 +7,15 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 import compiled_optim as co
 from bench.parameter_sets import PARAMETER_SETS
-from compiled_optim.targets import ascend, ascend_kernel, coefficients, torchair_bridge
+from compiled_optim.targets import coefficients
+from compiled_optim.targets.ascend import bridge
+from compiled_optim.targets.ascend import kernel as ascend_kernel
+from compiled_optim.targets.ascend import target as ascend
 from tests.ascend.cases.checks import assert_safe, counts, one_step
 from tests.ascend.ge.ops import OPS
-from tests.configurations import ALL, OTHER_RULES, WITH_A_RULE, build, label
-from tests.scaling import scaled_step
-from tests.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
+from tests.support.configurations import ALL, OTHER_RULES, WITH_A_RULE, build, label
+from tests.support.scaling import scaled_step
+from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
 
 SHAPES = [(3, 4)] * 9 + [(), (0,)]
 
@@ -141,7 +144,7 @@ def test_one_upload_and_no_read_back(counts_on_device, monkeypatch):
 
 
 def test_private_formats_keep_their_shape_and_stay_elementwise(device, engine, monkeypatch):
-    monkeypatch.setattr(torchair_bridge, "has_private_format", lambda tensor: tensor.dim() == 2)
+    monkeypatch.setattr(bridge, "has_private_format", lambda tensor: tensor.dim() == 2)
     twins = on_ascend(device, shapes=[(3, 4), (12,)]).step(3)
     runs = one_step(engine, twins)
     twins.check()
@@ -189,7 +192,7 @@ def test_a_graph_that_fails_on_its_first_call_has_written_nothing(device, monkey
     twins = on_ascend(device, shapes=[(4,), (5,)]).step(missing={1})
     give_gradients(twins.params)
     before = snapshot(twins.optimizer)
-    monkeypatch.setattr(torchair_bridge, "lower", lambda *_: lambda *_: 1 / 0)
+    monkeypatch.setattr(bridge, "lower", lambda *_: lambda *_: 1 / 0)
     with pytest.raises(RuntimeError, match="ascend target failed"):
         twins.optimizer.step()
     assert_unchanged(twins.optimizer, before)

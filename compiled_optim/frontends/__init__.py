@@ -1,0 +1,1 @@
+"""The ways in: the `step` method, `torch.compile`, capture and the compiled training step."""

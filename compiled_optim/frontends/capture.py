@@ -1,0 +1,127 @@
+"""`capture`: a step recorded once and replayed over the same buffers."""
+
+import collections
+import dataclasses
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiled_optim.frontends import method
+from compiled_optim.frontends.compile_step import compile_step, executor_of
+from compiled_optim.frontends.held import HeldTensors
+from compiled_optim.frontends.recording import record
+from compiled_optim.state.spec import is_capturable, spec_of
+from compiled_optim.step.norm import norm_buffer
+from compiled_optim.step.scaling import GradScaling
+from compiled_optim.targets.coefficients import upload
+
+
+def capture(optimizer: torch.optim.Optimizer, scaler: Any = None) -> "Replay":
+    """Record the step of a `capturable=True` optimizer, after a backward pass has made its gradients.
+
+    The result is called in place of `optimizer.step()`, or of `scaler.step(optimizer)`.
+    Recording takes no step.
+    """
+    if executor_of(optimizer) is None:
+        compile_step(optimizer)
+    if not method.has_our_step(optimizer):
+        raise ValueError(f"{type(optimizer).__name__} cannot be captured: its step is not one of our rules")
+    if not is_capturable(optimizer) or any(group.get("differentiable") for group in optimizer.param_groups):
+        raise ValueError("capture needs capturable=True, and differentiable=False, in every group")
+    return Replay(optimizer, method.require_scaler(scaler))
+
+
+class Replay:
+    def __init__(self, optimizer: torch.optim.Optimizer, scaler: Any) -> None:
+        self._optimizer, self._scaler = optimizer, scaler
+        self._held = HeldTensors(optimizer)
+        device = self._held.device
+        self._names = [list(scalars) for scalars in self._scalars()]
+        self._hyperparameters = torch.zeros(sum(map(len, self._names)), dtype=torch.float64, device=device)
+        self._inverse_scale = torch.ones((), dtype=torch.float32, device=device)
+        # Set during warm-up and recording, which therefore change nothing.
+        self._skip = torch.ones((), dtype=torch.float32, device=device)
+        self._overflow = torch.zeros((), dtype=torch.float32, device=device)
+        self._load_hyperparameters()
+        self._launch: Callable[[], None] | None = self._record(device)
+
+    def __call__(self) -> None:
+        if self._launch is None:
+            raise RuntimeError("This captured step has been released")
+        self._optimizer._opt_called = True  # type: ignore[attr-defined]
+        torch.optim.Optimizer.profile_hook_step(self._replay)(self._optimizer)
+
+    def release(self) -> None:
+        """Free the graph and the buffers that it holds. The optimizer can still step as usual."""
+        self._launch, self._held.groups = None, []
+
+    def _record(self, device: torch.device) -> Callable[[], None]:
+        """The step sees only the captured tensors, through a stand-in for the optimizer."""
+        spec = dataclasses.replace(spec_of(self._optimizer), grad_name="grad")
+        view: Any = types.SimpleNamespace(
+            param_groups=[],
+            state=collections.defaultdict(dict),
+            defaults=self._optimizer.defaults,
+            _optimizer_spec=lambda: spec,
+        )
+        buffers, captured = iter(self._hyperparameters.unbind()), {}
+        for group, held, names in zip(
+            self._optimizer.param_groups, self._held.groups, self._names, strict=True
+        ):
+            # An empty tensor keeps the place of a parameter without a gradient.
+            params = [item.weight.new_empty(0) if item.grad is None else item.weight for item in held.params]
+            view.param_groups.append({**group, **held.counts, "params": params})
+            captured[id(view.param_groups[-1])] = {name: next(buffers) for name in names}
+        for item in self._held.updated:
+            item.weight.grad_dtype, item.weight.grad = None, item.grad
+            view.state[item.weight] = item.state
+        own = method.stepper_of(self._optimizer)
+        if own.max_grad_norm is not None:
+            view.grad_norm = norm_buffer(self._optimizer)
+        stepper = own.for_capture(device)
+        inverse_scale, skip, overflow = self._scaler and self._inverse_scale, self._skip, self._overflow
+
+        @torch.no_grad()
+        def step() -> None:
+            gate = stepper.gate(view, inverse_scale, skip)
+            stepper.update(view, GradScaling(gate.grad_factor, gate.skip, captured))
+            overflow.copy_(gate.skip)  # type: ignore[arg-type]
+
+        launch = record(step, device)
+        self._held.adopt_state()
+        return launch
+
+    @torch.no_grad()
+    def _replay(self, optimizer: torch.optim.Optimizer) -> None:
+        assert self._launch is not None
+        self._held.check()
+        inverse_scale, overflowed = self._scaler._begin_step(optimizer) if self._scaler else (None, None)
+        self._load_hyperparameters()
+        for buffer, value, default in (
+            (self._inverse_scale, inverse_scale, 1.0),
+            (self._skip, overflowed, 0.0),
+        ):
+            buffer.fill_(default) if value is None else buffer.copy_(value)
+        self._held.adopt_state()
+        self._held.adopt_gradients()
+        torch.autograd.graph.increment_version([item.param for item in self._held.updated])
+        self._launch()
+        if self._scaler:
+            self._scaler._end_step(optimizer, self._overflow.clone())
+
+    def _scalars(self) -> list[dict[str, Any]]:
+        spec = spec_of(self._optimizer)
+        return [GradScaling().scalars(spec.rule(group), group) for group in self._optimizer.param_groups]
+
+    def _load_hyperparameters(self) -> None:
+        values = [value for scalars in self._scalars() for value in scalars.values()]
+        on_host = torch.tensor(
+            [0.0 if isinstance(v, Tensor) else v for v in values], dtype=torch.float64, device="cpu"
+        )
+        self._hyperparameters.copy_(upload(on_host, self._hyperparameters.device))
+        for index, value in enumerate(values):
+            if isinstance(value, Tensor):
+                self._hyperparameters[index].copy_(value)

@@ -1,0 +1,160 @@
+"""`compile_step` and `explain`."""
+
+import functools
+import inspect
+import numbers
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from compiled_optim.frontends import method, wrappers
+from compiled_optim.frontends.dynamo import foreign
+from compiled_optim.state.checkpoint import load_checked
+from compiled_optim.state.stock import stock_class
+from compiled_optim.step.execute import Executor
+from compiled_optim.step.norm import norm_buffer
+from compiled_optim.step.report import Report
+from compiled_optim.step.stepper import Stepper
+from compiled_optim.targets.base import is_disabled
+
+OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
+_EXECUTOR = "_compiled_optim_dispatcher"
+_SETTINGS = "_compiled_optim_settings"
+
+
+def compile_step(
+    optimizer: OptimizerT,
+    target: str = "auto",
+    max_grad_norm: float | None = None,
+    strict: bool = False,
+    *,
+    compiler_config: Any = None,
+) -> OptimizerT:
+    """Make `optimizer.step` run compiled, in place, and return the optimizer.
+
+    Args:
+        target: "auto" picks by device. "cpu", "inductor", "ascend" and "eager" are used whatever the device.
+        max_grad_norm: clip the gradients' global L2 norm in the step, and keep it in `optimizer.grad_norm`.
+        strict: raise, before anything is written, where the step would otherwise warn and run eagerly.
+        compiler_config: a `torchair.CompilerConfig` for the `ascend` target.
+    """
+    _require_optimizer(optimizer)
+    if (inner := wrappers.inside(optimizer)) is not None:
+        compile_step(inner, target, max_grad_norm, strict, compiler_config=compiler_config)
+        wrappers.notice_new_step(optimizer)
+        return optimizer
+    if max_grad_norm is not None:
+        if (
+            isinstance(max_grad_norm, bool)
+            or not isinstance(max_grad_norm, numbers.Real)
+            or not max_grad_norm > 0
+        ):
+            raise ValueError(f"max_grad_norm must be a positive number or None, but is {max_grad_norm!r}")
+        max_grad_norm = float(max_grad_norm)
+    executor = Executor(target, strict, compiler_config)
+    current = _own_step(optimizer)
+    if (local := wrappers.inside_zero_redundancy(optimizer)) is not None:
+        # The inner optimizer sees only this rank's parameters, so the outer one clips.
+        compile_step(local, target, None, strict, compiler_config=compiler_config)
+        executor = getattr(local, _EXECUTOR)
+        _set_method(optimizer, "step", foreign.make_step(current, None, max_grad_norm))
+    elif _follows_its_rule(optimizer, current):
+        _give_our_step(optimizer, Stepper(executor, max_grad_norm))
+    else:
+        _set_method(optimizer, "step", foreign.make_step(current, executor, max_grad_norm))
+    if max_grad_norm is not None:
+        norm_buffer(optimizer)
+    if type(optimizer).__reduce_ex__ is object.__reduce_ex__:
+        _set_method(optimizer, "__reduce_ex__", reduce_compiled)
+    setattr(optimizer, _EXECUTOR, executor)
+    settings = {"target": target, "max_grad_norm": max_grad_norm, "strict": strict}
+    setattr(optimizer, _SETTINGS, {**settings, "compiler_config": compiler_config})
+    return optimizer
+
+
+def explain(optimizer: torch.optim.Optimizer) -> Report:
+    """How the last step ran: its buckets, their targets and passes, compilations, and any fallbacks."""
+    if (inner := wrappers.inside(optimizer)) is not None:
+        return explain(inner)
+    stepper = getattr(optimizer, method.STEPPER, None)
+    executor = executor_of(optimizer) or (stepper and stepper.executor)
+    return executor.report() if executor else Report("eager", disabled=is_disabled())
+
+
+def executor_of(optimizer: torch.optim.Optimizer) -> Executor | None:
+    """None until `compile_step` has been applied."""
+    _require_optimizer(optimizer)
+    inner = wrappers.inside(optimizer)
+    return getattr(optimizer, _EXECUTOR, None) if inner is None else executor_of(inner)
+
+
+def reduce_compiled(self: torch.optim.Optimizer, protocol: Any) -> Any:
+    """A copy or a pickle is compiled like the original: losing `max_grad_norm` would change its training."""
+    settings = getattr(self, _SETTINGS, None)
+    if settings is None:
+        return object.__reduce_ex__(self, protocol)
+    state = {
+        k: v
+        for k, v in self.__getstate__().items()
+        if k not in (_EXECUTOR, _SETTINGS, method.STEPPER, "step", "load_state_dict", "__reduce_ex__")
+    }
+    return restore_compiled, (type(self), state, settings)
+
+
+def restore_compiled(cls: type[OptimizerT], state: dict[str, Any], settings: dict[str, Any]) -> OptimizerT:
+    """Pickles refer to this function as `compiled_optim._restore_compiled`."""
+    optimizer = cls.__new__(cls)
+    optimizer.__setstate__(state)
+    return compile_step(optimizer, **settings)
+
+
+def _give_our_step(optimizer: torch.optim.Optimizer, stepper: Stepper) -> None:
+    setattr(optimizer, method.STEPPER, stepper)
+    # Switched off, a stock optimizer keeps torch's own step, unless it needs what only ours does.
+    needs_ours = stepper.max_grad_norm is not None or any(g.get("capturable") for g in optimizer.param_groups)
+    if not method.is_ours(type(optimizer).step) and (needs_ours or not is_disabled()):
+        _set_method(optimizer, "step", method.step)
+        if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
+            _set_method(optimizer, "load_state_dict", _load_state_dict)
+
+
+def _load_state_dict(self: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+    load_checked(self, state_dict, functools.partial(torch.optim.Optimizer.load_state_dict, self))
+
+
+def _set_method(optimizer: torch.optim.Optimizer, name: str, function: Callable[..., Any]) -> None:
+    setattr(optimizer, name, types.MethodType(function, optimizer))
+
+
+def _require_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"Expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
+
+
+def _own_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+    """What `optimizer.step` does now, as a function of the optimizer, less a scheduler's wrapper or ours."""
+    step: Any = optimizer.step
+    if _is_torchs(step) and not inspect.ismethod(step):
+        return step.__wrapped__
+    if getattr(step, "__self__", None) is optimizer:
+        return getattr(step, "uncompiled", step.__func__)
+    return lambda _, *args, **kwargs: step(*args, **kwargs)
+
+
+def _follows_its_rule(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> bool:
+    """False if a subclass or a wrapper changes what the step does; our rule must not replace that."""
+    cls, own = stock_class(optimizer), type(optimizer)
+    if method.is_ours(own.step):
+        return True  # A wrapper on the instance still ends up there.
+    if cls is None:
+        return False
+    # Dynamo wraps each stock class's _init_group separately.
+    own_init, stock_init = (inspect.unwrap(c._init_group) for c in (own, cls))  # type: ignore[attr-defined]
+    bare = inspect.unwrap(step, stop=lambda function: not _is_torchs(function))
+    return bare in (method.step, inspect.unwrap(cls.step)) and own_init is stock_init
+
+
+def _is_torchs(function: object) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.optim.")

@@ -1,0 +1,214 @@
+"""`torch.compile(..., backend="compiled_optim")`: update chains go to our targets, the rest downstream."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from compiled_optim.frontends.dynamo.fused_launch import FusedLaunch
+from compiled_optim.frontends.dynamo.graph_inputs import GraphInputs
+from compiled_optim.ir.fused import MultiTensorUpdate
+from compiled_optim.passes.analysis.chains import ALLOCATIONS
+from compiled_optim.passes.analysis.nodes import is_input, op_name, value_of
+from compiled_optim.passes.pipeline import GRAPH_PASSES, run_passes
+from compiled_optim.passes.splice import outline
+from compiled_optim.state.shards import is_sharded
+from compiled_optim.step.execute import Executor
+from compiled_optim.step.report import BucketReport, GraphReport
+from compiled_optim.targets.ascend.graph_passes import torchair_backend
+from compiled_optim.targets.base import is_disabled
+
+# These read no tensor's data, so they can run at any point, and no compiler would gain from them.
+_VIEWS = ("detach", "_get_data_attr", "view", "view_as_real", "unsqueeze")
+
+
+def backend(
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: dict[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """Options: `target`, `strict` and `compiler_config` as in `compile_step`; others are Inductor's."""
+    options = dict(options or {})
+    executor = Executor(
+        options.pop("target", "auto"), options.pop("strict", False), options.pop("compiler_config", None)
+    )
+    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    return gm.forward if is_disabled() else compile_graph(gm, example_inputs, executor, inductor).run
+
+
+@dataclass
+class CompiledGraph:
+    run: Callable[..., Any]
+    inputs: GraphInputs
+    report: GraphReport
+    launches: Sequence[FusedLaunch] = ()
+
+    @property
+    def last(self) -> list[BucketReport]:
+        return [bucket for launch in self.launches for bucket in launch.last]
+
+
+def compile_graph(
+    gm: GraphModule, example_inputs: Sequence[Any], executor: Executor, inductor: Any
+) -> CompiledGraph:
+    work = GraphModule(gm, copy.deepcopy(gm.graph))
+    # The example values belong to Dynamo's fake mode, not to the one set up for backends.
+    with torch._guards.tracing(None):
+        inputs = GraphInputs(gm)
+        reports = run_passes(work, GRAPH_PASSES)
+    fused = {name: module for name, module in work.named_children() if isinstance(module, MultiTensorUpdate)}
+    host: Any = getattr(work, "host", None)
+    lifts_floats = host is not None and any(op_name(node) == "item" for node in host.graph.nodes)
+    if not fused and not lifts_floats:
+        name, compiled = _downstream(gm, example_inputs, executor, inductor)
+        return CompiledGraph(compiled, inputs, GraphReport((), len(_calls(gm)), name))
+
+    def eagerly(*args: Any) -> Any:
+        executor.fall_back("a graph's inputs share memory that it writes")
+        return gm.forward(*args)
+
+    if inputs.overlap(example_inputs):
+        return CompiledGraph(eagerly, inputs, GraphReport((), len(_calls(gm)), "eager"))
+
+    launches = {name: FusedLaunch(module, executor) for name, module in fused.items()}
+    for name, launch in launches.items():
+        setattr(work, name, launch)
+    ours = [node for node in work.graph.find_nodes(op="call_module") if node.target in ("host", *fused)]
+    host_results = {user for node in ours for user in node.users}
+    rest = [node for node in _calls(work) if node not in ours and node not in host_results]
+    name = _compile_rest(work, rest, example_inputs, executor, inductor)
+    run_work = _reading_attributes_of(gm, work)
+
+    def run(*args: Any) -> Any:
+        return eagerly(*args) if inputs.overlap(args) else run_work(*args)
+
+    return CompiledGraph(run, inputs, GraphReport(reports, len(rest), name), list(launches.values()))
+
+
+class RecordingBackend:
+    """The backend for our own uses of torch.compile, which tells `explain` what ran."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._ran: list[CompiledGraph] = []
+        self._written: set[int] = set()
+
+    def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        inductor = torch._TorchCompileInductorWrapper(None, None, None)
+        graph = compile_graph(gm, example_inputs, self._executor, inductor)
+        self._executor.compilations += 1
+
+        def run(*args: Any) -> Any:
+            self._ran.append(graph)
+            self._written |= graph.inputs.written_addresses(args)
+            return graph.run(*args)
+
+        return run
+
+    def publish(self) -> set[int]:
+        """Report the graphs run since the last call, and return the addresses that they wrote."""
+        ran, written, self._ran, self._written = self._ran, self._written, [], set()
+        self._executor.last = [bucket for graph in ran for bucket in graph.last]
+        self._executor.graphs = list(dict.fromkeys(graph.report for graph in ran if graph.report))
+        return written
+
+
+def _calls(gm: GraphModule) -> list[Node]:
+    return [node for node in gm.graph.nodes if not is_input(node) and node.op != "output"]
+
+
+def _moves_no_data(node: Node) -> bool:
+    is_integer = isinstance(value_of(node), torch.SymInt) and not any(
+        isinstance(value_of(argument), torch.Tensor) for argument in node.all_input_nodes
+    )
+    return is_integer or op_name(node) in (*ALLOCATIONS, *_VIEWS)
+
+
+def _is_bookkeeping(nodes: list[Node]) -> bool:
+    """A graph that only makes state or switches modes is not worth a compiler's minutes."""
+    return all(
+        _moves_no_data(node) or op_name(node) == "clone" or node.target is torch._C._set_grad_enabled
+        for node in nodes
+    )
+
+
+def _only_for_kernels(rest: list[Node]) -> list[Node]:
+    """Allocations and views that nothing else in `rest` reads. A returned view must keep its grad mode."""
+    inside, found = set(rest), []
+    for node in reversed(rest):
+        returned_view = op_name(node) in _VIEWS and any(user.op == "output" for user in node.users)
+        if _moves_no_data(node) and inside.isdisjoint(node.users) and not returned_view:
+            inside.remove(node)
+            found.append(node)
+    return found[::-1]
+
+
+def _downstream(
+    gm: GraphModule, example_inputs: Sequence[Any], executor: Executor, inductor: Any
+) -> tuple[str, Callable[..., Any]]:
+    if executor.target == "eager" or _is_bookkeeping(_calls(gm)):
+        return "eager", gm.forward
+    devices = {value.device for node in gm.graph.nodes if isinstance(value := value_of(node), torch.Tensor)}
+    if any(executor.target_for(device) == "ascend" for device in devices):
+        return "torchair", torchair_backend(executor.compiler_config)(gm, example_inputs)
+    # AOTAutograd's cache goes by a DTensor's global shape, so it would hand one rank another's code.
+    sharded = any(is_sharded(value_of(node)) for node in gm.graph.nodes)
+    with torch._functorch.config.patch({"enable_autograd_cache": False} if sharded else {}):
+        return "inductor", inductor(gm, list(example_inputs))
+
+
+def _compile_rest(
+    work: GraphModule, rest: list[Node], example_inputs: Sequence[Any], executor: Executor, inductor: Any
+) -> str:
+    if _is_bookkeeping(rest):
+        return "eager"
+    examples = dict(zip(work.graph.find_nodes(op="placeholder"), example_inputs, strict=True))
+    # A size may be used only through a tensor's shape, and the compiler must still be given it.
+    sizes = [node for node in examples if isinstance(value_of(node), torch.SymInt)]
+    after_rest = next(n for n in work.graph.nodes if n.op == "output" or str(n.target).startswith("fused_"))
+    for_kernels = _only_for_kernels(rest)
+    for node in for_kernels:
+        after_rest.prepend(node)
+    rest, after_rest = [node for node in rest if node not in for_kernels], [*for_kernels, after_rest][0]
+    call = outline(work, "rest", rest, before=after_rest, extra_inputs=sizes, keep_attributes=True)
+    # Whatever is not one of the graph's arguments is a scalar from the host.
+    inputs = [
+        examples[node] if node in examples else torch.zeros((), dtype=value_of(node).dtype, device="cpu")
+        for node in call.all_input_nodes
+    ]
+    with _hiding_floats([node for node in examples if node not in call.all_input_nodes]):
+        name, compiled = _downstream(work.get_submodule("rest"), inputs, executor, inductor)  # type: ignore[arg-type]
+    del work.rest
+    work.rest = compiled  # type: ignore[assignment]
+    return name
+
+
+@contextlib.contextmanager
+def _hiding_floats(placeholders: list[Node]) -> Iterator[None]:
+    """AOTAutograd has Dynamo specialise every float of the frame that it does not meet in its graph."""
+    floats = [getattr(value_of(node), "item_memo", None) for node in placeholders]
+    symbols = [
+        (f.node.shape_env.backed_var_to_val, f.node._expr) for f in floats if isinstance(f, torch.SymFloat)
+    ]
+    hidden = [(known, symbol, known.pop(symbol)) for known, symbol in symbols if symbol in known]
+    try:
+        yield
+    finally:
+        for known, symbol, value in hidden:
+            known[symbol] = value
+
+
+def _reading_attributes_of(gm: GraphModule, work: GraphModule) -> Callable[..., Any]:
+    """`work`, taking its weights and state from `gm`, so that they live no longer than Dynamo keeps them."""
+    for node in work.graph.find_nodes(op="get_attr"):
+        if hasattr(work, node.target):
+            delattr(work, node.target)
+        node.op, node.args, node.target = "call_function", (node.target,), lambda name: getattr(gm, name)
+    work.recompile()
+    return work.forward

@@ -1,0 +1,126 @@
+"""`compile_step` for an optimizer with a step of its own: Dynamo traces that step for our backend."""
+
+import collections
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from compiled_optim.frontends.dynamo.backend import RecordingBackend
+from compiled_optim.frontends.dynamo.clip_in_place import clipping_first
+from compiled_optim.state.shards import local
+from compiled_optim.state.stock import LEFT_TO_TORCH, without_hooks
+from compiled_optim.step.execute import Executor
+from compiled_optim.targets.base import is_disabled
+
+# Where torch.optim breaks the graph on purpose, or calls the closure.
+_HARMLESS = ("torch._dynamo.graph_break", "Skip calling `torch.compiler.disable()`d function")
+
+
+def make_step(
+    original: Callable[..., Any], executor: Executor | None, max_grad_norm: float | None
+) -> Callable[..., Any]:
+    """A `step(optimizer, ...)` that runs `original(optimizer, ...)`: compiled, if there is a executor."""
+    plain = compiled = clipping_first(original, max_grad_norm)
+    untraceable = _why_left_to_torch(original)
+    if executor is not None and untraceable is None:
+        compiled = _CompiledStep(without_hooks(original), executor).run
+        if hasattr(original, "hooked"):
+            compiled = torch.optim.Optimizer.profile_hook_step(compiled)
+        compiled = clipping_first(compiled, max_grad_norm)
+
+    def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return plain(self, *args, **kwargs)  # The caller's own torch.compile takes over.
+        if executor is not None and untraceable is not None:
+            executor.fall_back(untraceable)
+        self._opt_called = True  # type: ignore[attr-defined]
+        is_eager = executor is None or is_disabled() or executor.target == "eager"
+        return (plain if is_eager else compiled)(self, *args, **kwargs)
+
+    step.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]  # GradScaler reads it.
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    step.uncompiled = original  # type: ignore[attr-defined]
+    return step
+
+
+def _why_left_to_torch(step: Callable[..., Any]) -> str | None:
+    for cls, reason in LEFT_TO_TORCH.items():
+        if inspect.unwrap(step) is inspect.unwrap(cls.step):
+            return f"{cls.__name__} is left to torch's own step, since {reason}"
+    return None
+
+
+class _CompiledStep:
+    def __init__(self, function: Callable[..., Any], executor: Executor) -> None:
+        self._executor = executor
+        self._backend = RecordingBackend(executor)
+        self._compiled = torch.compile(function, backend=self._backend, isolate_recompiles=True)  # type: ignore[call-overload]
+        self._obstacles = executor.graph_breaks
+        self._proven = False
+
+    def run(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        # Only a step shows whether Dynamo can trace it, so a strict first one must be able to be undone.
+        undo = _checkpoint(optimizer) if self._executor.strict and not self._proven else None
+        try:
+            return self._run(optimizer, args, kwargs)
+        except Exception:
+            if undo is not None:
+                undo()
+            raise
+
+    def _run(self, optimizer: torch.optim.Optimizer, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        # The closure is the user's model, which is not ours to compile.
+        args = [
+            torch.compiler.disable(value) if callable(value) and not i else value
+            for i, value in enumerate(args)
+        ]
+        if callable(kwargs.get("closure")):
+            kwargs["closure"] = torch.compiler.disable(kwargs["closure"])
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        versions = [param._version for param in params]
+        before = _complaints()
+        strict = self._executor.strict
+        with torch._dynamo.config.patch(suppress_errors=not strict, fail_on_recompile_limit_hit=strict):
+            loss = self._compiled(optimizer, *args, **kwargs)
+
+        written = self._backend.publish()
+        new = (text.strip().partition("\n")[0] for text in _complaints() - before)
+        self._obstacles.update(dict.fromkeys(t for t in new if not any(known in t for known in _HARMLESS)))
+        if any(
+            (param._version != version or (self._obstacles and param.grad is not None))
+            and param.numel()
+            and local(param).data_ptr() not in written
+            for param, version in zip(params, versions, strict=True)
+        ):
+            why = next(iter(self._obstacles), "it is excluded from tracing")
+            self._executor.fall_back(f"Dynamo does not compile {type(optimizer).__name__}.step: {why}")
+        self._proven |= bool(written)
+        return loss
+
+
+def _complaints() -> collections.Counter[str]:
+    """Why Dynamo has broken graphs, given up on frames or failed, in this process."""
+    counters = torch._dynamo.utils.counters
+    failures = [m.fail_reason for m in torch._dynamo.utils.get_compilation_metrics() if m.fail_reason]
+    return counters["graph_break"] + counters["unimplemented"] + collections.Counter(failures)
+
+
+def _checkpoint(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
+    groups = [dict(group) for group in optimizer.param_groups]
+    weights = {param: param.detach().to("cpu", copy=True) for group in groups for param in group["params"]}
+    state = {key: copy.deepcopy(value) for key, value in optimizer.state.items()}
+
+    @torch.no_grad()
+    def undo() -> None:
+        for param, saved in weights.items():
+            param.copy_(saved)
+        optimizer.state.clear()
+        optimizer.state.update(state)
+        for group, saved_group in zip(optimizer.param_groups, groups, strict=True):
+            group.clear()
+            group.update(saved_group)
+
+    return undo

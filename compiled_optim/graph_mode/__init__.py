@@ -1,1 +1,0 @@
-"""Steps that are recorded once and replayed, or joined with forward and backward."""

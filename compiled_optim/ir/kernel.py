@@ -1,0 +1,92 @@
+"""A kind of update before and after compilation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+# Values that stay on a device are never read back, so a scalar may be a 0-d tensor.
+Scalar = float | torch.Tensor
+Row = tuple[torch.Tensor, ...]
+
+
+def positions(like: torch.Tensor, start: int = 0) -> torch.Tensor:
+    """Each element's place in memory order, as int32. Only the lowest 30 bits count."""
+    start %= 1 << 30
+    flat = torch.arange(start, start + like.numel(), dtype=torch.int32, device=like.device)
+    if like.dim() == 1:
+        return flat
+    return (
+        flat.view(like.shape)
+        if like.is_contiguous()
+        else flat.as_strided(like.shape, torch.empty_like(like).stride())
+    )
+
+
+@dataclass(frozen=True)
+class KernelKey:
+    """One tensor's update. Equal updates share their compiled code, so `formula` compares by value.
+
+    `formula(*scalars, *operands)` takes fp64 0-d tensors, then tensors of one shape, and writes
+    the operands whose indices are in `writes`.
+    """
+
+    formula: Callable[..., Any]
+    scalar_count: int
+    dtypes: tuple[torch.dtype, ...]
+    writes: tuple[int, ...]
+    # Whether the formula takes one more tensor, which the target supplies: see `positions`.
+    positioned: bool = False
+    # The formula returns this many fp32 tensors, none negative or NaN, and a launch returns their maxima.
+    amax: int = 0
+
+    def __str__(self) -> str:
+        names = dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in self.dtypes)
+        return f"{self.formula} on {'/'.join(names)}"
+
+
+@dataclass(frozen=True)
+class PassReport:
+    """What one pass did, and the graph that it left."""
+
+    name: str
+    matches: int
+    graph: str
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """An update split into work done once per tensor and work done per element.
+
+    `prologue(*scalars)` returns the coefficients, and `body(*coefficients, *operands)` ends by copying
+    its results into operands. Both take their inputs in order of first use, so that the code does not
+    depend on how the update was spelled; `scalars` and `operands` give the update's position for each.
+    """
+
+    prologue: GraphModule
+    body: GraphModule
+    scalars: tuple[int, ...]
+    operands: tuple[int, ...]
+    reports: tuple[PassReport, ...]
+    # Whether the body takes `positions` after its operands.
+    positioned: bool = False
+
+    @property
+    def coefficient_nodes(self) -> list[Node]:
+        return self.body.graph.find_nodes(op="placeholder")[: -len(self.operands) - self.positioned]
+
+    @property
+    def operand_nodes(self) -> list[Node]:
+        return self.body.graph.find_nodes(op="placeholder")[len(self.coefficient_nodes) :][
+            : len(self.operands)
+        ]
+
+    @property
+    def position_node(self) -> Node | None:
+        return self.body.graph.find_nodes(op="placeholder")[-1] if self.positioned else None
+
+    @property
+    def amax_nodes(self) -> list[Node]:
+        return list(self.body.graph.output_node().args[0] or ())  # type: ignore[arg-type]

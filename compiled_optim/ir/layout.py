@@ -1,0 +1,70 @@
+"""How a row of tensors lies in memory: found once, then confirmed each step by a fast guard."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch._C._dynamo.guards import TensorGuards
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+
+from compiled_optim.ir.kernel import Row
+from compiled_optim.ir.ops import FLOATS
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_STORED = (*FLOATS, torch.float8_e4m3fn, torch.int16)
+
+
+def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A check for these types, dtypes, devices, shapes, strides and dispatch keys. It holds no tensor."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def why_unreachable(row: Row) -> str | None:
+    """Why a weight, a gradient and then state cannot be treated as plain arrays."""
+    for index, tensor in enumerate(row):
+        intercepts = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if intercepts or (type(tensor) not in PLAIN and torch.overrides.has_torch_function((tensor,))):
+            return f"{type(tensor).__name__} is a tensor subclass"
+        if tensor.layout != torch.strided:
+            return "a gradient or a state tensor is sparse"
+        if real_dtype(tensor) not in (FLOATS if index < 2 else _STORED):
+            return f"{tensor.dtype} is not supported"
+        if not torch._C._has_storage(tensor) or tensor._is_zerotensor():
+            return "a tensor has no memory of its own"
+    return None
+
+
+def real_dtype(tensor: torch.Tensor) -> torch.dtype:
+    return tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype
+
+
+def repeats_elements(tensor: torch.Tensor) -> bool:
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.numel() > 0 and any(stride == 0 and size > 1 for size, stride in pairs)
+
+
+def is_uniform(row: Row) -> bool:
+    """Whether a target can walk all these tensors as flat arrays, side by side."""
+    return not row[0].is_complex() and all(_lies_like(tensor, row[0]) for tensor in row)
+
+
+def _lies_like(tensor: torch.Tensor, model: torch.Tensor) -> bool:
+    strides = zip(tensor.shape, tensor.stride(), model.stride(), strict=True)
+    return (
+        not (tensor.is_conj() or tensor.is_neg())
+        and is_non_overlapping_and_dense_or_false(tensor)
+        and all(size == 1 or own == wanted for size, own, wanted in strides)
+    )
+
+
+def stage(row: Row, writes: tuple[int, ...]) -> tuple[Row, list[tuple[torch.Tensor, torch.Tensor]]]:
+    """A uniform, real row with copies where needed, and the (original, copy) pairs to write back."""
+    model = torch.empty_like(row[writes[0]], device="meta")
+    staged, write_back = [], []
+    for index, tensor in enumerate(row):
+        if not _lies_like(tensor, model):
+            copy = torch.empty_like(model, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+            if index in writes:
+                write_back.append((tensor, copy))
+            tensor = copy
+        staged.append(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+    return tuple(staged), write_back

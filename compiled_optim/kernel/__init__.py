@@ -1,1 +1,0 @@
-"""What the passes produce and the targets consume."""

@@ -1,0 +1,176 @@
+"""`load_state_dict` that checks everything first, and never rounds state to the weight's dtype."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import StateDict
+from torch.utils._pytree import tree_map_only
+
+from compiled_optim.rules.rule import Group
+from compiled_optim.state.init import State, init_or_convert_state
+from compiled_optim.state.scalars import as_scalar
+from compiled_optim.state.scheme import StateSpec
+from compiled_optim.state.spec import OptimizerSpec, spec_of
+from compiled_optim.state.stock import stock_class
+from compiled_optim.state.validate import describe, why_state_misfits
+from compiled_optim.storage.options import DEFAULTS
+from compiled_optim.storage.storage import MASTER, REMAINDER, scale_key
+
+
+def load_checked(optimizer: Any, state_dict: StateDict, torchs_load: Callable[[StateDict], None]) -> None:
+    """torch's load runs the hooks and restores the groups. The parameters' state goes around it."""
+    if not isinstance(state_dict, dict):
+        raise TypeError(f"Expected an optimizer's state_dict, but got {type(state_dict).__name__}")
+    before = optimizer.param_groups, optimizer.state
+    saved: list[StateDict] = []
+
+    def set_aside(_: Any, checkpoint: StateDict) -> StateDict:
+        if missing := [key for key in ("state", "param_groups") if key not in checkpoint]:
+            raise ValueError(f"This is not an optimizer's state_dict: it has no {missing[0]!r}")
+        saved.append(checkpoint)
+        ids = {index for group in checkpoint["param_groups"] for index in group["params"]}
+        return {**checkpoint, "state": {k: v for k, v in checkpoint["state"].items() if k not in ids}}
+
+    def install(_: Any) -> None:
+        _install(optimizer, saved[0], *before)
+        saved.clear()
+
+    try:
+        with (
+            optimizer.register_load_state_dict_pre_hook(set_aside),
+            optimizer.register_load_state_dict_post_hook(install, prepend=True),
+        ):
+            torchs_load(state_dict)
+    finally:
+        if saved:
+            optimizer.param_groups, optimizer.state = before
+
+
+@torch.no_grad()
+def _install(optimizer: Any, checkpoint: StateDict, old_groups: list[Group], old_state: Any) -> None:
+    spec, groups = spec_of(optimizer), optimizer.param_groups
+    for index, (group, old, saved) in enumerate(
+        zip(groups, old_groups, checkpoint["param_groups"], strict=True)
+    ):
+        _restore_options(optimizer, spec, group, old, index)
+        pairs = zip(group["params"], saved["params"], strict=True)
+        states = {param: checkpoint["state"][key] for param, key in pairs if key in checkpoint["state"]}
+        shared_count = _settle_count(spec, group, states)
+        for param, state in states.items():
+            try:
+                optimizer.state[param] = _loaded(spec, group, param, state, shared_count)
+            except _Misfit as misfit:
+                error, cause = misfit.args
+                raise error(
+                    f"The checkpoint does not fit {describe(groups, group, param)}: {cause}"
+                ) from None
+    filled: dict[int, Tensor] = {}
+    for group, old in zip(groups, old_groups, strict=True):
+        if spec.options(old).get("capturable"):
+            _keep_addresses(group, old, filled)
+            for param in (param for param in group["params"] if param in optimizer.state):
+                _keep_addresses(optimizer.state[param], old_state.get(param, {}), filled)
+
+
+class _Misfit(Exception):
+    """The type of error to raise, and the cause."""
+
+
+def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Group, index: int) -> None:
+    """How state is kept is the optimizer's choice, where it has made one. All else is the checkpoint's."""
+    group.update({name: old[name] for name in DEFAULTS if old.get(name) is not None})
+    if old.get("capturable"):
+        group["capturable"] = True
+    if stock_class(optimizer) is None:  # torch's classes fill in their own missing flags.
+        for name, default in optimizer.defaults.items():
+            group.setdefault(name, old.get(name, default))
+    refusal = f"The checkpoint does not fit {type(optimizer).__name__}: group {index}"
+    try:
+        for name, value in spec.scheme(group, torch.float32).rule.scalars(group).items():
+            as_scalar(name, value)
+    except KeyError as error:
+        raise ValueError(f"{refusal} has no {error}") from None
+    except (TypeError, IndexError) as error:
+        raise ValueError(f"{refusal}: {error}") from None
+
+
+def _settle_count(spec: OptimizerSpec, group: Group, states: dict[Tensor, Any]) -> float | None:
+    """Between FusedAdam's count per group and torch's per parameter. Returns a count for every parameter."""
+    if not spec.counts_by_group:
+        from_fused_adam = "step" in group and "bias_correction" in group
+        return float(group.pop("step")) if from_fused_adam else None
+    if "step" in group:
+        group["step"] = group["step"] if spec.fixed["capturable"] else int(group["step"])
+    elif spec.fixed["capturable"] or states:
+        group["step"] = int(
+            max((s.get("step", 0) for s in states.values() if isinstance(s, dict)), default=0)
+        )
+    return None
+
+
+def _loaded(
+    spec: OptimizerSpec, group: Group, param: Tensor, saved: Any, shared_count: float | None
+) -> State:
+    scheme, options = spec.scheme(group, param.dtype), spec.options(group)
+    if not isinstance(saved, dict):
+        raise _Misfit(ValueError, why_state_misfits(scheme, param, saved))
+    state = dict(saved)
+    if spec.counts_by_group:
+        state.pop("step", None)
+    elif state and shared_count is not None:
+        state.setdefault("step", shared_count)
+    _refuse_foreign_formats(scheme, state)
+    if problem := why_state_misfits(scheme, param, state):
+        raise _Misfit(ValueError, problem)
+
+    numbers_device = param.device if options.get("capturable") or options.get("fused") else "cpu"
+    for key, value in state.items():
+        if key in ("step", *scheme.rule.number_keys) and isinstance(value, Tensor):
+            state[key] = value.to(numbers_device, copy=True)
+        else:
+            state[key] = tree_map_only(Tensor, lambda tensor: tensor.to(param.device), value)
+    for key in scheme.storage.keys:
+        if getattr(state.get(key), "dtype", None) == torch.float16:
+            state.pop(scale_key(key), None)  # torch.optim has cast the true values, and carried this along.
+    if any(state.get(key) is not None for key in scheme.keys):
+        # A missing master is made at the next step, since the weights may be loaded after this.
+        return init_or_convert_state(scheme, options, param, state, make_master=False)
+    shaped = [key for key, value in state.items() if isinstance(value, Tensor) and value.dim()]
+    if shaped and scheme.rule.state_keys:
+        raise _Misfit(ValueError, f"it has state {shaped[0]!r}, but no {scheme.rule.state_keys[0]!r}")
+    return state
+
+
+def _refuse_foreign_formats(scheme: StateSpec, state: State) -> None:
+    dtypes = {key: value.dtype for key, value in state.items() if isinstance(value, Tensor)}
+    if dtypes.get(MASTER) == torch.int16 and scheme.storage.master != REMAINDER:
+        cause = (
+            'its master is a remainder, which needs store_param_remainders=True or master_weights="remainder"'
+        )
+        raise _Misfit(NotImplementedError, f"{cause}, and bf16 weights")
+    for key in (key for key in scheme.storage.keys if dtypes.get(key) == torch.uint8):
+        raise _Misfit(RuntimeError, f"state {key!r} is legacy plain uint8, whose scale is unknown")
+
+
+def _keep_addresses(new: dict[str, Any], old: dict[str, Any], filled: dict[int, Tensor]) -> None:
+    """A captured graph holds the old tensors."""
+    for key in old.keys() & new.keys():
+        new[key] = _moved_into(old[key], new[key], filled)
+
+
+def _moved_into(old: Any, new: Any, filled: dict[int, Tensor]) -> Any:
+    if isinstance(old, tuple) and isinstance(new, tuple | list):
+        return tuple(_moved_into(*pair, filled) for pair in zip(old, new, strict=False))
+    if not isinstance(old, Tensor) or not isinstance(new, Tensor | int | float):
+        return new
+    if isinstance(new, Tensor):
+        is_number = old.numel() == new.numel() == 1 and min(old.element_size(), new.element_size()) >= 4
+        if not is_number and (old.shape, old.dtype) != (new.shape, new.dtype):
+            return new
+        new = new if old.shape == new.shape else new.reshape(old.shape)
+    # Groups share the constructor's tensor lr, but a checkpoint may give each its own value.
+    target = old.clone() if id(old) in filled else filled.setdefault(id(old), old)
+    target.copy_(new) if isinstance(new, Tensor) else target.fill_(new)
+    return old if target is not old and torch.equal(target, old) else target

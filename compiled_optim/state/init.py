@@ -1,0 +1,104 @@
+"""A parameter's state in the form that its scheme asks for: made anew, or converted from what is there."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiled_optim.rules.rule import Group
+from compiled_optim.state.conversion import decoded, encoded
+from compiled_optim.state.scheme import StateSpec
+from compiled_optim.state.shards import local, spread_like
+from compiled_optim.state.validate import is_new
+from compiled_optim.storage import masters
+from compiled_optim.storage.formats import FP8, Format
+from compiled_optim.storage.storage import MASTER, REMAINDER, scale_key
+
+State = dict[str, Any]
+
+
+def init_or_convert_state(
+    scheme: StateSpec, options: Group, param: Tensor, state: State, make_master: bool = True
+) -> State:
+    """`state` itself if it fits. Otherwise a new dict, with the tensors that did fit and any foreign keys."""
+    storage, new = scheme.storage, dict(state)
+    fresh = is_new(scheme, state)
+    initial = scheme.rule.initial(options) if fresh else {}
+    if scheme.counted:
+        new["step"] = _number(state.get("step"), float(not fresh), options, param)
+    for key in scheme.rule.number_keys:
+        new[key] = _number(state.get(key), initial.get(key, 0.0), options, param)
+    for key, kept in zip(storage.keys, storage.formats, strict=True):
+        if key != MASTER or make_master or state.get(key) is not None:
+            new[key], scale = _entry(key, kept, param, state, initial.get(key))
+            if scale is not None:
+                new[scale_key(key)] = scale
+    for key in (MASTER, *(scale_key(key) for key in (*scheme.rule.state_keys, MASTER))):
+        if key in new and key not in scheme.keys:
+            del new[key]
+    same = len(new) == len(state) and all(value is state.get(key) for key, value in new.items())
+    return state if same else new
+
+
+def adopt(optimizer: Any, param: Tensor, state: State) -> None:
+    """Make `state` the parameter's own. The dict stays the same object, since a framework may hold it."""
+    own = optimizer.state[param]
+    if own is not state:
+        own.clear()
+        own.update(state)
+
+
+def found_format(key: str, kept: Format, state: State) -> tuple[Format, Tensor | None]:
+    """How a tensor in `state` is kept now, and its scale. Checkpoints have a scale beside true values."""
+    dtype, scale = state[key].dtype, state.get(scale_key(key))
+    if dtype in (torch.float16, FP8) and scale is not None:
+        return Format(dtype, second_moment=kept.second_moment), torch.as_tensor(scale).reshape(())
+    return Format(), None
+
+
+def _entry(key: str, kept: Format, param: Tensor, state: State, initial: Any) -> tuple[Tensor, Tensor | None]:
+    tensor, scale = state.get(key), state.get(scale_key(key))
+    if tensor is not None and tensor.dtype == torch.int16 and kept != REMAINDER:
+        tensor = None  # It belongs to a weight of another dtype.
+    if tensor is None:
+        return _first_entry(kept, param, param.detach() if key == MASTER else initial)
+
+    found, found_scale = found_format(key, kept, state)
+    dtype = kept.dtype_for(param.dtype, torch.float32 if found.scaled else tensor.dtype)
+    if tensor.dtype == dtype and found.scaled == kept.scaled:
+        return tensor, _scale(scale, param) if kept.scaled else None
+    values = decoded(found, tensor, found_scale, torch.float32) if found.scaled else tensor
+    if kept == REMAINDER:
+        return spread_like(values, masters.remainder_beside_cast(local(values).float())), None
+    return encoded(kept, values, scale) if kept.scaled else (values.to(dtype), None)
+
+
+def _first_entry(kept: Format, param: Tensor, value: Any) -> tuple[Tensor, Tensor | None]:
+    dtype = kept.dtype_for(param.dtype)
+    if value is None or kept == REMAINDER:
+        return torch.zeros_like(param, dtype=dtype), _scale(1.0, param) if kept.scaled else None
+    tensor = torch.empty_like(param, dtype=torch.float32 if kept.scaled else dtype)
+    if isinstance(value, Tensor) and value.dim():
+        tensor.copy_(value)
+    else:
+        real = torch.view_as_real(local(tensor)) if tensor.is_complex() else local(tensor)
+        real.copy_(local(value).reshape(())) if isinstance(value, Tensor) else real.fill_(value)
+    return encoded(kept, tensor) if kept.scaled else (tensor, None)
+
+
+def _number(found: Any, initial: Any, options: Group, param: Tensor) -> Tensor:
+    if isinstance(found, Tensor):
+        return found
+    fused = options.get("fused")
+    dtype = torch.float64 if torch.get_default_dtype() == torch.float64 and not fused else torch.float32
+    device = param.device if fused or options.get("capturable") else "cpu"
+    value = initial if found is None else found
+    if isinstance(value, Tensor):
+        return value.detach().reshape(()).to(device, dtype, copy=True)
+    return torch.full((), value, dtype=dtype, device=device)
+
+
+def _scale(scale: Any, param: Tensor) -> Tensor:
+    if isinstance(scale, Tensor):
+        return scale if scale.dtype == torch.float32 else scale.float()
+    return torch.full((), scale, dtype=torch.float32, device=param.device)

@@ -1,0 +1,85 @@
+"""State that is one number per parameter, such as `step`: read before a step, and written after it."""
+
+import ctypes
+import numbers
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiled_optim.ir.kernel import Scalar
+from compiled_optim.rules.rule import Group
+
+_CELLS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
+
+
+def cell_type(number: Tensor) -> Any:
+    """The C type through which a number can be reached at its address, or None."""
+    reachable = type(number) is Tensor and number.is_cpu and not number.is_neg() and number.data_ptr()
+    return _CELLS.get(number.dtype) if reachable else None
+
+
+def host_value(tensor: Tensor) -> float:
+    """The value of a one-element tensor that is already in the host's memory."""
+    cell = cell_type(tensor)
+    return cell.from_address(tensor.data_ptr()).value if cell else float(tensor.item())
+
+
+def as_scalar(name: str, value: Any) -> Scalar:
+    if isinstance(value, float | int | numbers.Real):
+        return float(value)
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        if value.is_cpu:
+            return host_value(value)
+        return value.reshape(()) if value.dim() else value
+    raise TypeError(f"{name} must be one real number, but is {value!r}")
+
+
+class ScalarState:
+    """On the host, numbers are reached by address: a torch op on each costs more than a small update."""
+
+    def __init__(self, tensors: list[Tensor], cell_types: set[Any]) -> None:
+        self._tensors = tensors
+        self._cell = next(iter(cell_types)) if len(cell_types) == 1 else None
+        self.values: Sequence[Scalar]
+        if self._cell is not None:
+            self._addresses = array("Q", list(map(Tensor.data_ptr, tensors)))
+            self.values = array("d", [cell.value for cell in map(self._cell.from_address, self._addresses)])
+        else:
+            self.values = [tensor.reshape(()) if tensor.dim() else tensor for tensor in tensors]
+
+    @classmethod
+    def of(cls, tensors: list[Tensor]) -> "ScalarState":
+        return cls(tensors, set(map(cell_type, tensors)))
+
+    def vector(self, device: torch.device) -> Tensor:
+        if self._cell is not None:
+            return torch.tensor(self.values, dtype=torch.float64, device=device)
+        return torch.stack([value.to(device) for value in self.values]).double()  # type: ignore[union-attr]
+
+    def write(self, vector: Tensor) -> None:
+        if self._cell is None:
+            torch._foreach_copy_(self.values, vector.unbind())  # type: ignore[arg-type]
+        else:
+            for address, value in zip(self._addresses, vector.tolist(), strict=True):
+                self._cell.from_address(address).value = value
+
+    def count_step(self, skip: Tensor | None) -> None:
+        if self._cell is None:
+            taken: Any = 1 if skip is None else [(1 - skip).to(self._tensors[0])] * len(self._tensors)
+            torch._foreach_add_(self._tensors, taken)
+        elif skip is None or not host_value(skip):
+            for cell, taken in zip(map(self._cell.from_address, self._addresses), self.values, strict=True):
+                cell.value = taken + 1
+
+
+def count_group_steps(groups: list[Group], skip: Tensor | None) -> None:
+    """FusedAdam's groups count every step, even without gradients. Only a capturable one meets a skip."""
+    for group in groups:
+        count = group.get("step", 0)
+        if isinstance(count, Tensor):
+            count.add_(1 if skip is None else (1 - skip).to(count))
+        else:
+            group["step"] = count + 1

@@ -1,0 +1,91 @@
+"""What makes a parameter's gradient or state unusable, in words."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiled_optim.ir.layout import repeats_elements
+from compiled_optim.rules.rule import Group
+from compiled_optim.state.scheme import StateSpec
+from compiled_optim.state.shards import is_sharded, local
+from compiled_optim.storage.formats import FP8
+from compiled_optim.storage.storage import MASTER, scale_key
+
+
+def is_new(scheme: StateSpec, state: dict[str, Any]) -> bool:
+    """Whether the rule has yet to take its first step on this parameter."""
+    rule = scheme.rule
+    count = ("step",) if rule.counts_steps else ()
+    return all(state.get(key) is None for key in (*rule.state_keys, *rule.number_keys, *count))
+
+
+def why_no_step(
+    scheme: StateSpec, options: Group, param: Tensor, grad: Tensor | None, state: Any
+) -> str | None:
+    if grad is not None:
+        if grad.layout != torch.strided and (refusal := scheme.rule.sparse_refusal(options)):
+            return refusal
+        if problem := _why_unlike("the gradient", grad, param) or _why_elsewhere("the gradient", grad, param):
+            return problem
+    if problem := why_state_misfits(scheme, param, state):
+        return problem
+    present = {f"state {key!r}": state[key] for key in scheme.storage.keys if state.get(key) is not None}
+    for name, tensor in {"the parameter": param, **present}.items():
+        if problem := _why_elsewhere(name, tensor, param):
+            return problem
+        if tensor.layout == torch.strided and repeats_elements(local(tensor)):
+            return f"{name} is an expanded tensor, whose elements share memory"
+    return None
+
+
+def why_state_misfits(scheme: StateSpec, param: Tensor, state: Any) -> str | None:
+    """Faults that no conversion mends."""
+    if not isinstance(state, dict):
+        return f"its state is a {type(state).__name__}, not a dict"
+    rule = scheme.rule
+    count = ("step",) if scheme.counted and rule.needs_exact_count else ()
+    for key in () if is_new(scheme, state) else (*rule.state_keys, *rule.number_keys, *count):
+        if state.get(key) is None:
+            return f"state {key!r} is missing"
+    for key in (key for key in scheme.keys if state.get(key) is not None):
+        value, name = state[key], f"state {key!r}"
+        if key in scheme.number_keys:
+            if isinstance(value, Tensor) and value.numel() != 1:
+                return f"{name} has shape {tuple(value.shape)}, but must be one number"
+            if not isinstance(value, Tensor | numbers.Real):
+                return f"{name} is a {type(value).__name__}, not a number"
+        elif not isinstance(value, Tensor):
+            return f"{name} is a {type(value).__name__}, not a tensor"
+        elif value.dtype == FP8 and state.get(scale_key(key)) is None:
+            return f"{name} is fp8, but {scale_key(key)!r} is missing"
+        elif problem := _why_unlike(name, value, param, may_be_integer=key == MASTER):
+            return problem
+    return None
+
+
+def _why_unlike(name: str, tensor: Tensor, param: Tensor, may_be_integer: bool = False) -> str | None:
+    if tensor.shape != param.shape:
+        return f"{name} has shape {tuple(tensor.shape)}, but the parameter has {tuple(param.shape)}"
+    same_kind = (tensor.is_complex(), tensor.is_floating_point()) == (
+        param.is_complex(),
+        param.is_floating_point(),
+    )
+    if not same_kind and not (may_be_integer and tensor.dtype == torch.int16):
+        return f"{name} is {tensor.dtype}, but the parameter is {param.dtype}"
+    return None
+
+
+def _why_elsewhere(name: str, tensor: Tensor, param: Tensor) -> str | None:
+    if tensor.device != param.device:
+        return f"{name} is on {tensor.device}, but the parameter is on {param.device}"
+    if is_sharded(tensor) != is_sharded(param):
+        return f"only one of {name} and the parameter is a DTensor"
+    return None
+
+
+def describe(groups: list[Group], group: Group, param: Tensor) -> str:
+    index = next(i for i, candidate in enumerate(group["params"]) if candidate is param)
+    name = f" ({group['param_names'][index]!r})" if index < len(group.get("param_names", ())) else ""
+    return f"parameter {index}{name} of group {next(i for i, g in enumerate(groups) if g is group)}"

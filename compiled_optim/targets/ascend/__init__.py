@@ -1,0 +1,1 @@
+"""The `ascend` target: kernels lowered to GE graphs through torchair."""

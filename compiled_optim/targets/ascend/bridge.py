@@ -1,0 +1,102 @@
+"""Everything that touches torchair or torch_npu, imported on first use: converters and lowering."""
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from compiled_optim.ir.cann_ops import APPLY_ADAM_W, APPLY_MOMENTUM, COPY_AFTER
+from compiled_optim.passes.analysis.modes import isolated
+from compiled_optim.passes.splice import trace
+
+# Marks a graph that our passes have already been through.
+LOWERED = "compiled_optim_lowered"
+# NCHW, NHWC, ND, NCDHW: the formats whose memory is the plain row-major array.
+_PLAIN_FORMATS = (0, 1, 2, 30)
+
+
+@functools.cache
+def load_torchair() -> Any:
+    try:
+        if "torchair" not in sys.modules and importlib.util.find_spec("torchair") is None:
+            importlib.import_module("torch_npu")  # It ships torchair, and makes it importable.
+        torchair = importlib.import_module("torchair")
+    except ImportError as error:
+        raise ImportError(
+            "The ascend target needs torchair, which ships in torch_npu. On a machine with CANN, run "
+            f'`pip install ".[ascend]"` in a checkout of compiled_optim. ({error})'
+        ) from error
+    _register_converters(torchair)
+    return torchair
+
+
+def check_config(config: Any) -> None:
+    if not isinstance(config, load_torchair().CompilerConfig):
+        raise TypeError(f"Expected a torchair.CompilerConfig, but got {type(config).__name__}")
+    if config.mode.value != "max-autotune":
+        raise ValueError(
+            f'Only torchair\'s "max-autotune" mode uses fused CANN ops, not {config.mode.value!r}'
+        )
+
+
+def lower(function: Callable[..., Any], inputs: Sequence[torch.Tensor], config: Any) -> Callable[..., Any]:
+    """`function` as a GE graph for tensors like `inputs`. It has no guards, and loads when first called."""
+    with isolated(), torch._subclasses.FakeTensorMode():
+        fakes = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in inputs]
+        gm: GraphModule = trace(lambda *args: function(*args) or (), fakes, functionalise=False)
+        gm.meta[LOWERED] = True
+        return load_torchair().get_compiler(config)(gm, fakes)
+
+
+def has_fp8(device: torch.device) -> bool:
+    """torchair lowers an fp8 cast for any chip."""
+    name = torch.get_device_module(device).get_device_name(device) if device.type == "npu" else ""
+    return "950" in name or "910_95" in name
+
+
+def has_private_format(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.device.type == "npu" and sys.modules["torch_npu"].get_npu_format(tensor) not in _PLAIN_FORMATS
+    )
+
+
+def may_have_private_format(tensor: torch.Tensor) -> bool:
+    """For a traced tensor, which does not record its format."""
+    if tensor.device.type != "npu" or tensor.dim() < 2:
+        return False
+    return sys.modules["torch_npu"]._C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"enable"
+
+
+def _register_converters(torchair: Any) -> None:
+    ge = importlib.import_module("torchair.ge")
+
+    # The order of each dict is the order of the CANN prototype's operands.
+    @torchair.register_fx_node_ge_converter(APPLY_ADAM_W)
+    def adam_w(
+        param: Any, m: Any, v: Any, grad: Any, lr: Any, decay: Any, beta1: Any, beta2: Any, eps: Any,
+        meta_outputs: Any = None,
+    ) -> Any:  # fmt: skip
+        power = ge.Const(0.0, dtype=ge.DataType.DT_FLOAT)
+        inputs = {
+            **{"var": param, "m": m, "v": v, "beta1_power": power, "beta2_power": power, "lr": lr},
+            **{"weight_decay": decay, "beta1": beta1, "beta2": beta2, "epsilon": eps, "grad": grad},
+            "max_grad_norm": None,
+        }
+        attrs = {"amsgrad": ge.attr.Bool(False), "maximize": ge.attr.Bool(False)}
+        return ge.custom_op("ApplyAdamW", inputs=inputs, outputs=["var", "m", "v"], attrs=attrs)
+
+    @torchair.register_fx_node_ge_converter(APPLY_MOMENTUM)
+    def momentum_d(
+        param: Any, buffer: Any, grad: Any, lr: Any, momentum: Any, nesterov: bool, meta_outputs: Any = None
+    ) -> Any:
+        inputs = {"var": param, "accum": buffer, "lr": lr, "grad": grad, "momentum": momentum}
+        attrs = {"use_nesterov": ge.attr.Bool(nesterov), "use_locking": ge.attr.Bool(False)}
+        return ge.custom_op("ApplyMomentumD", inputs=inputs, outputs=["var", "accum"], attrs=attrs)
+
+    @torchair.register_fx_node_ge_converter(COPY_AFTER)
+    def copy_after(tensor: Any, earlier: list[Any], meta_outputs: Any = None) -> Any:
+        return ge.Clone(tensor, dependencies=earlier)

@@ -1,0 +1,101 @@
+"""Our passes inside torchair's own backend, for whole graphs that it receives from AOTAutograd."""
+
+import copy
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from compiled_optim.passes import (
+    decompose_for_torchair,
+    fuse_elementwise,
+    order_writes,
+    run_passes,
+    separate_writes,
+    unroll_foreach,
+)
+from compiled_optim.passes.analysis.nodes import dtype_of, value_of
+from compiled_optim.passes.fusion.chain_update import fused_nodes
+from compiled_optim.passes.splice import call, inline
+from compiled_optim.targets.ascend import bridge
+from compiled_optim.targets.ascend.kernel import ascend_kernel
+from compiled_optim.targets.base import is_disabled
+
+aten = torch.ops.aten
+
+
+def install_ascend_passes(config: Any) -> Any:
+    """Add our passes to a `torchair.CompilerConfig`, after any pass that it has, and return it.
+
+    Adam's and SGD's chains then become one CANN op per tensor, ops that torchair lacks are
+    decomposed, and readers are ordered before in-place writes.
+    """
+    bridge.check_config(config)
+    if not isinstance(config.post_grad_custom_post_pass.value, _AscendPasses):
+        config.post_grad_custom_post_pass = _AscendPasses(config.post_grad_custom_post_pass.value)
+    return config
+
+
+def torchair_backend(config: Any) -> Any:
+    """torchair's backend with our passes, leaving the caller's config as it is."""
+    torchair = bridge.load_torchair()
+    own = torchair.CompilerConfig()
+    if config is not None:
+        own = copy.copy(config)
+        vars(own)["post_grad_custom_post_pass"] = copy.copy(config.post_grad_custom_post_pass)
+    return torchair.get_npu_backend(compiler_config=install_ascend_passes(own))
+
+
+class _AscendPasses:
+    def __init__(self, earlier: Any) -> None:
+        self.earlier = earlier
+        self.__name__ = "compiled_optim"
+
+    def __call__(self, gm: GraphModule, example_inputs: Any, config: Any) -> None:
+        if self.earlier is not None:
+            self.earlier(gm, example_inputs, config)
+        if gm.meta.get(bridge.LOWERED) or is_disabled():
+            return
+
+        def inline_kernels(gm: GraphModule) -> int:
+            return _inline_kernels(gm, config)
+
+        passes = (
+            separate_writes,  # First, so that the graph again means what its order says.
+            *(unroll_foreach, fuse_elementwise, inline_kernels, decompose_for_torchair),
+            *(separate_writes, order_writes),  # Last, since they must see every reader and writer.
+        )
+        # Autograd and autocast have already had their say in this graph.
+        with torch.no_grad(), torch._C._DisableAutocast():
+            run_passes(gm, passes)
+
+
+def _inline_kernels(gm: GraphModule, config: Any) -> int:
+    """A GE graph has no multi-tensor node, so each row gets its own copy of the kernel's body."""
+    graph, inlined = gm.graph, 0
+    node: Any
+    for node, update in fused_nodes(gm):
+        coefficients: dict[tuple[Any, ...], Any] = {}
+        with graph.inserting_before(node):
+            for scalars, row in zip(*node.args, strict=True):
+                example = value_of(row[0])
+                plain = not bridge.may_have_private_format(example)
+                kernel = ascend_kernel(update, example.device, config, plain)
+                key = (kernel, *scalars)
+                if key not in coefficients:
+                    coefficients[key] = inline(
+                        graph, kernel.prologue, [_exact(scalars[i]) for i in kernel.scalars]
+                    )
+                inline(graph, kernel.body, [*coefficients[key], *(row[i] for i in kernel.operands)])
+                inlined += 1
+        graph.erase_node(node)
+        gm.delete_submodule(node.target)
+    return inlined
+
+
+def _exact(scalar: Node) -> Node:
+    if not isinstance(value_of(scalar), torch.Tensor):
+        return call(scalar.graph, aten.scalar_tensor.default, scalar, dtype=torch.float64)
+    if dtype_of(scalar) == torch.float64:
+        return scalar
+    return call(scalar.graph, aten._to_copy.default, scalar, dtype=torch.float64)

@@ -1,0 +1,1 @@
+"""The `cpu` target: kernels printed as C++, built and cached on disk."""

@@ -1,0 +1,1 @@
+"""Questions that the passes ask about a graph. Nothing here changes one."""

@@ -1,0 +1,1 @@
+"""Passes that make a graph fit for torchair, and map chains to CANN's fused ops."""

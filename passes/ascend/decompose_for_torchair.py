@@ -1,0 +1,87 @@
+"""Spell ops that torchair cannot convert with ops that it can.
+
+    isnan(x)    ->    ne(x, x)
+
+A kernel needs this only for its integer ops, since `canonicalise` emits only ops that convert.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from compiled_optim.passes.analysis.nodes import dtype_of, elementwise
+from compiled_optim.passes.explicit import evaluate
+from compiled_optim.passes.splice import expand
+
+aten = torch.ops.aten
+_ELEMENTWISE = (
+    "lerp.Tensor",
+    "rsub.Scalar",  # It converts, but to Sxpy, for which CANN 8.1 lists no kernel.
+    "fma.default",
+    "isnan.default",
+    "clamp_max.default",
+    "clamp_max.Tensor",
+    "clamp_min.Tensor",
+)
+
+
+def _amax(x: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
+    for axis in sorted((d % max(x.dim(), 1) for d in dim or range(x.dim())), reverse=True):
+        x = x.max(axis, keepdim).values
+    return x
+
+
+def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Tensor:
+    largest, infinity = torch.finfo(x.dtype).max, float("inf")
+    high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    return x.masked_fill(x == infinity, high).masked_fill(x == -infinity, low).masked_fill(x != x, nan or 0.0)
+
+
+# For floating-point tensors only.
+_DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
+    aten.amax.default: _amax,
+    aten.amin.default: lambda x, *args, **kwargs: -_amax(-x, *args, **kwargs),
+    aten.min.default: lambda x: -(-x).max(),
+    aten.nan_to_num.default: _nan_to_num,
+    aten.trunc.default: lambda x: torch.where(x < 0, x.ceil(), x.floor()),
+    aten.exp2.default: lambda x: 2.0**x,
+    aten.dot.default: lambda x, y: (x * y).sum(),
+}
+
+
+# For integers and a Python number. torchair has no shifts, and takes a mask only as a tensor.
+_BITWISE: dict[Any, Callable[..., Tensor]] = {
+    **dict.fromkeys(
+        (aten.bitwise_and.Scalar, aten.__and__.Scalar),
+        lambda x, mask: x & torch.scalar_tensor(mask, dtype=x.dtype, device=x.device),
+    ),
+    **dict.fromkeys(
+        (aten.bitwise_right_shift.Tensor_Scalar, aten.__rshift__.Scalar),
+        lambda x, count: torch.div(x, 1 << count, rounding_mode="floor"),
+    ),
+}
+
+
+def decompose_for_torchair(gm: GraphModule) -> int:
+    """Return the number of ops replaced."""
+    matches = 0
+    for node in list(gm.graph.nodes):
+        if isinstance(node.target, torch._ops.OpOverload) and (function := _decomposition(node)):
+            expand(node, function)
+            matches += 1
+    return matches
+
+
+def _decomposition(node: Any) -> Callable[..., Tensor] | None:
+    if node.target in _BITWISE:
+        return _BITWISE[node.target] if dtype_of(node) in (torch.int32, torch.int64) else None
+    if node.target in _DECOMPOSITIONS:
+        dtype = dtype_of(node.args[0])
+        return _DECOMPOSITIONS[node.target] if dtype is not None and dtype.is_floating_point else None
+    op = elementwise(node, broadcasts=True) if node.target.__name__ in _ELEMENTWISE else None
+    if op is None:
+        return None
+    return lambda *args, **kwargs: evaluate(node, op, dict(zip(op.arguments, args, strict=False), **kwargs))

@@ -1,0 +1,1 @@
+"""Passes that find the update chains in a graph from Dynamo, and group them."""

@@ -1,0 +1,71 @@
+"""Replace each group of equal element-wise update chains with one multi-tensor node.
+
+    a.mul_(s); a.add_(x)
+    b.mul_(s); b.add_(y)    ->    fused([[s], [s]], [[a, x], [b, y]])
+
+The node goes to the end of the graph. An op stays where it is if something else reads its result,
+if a later op that stays touches the same memory, or if it writes a tensor that overlaps another.
+"""
+
+from collections import defaultdict
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from compiled_optim.ir.fused import MultiTensorUpdate
+from compiled_optim.passes.analysis.chains import Chain, ChainFinder
+from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar, value_of
+from compiled_optim.passes.splice import extract
+
+
+def fuse_elementwise(gm: GraphModule) -> int:
+    """Return the number of chains fused."""
+    finder = ChainFinder(gm.graph)
+    groups: dict[tuple[str, torch.device], list[Chain]] = defaultdict(list)
+    for chain in finder.find():
+        groups[_signature(chain, finder), value_of(chain.operands[0]).device].append(chain)
+
+    output = gm.graph.output_node()
+    for (signature, _), chains in groups.items():
+        first = chains[0]
+        writes = tuple(index for index, node in enumerate(first.operands) if node in first.written)
+        name = next(f"fused_{i}" for i in range(len(finder.nodes)) if not hasattr(gm, f"fused_{i}"))
+        chain_module = extract(
+            [*first.scalars, *first.operands], first.nodes, resolve=finder.tensor.__getitem__
+        )
+        gm.add_submodule(name, MultiTensorUpdate(chain_module, signature, writes))
+        with gm.graph.inserting_before(output):
+            gm.graph.call_module(name, ([c.scalars for c in chains], [c.operands for c in chains]))
+    _erase({node for chains in groups.values() for chain in chains for node in chain.nodes}, finder)
+    return sum(map(len, groups.values()))
+
+
+def _signature(chain: Chain, finder: ChainFinder) -> str:
+    """Text that is equal for chains which differ only in their shapes and in the values of inputs."""
+    inputs = [*chain.scalars, *chain.operands]
+    names = {node: f"%{index}" for index, node in enumerate([*inputs, *chain.nodes])}
+    lines = [
+        f"{names[n]}: {dtype_of(n)} {type(value_of(n)).__name__ if is_scalar(n) else '[]'}" for n in inputs
+    ]
+    for node in chain.nodes:
+        arguments = map_arg((node.args, dict(node.kwargs)), lambda n: names[finder.tensor[n]])
+        lines.append(f"{names[node]}: {dtype_of(node)} = {node.target}{arguments}")
+    return "\n".join(lines)
+
+
+def _erase(moved: set[Node], finder: ChainFinder) -> None:
+    """Drop what moved. Scalar work was copied, so it stays wherever something else needs it."""
+    still_read: set[Node] = set()
+    for node in reversed(finder.nodes[-1].graph.nodes):
+        tensor = finder.tensor.get(node, node)
+        renames = tensor is not node and finder.ops[node].written is None
+        if node in moved and is_scalar(node):
+            gone = tensor not in still_read
+        else:
+            gone = node in moved or (renames and not node.users)
+        if gone:
+            node.replace_all_uses_with(tensor)
+            node.graph.erase_node(node)
+        else:
+            still_read.update(finder.tensor[argument] for argument in node.all_input_nodes)

@@ -1,0 +1,1 @@
+"""Passes that turn one tensor's update into a kernel."""

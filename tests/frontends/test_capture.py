@@ -1,0 +1,227 @@
+"""`capturable=True` and `capture`, proven without a device, and on one where it exists."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR
+
+import compiled_optim as co
+from compiled_optim.targets import coefficients
+from tests.step.test_scaling_and_clipping import clipped
+from tests.support.configurations import COVERING, OTHER_RULES, label
+from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
+
+pytestmark = pytest.mark.filterwarnings("error:.*lr_scheduler.step:UserWarning")
+configurations = pytest.mark.parametrize(("name", "options"), COVERING + OTHER_RULES, ids=label)
+
+
+@pytest.fixture(params=["cpu", "traced", *(["cuda"] if torch.cuda.is_available() else [])])
+def device(request, monkeypatch):
+    """ "traced" stands in for a device graph: it freezes whatever the step does not read from a buffer."""
+    if request.param == "traced":
+        monkeypatch.setattr("compiled_optim.frontends.capture.record", lambda step, _: make_fx(step)())
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
+def captured(name="AdamW", device="cpu", scaler=None, **options):
+    twins = Twins(name, parameters(device=device), target="auto", capturable=True, **options)
+    give_gradients(twins.params)
+    twins.run = co.capture(twins.optimizer, scaler)
+    return twins
+
+
+@configurations
+@pytest.mark.parametrize("target", ["eager", "cpu"])
+def test_capturable_equals_torch(name, options, target):
+    Twins(name, target=target, capturable=True, **options).step(3, missing={1}).step(10).check()
+
+
+@configurations
+@pytest.mark.parametrize("where", ["meta", "fake"])
+def test_no_host_read_with_scaling_and_clipping(where, name, options):
+    """Reading a meta or a fake tensor raises."""
+    with FakeTensorMode() if where == "fake" else torch.device("meta"):
+        params = [torch.ones(3, 4, requires_grad=True), torch.ones(5, requires_grad=True)]
+        optimizer = getattr(co, name)(params, capturable=True, **options)
+        scaler = co.GradScaler()
+        co.compile_step(optimizer, "eager", max_grad_norm=1.0)
+        for _ in range(2):
+            scaler.scale(sum(param.sum() for param in params)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert {tensor.device for state in optimizer.state.values() for tensor in state.values()} <= {
+        params[0].device
+    }
+    assert optimizer.grad_norm.device == params[0].device
+
+
+def test_a_recorded_step_uploads_nothing(monkeypatch):
+    """A copy from the host's memory would be frozen into a device graph."""
+    from compiled_optim.passes.build import build_kernel
+    from compiled_optim.step import execute as dispatch
+    from compiled_optim.targets.base import Launch
+
+    def table_only(bucket):
+        rows = [bucket.scalar_sets[index] for index in bucket.set_of_row]
+        tables.append(coefficients.coefficient_table(build_kernel(bucket.update), rows, bucket.device))
+        return Launch(lambda: None)
+
+    tables = []
+    monkeypatch.setitem(dispatch.TARGETS, "inductor", table_only)
+    monkeypatch.setattr(coefficients, "upload", lambda t, _: t if t.is_meta else pytest.fail("uploaded"))
+    for name, options in COVERING:
+        params = parameters(device="meta")
+        give_gradients(params)
+        optimizer = co.compile_step(
+            getattr(co, name)(params, capturable=True, **options), "inductor", 1.0, True
+        )
+        co.capture(optimizer, co.GradScaler())
+    assert len(tables) == len(COVERING)
+
+
+def test_a_step_traced_once_follows_a_tensor_lr():
+    twins = Twins(lr=torch.tensor(0.01), capturable=True).schedule(CosineAnnealingLR, T_max=10).step()
+    grads = [param.grad for param in twins.params]
+    graph = make_fx(lambda: twins.optimizer.step())()
+    twins.reference.step()  # Tracing on real tensors took a step.
+
+    def replay():
+        torch._foreach_copy_(grads, [param.grad for param in twins.params])
+        with torch.no_grad():
+            graph()
+
+    twins.run = replay
+    twins.step(8).check()
+
+
+@configurations
+def test_replay_follows_schedules_and_fresh_gradients(name, options, device):
+    twins = Twins(name, parameters(device=device), target="auto", capturable=True, **options)
+    cycles = "betas" in twins.optimizer.defaults or "momentum" in options
+    give_gradients(twins.schedule(OneCycleLR, max_lr=0.05, total_steps=21, cycle_momentum=cycles).params)
+    twins.run = co.capture(twins.optimizer)
+    twins.step(20).check()
+
+
+def test_warm_up_leaves_no_trace(device):
+    twins = Twins(params=parameters(device=device), target="auto", capturable=True).step(2)
+    before = snapshot(twins.optimizer)
+    twins.run = co.capture(twins.optimizer)
+    assert_unchanged(twins.optimizer, before)
+    for optimizer in twins.both:
+        optimizer.param_groups[0]["weight_decay"] = 0.5
+    twins.step(2).check()
+
+
+def test_replay_with_a_changing_loss_scale_and_clipping(device):
+    scaler = co.GradScaler(4.0, growth_interval=1)
+    twins = clipped(captured("SGD", device, scaler, momentum=0.9, dampening=0.5, max_grad_norm=2.0), 2.0)
+    for overflow, unscale in [(True, False), (False, False), (False, True), (True, True), (False, False)]:
+        give_gradients(twins.expected)
+        for param, expected in zip(twins.params, twins.expected, strict=True):
+            param.grad = scaler.scale(expected.grad / (0 if overflow else 1))
+        if unscale:
+            scaler.unscale_(twins.optimizer)
+        twins.run()
+        scaler.update()
+        if not overflow:
+            twins.reference.step()
+    torch.testing.assert_close(twins.check().optimizer.grad_norm, twins.norms[-1])
+    assert scaler.get_scale() == 8
+
+
+@pytest.mark.parametrize(("name", "options"), [COVERING[0], COVERING[3]], ids=label)
+def test_loading_keeps_addresses_and_the_flag(name, options, device):
+    def addresses():
+        tensors = [state[key] for state in twins.optimizer.state.values() for key in sorted(state)]
+        return [tensor.data_ptr() for tensor in (*tensors, twins.optimizer.param_groups[0]["lr"])]
+
+    twins = captured(name, device, lr=torch.tensor(0.01), **options).step(2)
+    before, saved = addresses(), copy.deepcopy(twins.reference.state_dict())
+    saved["param_groups"][0]["lr"] = 0.03125
+    twins.step(2)
+    for optimizer in twins.both:
+        optimizer.load_state_dict(copy.deepcopy(saved))
+    assert addresses() == before and twins.optimizer.param_groups[0]["capturable"]
+    twins.step(2).check()
+
+
+def test_state_that_was_replaced_or_reset_is_adopted(device):
+    twins = captured(device=device, library=torch.optim).step(2)
+    for optimizer, params in zip(twins.both, (twins.params, twins.expected), strict=True):
+        optimizer.state[params[0]]["exp_avg"] = torch.ones_like(params[0])
+        del optimizer.state[params[1]]
+    twins.step(2).check()
+
+
+CHANGES = {
+    "vanished": lambda t: setattr(t.params[1], "grad", None),
+    "now 2 groups": lambda t: t.optimizer.add_param_group({"params": parameters()}),
+    "now has 7 parameters": lambda t: t.optimizer.param_groups[0]["params"].append(torch.ones(1)),
+    "replaced or has moved": lambda t: setattr(t.params[0], "data", t.params[0].data.clone()),
+    "options of group 0": lambda t: t.optimizer.param_groups[0].update(maximize=True),
+    "has shape": lambda t: t.optimizer.state[t.params[1]].update(exp_avg=torch.ones(1)),
+    "sparse": lambda t: setattr(t.params[1], "grad", t.params[1].grad.to_sparse()),
+}
+
+
+@pytest.mark.parametrize("message", CHANGES)
+def test_what_a_static_graph_cannot_do_is_refused_by_name(message):
+    twins = captured().step()
+    CHANGES[message](twins)
+    before = snapshot(twins.optimizer)
+    with pytest.raises(RuntimeError, match=f"no longer fits.*{message}"):
+        twins.run()
+    assert_unchanged(twins.optimizer, before)
+
+
+def test_missing_gradients_at_capture():
+    params = parameters([(2,), (3,)])
+    give_gradients(params[:1])
+    optimizer = co.AdamW(params, capturable=True)
+    with pytest.raises(RuntimeError, match="parameter 1 of group 0 has no gradient"):
+        co.capture(optimizer)
+    assert not optimizer.state
+    params[1].requires_grad_(False)
+    replay = co.capture(optimizer)
+    give_gradients(params)
+    with pytest.raises(RuntimeError, match="a gradient has appeared"):
+        replay()
+
+
+def test_what_cannot_be_captured():
+    with pytest.raises(ValueError, match="capturable=True"):
+        co.capture(co.AdamW(parameters()))
+    with pytest.raises(ValueError, match="Adafactor cannot be captured"):
+        co.capture(co.Adafactor(parameters()))
+    with pytest.raises(TypeError, match=r"compiled_optim\.GradScaler"):
+        co.capture(co.AdamW(parameters(), capturable=True), torch.amp.GradScaler("cpu"))
+
+
+def test_release():
+    twins = captured()
+    buffer = weakref.ref(twins.params[0].grad.untyped_storage())
+    twins.step()
+    assert buffer() is not None
+    twins.run.release()
+    gc.collect()
+    assert buffer() is None
+    with pytest.raises(RuntimeError, match="released"):
+        twins.run()
+    twins.run = twins.optimizer.step
+    twins.step().check()
+
+
+@pytest.mark.parametrize("rates", [(0.5, 0.25), (0.5, 0.5)])
+def test_groups_that_share_a_tensor_lr_each_get_the_checkpoints(rates):
+    lr, params = torch.tensor(1.0), parameters([(2,), (3,)])
+    optimizer = co.AdamW([{"params": [param]} for param in params], lr=lr, capturable=True)
+    saved = torch.optim.AdamW([{"params": [p], "lr": rate} for p, rate in zip(params, rates, strict=True)])
+    optimizer.load_state_dict(saved.state_dict())
+    first, second = (group["lr"] for group in optimizer.param_groups)
+    assert (first, second) == rates and first is lr and (second is lr) == (rates[0] == rates[1])

@@ -1,0 +1,95 @@
+"""Whatever a user or a framework does between steps, in any order, gives torch.optim's weights."""
+
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+import compiled_optim as co
+from tests.support.configurations import EVERY_RULE
+from tests.support.twins import Twins, parameters, through_a_file
+
+shapes = st.lists(st.lists(st.integers(0, 6), max_size=3), min_size=1, max_size=3)
+places = st.integers(0, 50)
+# Rprop and Lion take a sign, which rounding can flip; they have tests of their own.
+SMOOTH = [configuration for configuration in EVERY_RULE if configuration[0] not in ("Rprop", "Lion")]
+
+
+class Training(RuleBasedStateMachine):
+    @initialize(
+        configuration=st.sampled_from(SMOOTH), library=st.sampled_from([co, torch.optim]), shapes=shapes
+    )
+    def start(self, configuration, library, shapes):
+        torch.manual_seed(0)
+        self.twins = Twins(configuration[0], parameters(shapes), library=library, **configuration[1])
+
+    def each(self, place):
+        for optimizer, params in zip(self.twins.both, (self.twins.params, self.twins.expected), strict=True):
+            yield optimizer, params, place % len(params)
+
+    @rule(missing=st.sets(st.integers(0, 5)), times=st.integers(1, 3), plain_layout=st.booleans())
+    def step(self, missing, times, plain_layout):
+        gradient = (lambda p: torch.randn(p.shape, dtype=p.dtype)) if plain_layout else torch.randn_like
+        self.twins.step(times, missing, gradient)
+        assert {bucket.target for bucket in self.twins.report.buckets} <= {"cpu"}
+
+    @rule(place=places, lr=st.floats(1e-4, 0.05), decay=st.sampled_from([0, 0.1]), as_tensor=st.booleans())
+    def schedule(self, place, lr, decay, as_tensor):
+        for optimizer in self.twins.both:
+            group = optimizer.param_groups[place % len(optimizer.param_groups)]
+            group.update(lr=torch.tensor(lr) if as_tensor else lr, weight_decay=decay)
+
+    @precondition(lambda self: len(self.twins.optimizer.param_groups) < 4)
+    @rule(shapes=shapes, dtype=st.sampled_from([torch.float32, torch.float64]))
+    def add_group(self, shapes, dtype):
+        self.twins.add_group(parameters(shapes, dtype), lr=0.02)
+
+    @rule(crossed=st.booleans())
+    def save_and_load(self, crossed):
+        saved = [through_a_file(optimizer.state_dict()) for optimizer in self.twins.both]
+        for optimizer, checkpoint in zip(self.twins.both, saved[:: -1 if crossed else 1], strict=True):
+            optimizer.load_state_dict(checkpoint)
+        for group in self.twins.reference.param_groups:
+            group["foreach"] = False
+
+    @rule(place=places, reversed_strides=st.booleans())
+    def replace_data(self, place, reversed_strides):
+        for _, params, index in self.each(place):
+            params[index].data = restrided(params[index].data, reversed_strides) + 0.5
+
+    @rule(place=places, reversed_strides=st.booleans())
+    def replace_state(self, place, reversed_strides):
+        for optimizer, params, index in self.each(place):
+            if state := optimizer.state.get(params[index]):
+                optimizer.state[params[index]] = {k: restrided(v, reversed_strides) for k, v in state.items()}
+
+    @rule(place=places, keeps_state=st.booleans())
+    def replace_parameter(self, place, keeps_state):
+        for optimizer, params, index in self.each(place):
+            old, new = params[index], torch.nn.Parameter(params[index].detach().clone())
+            params[index] = new
+            for group in optimizer.param_groups:
+                group["params"] = [new if param is old else param for param in group["params"]]
+            if (state := optimizer.state.pop(old, None)) and keeps_state:
+                optimizer.state[new] = state
+
+    @rule(place=places, dtype=st.sampled_from([torch.float32, torch.float64]))
+    def cast(self, place, dtype):
+        for _, params, index in self.each(place):
+            params[index].grad = None
+            params[index].data = params[index].data.to(dtype)
+        # Only torch's needs its state cast too.
+        self.twins.reference.load_state_dict(self.twins.reference.state_dict())
+
+    @invariant()
+    def weights_are_torchs(self):
+        torch.testing.assert_close(self.twins.params, self.twins.expected, rtol=2e-5, atol=2e-5)
+
+
+def restrided(tensor, reverse):
+    order = list(range(tensor.dim()))[:: -1 if reverse else 1]
+    return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(order)
+
+
+TestTraining = Training.TestCase
+TestTraining.settings = settings(max_examples=40, stateful_step_count=30)

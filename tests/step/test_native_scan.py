@@ -1,0 +1,48 @@
+"""The native checks take ordinary steps, and decline the rest to Python's."""
+
+import types
+
+import pytest
+import torch
+
+import compiled_optim as co
+from compiled_optim.step import native_scan
+from compiled_optim.step.prepare import Gatherer
+from tests.support.twins import Twins, parameters
+
+
+def test_ordinary_steps_never_reach_python_checks(monkeypatch):
+    params = parameters() + parameters(dtype=torch.float64)
+    params.append(torch.nn.Parameter(torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)))
+    twins = Twins(params=params)
+    twins.add_group(parameters(), lr=0.1, amsgrad=True)
+    buckets = twins.step().report.buckets
+    monkeypatch.setattr(Gatherer, "plan", lambda *_: pytest.fail("declined"))
+    twins.step(missing={0, 7, 14}).step(missing={1}).step(2).check()
+    assert set(twins.report.buckets) == set(buckets)
+
+
+def test_memory_that_becomes_shared_is_noticed():
+    twins = Twins(params=parameters([(50_000,), (50_000,)]), strict=False).step(2)
+    for params in (twins.params, twins.expected):
+        params[1].data = params[0].data
+    with pytest.warns(co.FallbackWarning, match="share memory"):
+        twins.step(2).check()
+
+
+def test_python_checks_serve_when_the_scan_cannot_be_built(monkeypatch):
+    monkeypatch.setattr(native_scan, "loading", lambda: types.SimpleNamespace(result=lambda: "no headers"))
+    with pytest.warns(co.FallbackWarning, match="checked more slowly in Python: no headers") as caught:
+        twins = Twins().step(3, missing={1}).step(3).check()
+    assert len(caught) == 1 and twins.report.buckets[0].target == "cpu"
+
+
+@pytest.mark.parametrize("grad_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_nan_with_every_bit_set_stays_nan_in_bf16(grad_dtype):
+    param = torch.nn.Parameter(torch.ones(65, dtype=torch.bfloat16))
+    param.grad_dtype = grad_dtype
+    for lr, bits in [(torch.tensor(-1).view(torch.float64).item(), 0), (0.1, -1)]:
+        param.data.fill_(1)
+        param.grad = torch.full((65 * grad_dtype.itemsize,), bits, dtype=torch.int8).view(grad_dtype)
+        co.compile_step(co.SGD([param], lr=lr), strict=True).step()
+        assert param.isnan().all()
