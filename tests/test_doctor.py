@@ -6,8 +6,8 @@ import pytest
 
 import compiled_optim as co
 from compiled_optim import doctor
-from compiled_optim.step import execute as dispatch
 from compiled_optim.targets.base import Launch
+from compiled_optim.targets.inductor import InductorTarget
 from tests.support.twins import parameters
 
 no_torchair = pytest.mark.skipif(doctor._version("torch_npu") != "not installed", reason="torchair is here")
@@ -28,7 +28,7 @@ def test_command_line():
 
 @pytest.mark.parametrize("value", [0.0, float("nan")])
 def test_a_wrong_target_fails(value, monkeypatch, capsys):
-    monkeypatch.setitem(dispatch.TARGETS, "inductor", lambda b: Launch(lambda: b.columns[0][0].fill_(value)))
+    monkeypatch.setattr(InductorTarget, "prepare", lambda _, b: Launch(lambda: b.columns[0][0].fill_(value)))
     assert doctor.doctor() == 1
     assert re.search(r"inductor +cpu +MISMATCH", capsys.readouterr().out)
 

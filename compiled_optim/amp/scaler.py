@@ -62,12 +62,7 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
         """Unscale and step, unless a gradient overflowed. With our step, `.grad` itself stays scaled."""
         if not self._enabled or args or kwargs or not method.can_fold_scaling(optimizer):
             return super().step(optimizer, *args, **kwargs)
-        stepper = method.stepper_of(optimizer)
-        gate = stepper.gate(optimizer, *self._begin_step(optimizer))
-        assert gate.skip is not None
-        stepper.step_through(optimizer, gate)
-        self._end_step(optimizer, gate.skip)
-        return None
+        return method.scaled_step(optimizer, self)
 
     def _unscale_grads_(self, optimizer: Any, inv_scale: Any, found_inf: Any, allow_fp16: bool) -> Any:
         """torch refuses fp16 gradients, whose weights would have no master. Ours have one."""
@@ -94,23 +89,24 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
         self, optimizer: torch.optim.Optimizer
     ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         """The factor that unscales the gradients, or, if `unscale_` has done that, what it found."""
-        scale, _ = self._check_scale_growth_tracker("step")
-        state = self._per_optimizer_states[id(optimizer)]
-        if state["stage"] is OptState.STEPPED:
-            raise RuntimeError("step() has already been called since the last update().")
-        if state["stage"] is OptState.UNSCALED:
-            return None, _any(list(state["found_inf_per_device"].values()), scale.device)
+        # Dynamo does not trace torch's scaler, so an ordinary step calls none of its code.
+        scale = self._check_scale_growth_tracker("step")[0] if self._scale is None else self._scale
+        if (state := self._per_optimizer_states.get(id(optimizer))) is not None:
+            if state["stage"] is OptState.STEPPED:
+                raise RuntimeError("step() has already been called since the last update().")
+            if state["stage"] is OptState.UNSCALED:
+                return None, _any(list(state["found_inf_per_device"].values()), scale.device)
         return scale.reciprocal(), None
 
     def _end_step(self, optimizer: torch.optim.Optimizer, overflow: torch.Tensor) -> None:
-        state = self._per_optimizer_states[id(optimizer)]
-        state["stage"], state["found_inf_per_device"] = OptState.STEPPED, {overflow.device: overflow}
+        state = {"stage": OptState.STEPPED, "found_inf_per_device": {overflow.device: overflow}}
+        self._per_optimizer_states[id(optimizer)] = state
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         """Adjust the scale after a step, on the device, or set it to `new_scale`."""
         if not self._enabled or new_scale is not None:
             return super().update(new_scale)
-        scale, _ = self._check_scale_growth_tracker("update")
+        scale = self._check_scale_growth_tracker("update")[0] if self._scale is None else self._scale
         flags = [
             f for state in self._per_optimizer_states.values() for f in state["found_inf_per_device"].values()
         ]

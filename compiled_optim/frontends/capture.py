@@ -1,21 +1,21 @@
 """`capture`: a step recorded once and replayed over the same buffers."""
 
-import collections
-import dataclasses
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from compiled_optim._torch.optimizer import mark_stepped
 from compiled_optim.frontends import method
 from compiled_optim.frontends.compile_step import compile_step, executor_of
 from compiled_optim.frontends.held import HeldTensors
 from compiled_optim.frontends.recording import record
+from compiled_optim.state.scalars import as_scalars
 from compiled_optim.state.spec import is_capturable, spec_of
-from compiled_optim.step.norm import norm_buffer
+from compiled_optim.step.execute import Executor
 from compiled_optim.step.scaling import GradScaling
+from compiled_optim.step.stepper import Stepper, stepper_of
 from compiled_optim.targets.coefficients import upload
 
 
@@ -51,7 +51,8 @@ class Replay:
     def __call__(self) -> None:
         if self._launch is None:
             raise RuntimeError("This captured step has been released")
-        self._optimizer._opt_called = True  # type: ignore[attr-defined]
+        mark_stepped(self._optimizer)
+        stepper_of(self._optimizer).last = self._executor
         torch.optim.Optimizer.profile_hook_step(self._replay)(self._optimizer)
 
     def release(self) -> None:
@@ -59,36 +60,26 @@ class Replay:
         self._launch, self._held.groups = None, []
 
     def _record(self, device: torch.device) -> Callable[[], None]:
-        """The step sees only the captured tensors, through a stand-in for the optimizer."""
-        spec = dataclasses.replace(spec_of(self._optimizer), grad_name="grad")
-        view: Any = types.SimpleNamespace(
-            param_groups=[],
-            state=collections.defaultdict(dict),
-            defaults=self._optimizer.defaults,
-            _optimizer_spec=lambda: spec,
-        )
-        buffers, captured = iter(self._hyperparameters.unbind()), {}
-        for group, held, names in zip(
-            self._optimizer.param_groups, self._held.groups, self._names, strict=True
-        ):
-            # An empty tensor keeps the place of a parameter without a gradient.
-            params = [item.weight.new_empty(0) if item.grad is None else item.weight for item in held.params]
-            view.param_groups.append({**group, **held.counts, "params": params})
-            captured[id(view.param_groups[-1])] = {name: next(buffers) for name in names}
-        for item in self._held.updated:
-            item.weight.grad_dtype, item.weight.grad = None, item.grad
-            view.state[item.weight] = item.state
-        own = method.stepper_of(self._optimizer)
-        if own.max_grad_norm is not None:
-            view.grad_norm = norm_buffer(self._optimizer)
-        stepper = own.for_capture(device)
-        inverse_scale, skip, overflow = self._scaler and self._inverse_scale, self._skip, self._overflow
+        """The recorded step sees only the held tensors, and reads its hyperparameters from a buffer."""
+        buffers = iter(self._hyperparameters.unbind())
+        slices = self._held.slices([{name: next(buffers) for name in names} for names in self._names])
+        grads = [held.grad for held in self._held.updated]
+        counter, counts = spec_of(self._optimizer).counter, [group.counts for group in self._held.groups]
+        own, stepper = stepper_of(self._optimizer), Stepper()
+        self._executor = executor = own.executor(self._optimizer)
+        if not executor.target_for(device).can_be_recorded(device):
+            self._executor = executor = Executor("eager")
+        for _, reason in stepper.planner.prepare(slices, GradScaling(), executor.target_for).leftovers:
+            raise RuntimeError(f"This step cannot be captured: {reason}")
+        request = own.request(self._optimizer, self._scaler and self._inverse_scale, self._skip)
+        overflow = self._overflow
 
         @torch.no_grad()
         def step() -> None:
-            gate = stepper.gate(view, inverse_scale, skip)
-            stepper.update(view, GradScaling(gate.grad_factor, gate.skip, captured))
-            overflow.copy_(gate.skip)  # type: ignore[arg-type]
+            scaling = request.resolve(grads, executor.norm)  # type: ignore[arg-type]
+            stepper.update(slices, scaling, executor)
+            counter.advance(counts, scaling.skip)
+            overflow.copy_(scaling.skip)  # type: ignore[arg-type]
 
         launch = record(step, device)
         self._held.adopt_state()
@@ -114,7 +105,7 @@ class Replay:
 
     def _scalars(self) -> list[dict[str, Any]]:
         spec = spec_of(self._optimizer)
-        return [GradScaling().scalars(spec.rule(group), group) for group in self._optimizer.param_groups]
+        return [as_scalars(spec.rule(group).scalars(group)) for group in self._optimizer.param_groups]
 
     def _load_hyperparameters(self) -> None:
         values = [value for scalars in self._scalars() for value in scalars.values()]

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 import torch
 
 from compiled_optim.frontends import method, wrappers
-from compiled_optim.frontends.dynamo import foreign
+from compiled_optim.frontends.dynamo import foreign, traced
 from compiled_optim.state.checkpoint import load_checked
 from compiled_optim.state.stock import stock_class
 from compiled_optim.step.execute import Executor
-from compiled_optim.step.norm import norm_buffer
 from compiled_optim.step.report import Report
-from compiled_optim.step.stepper import Stepper
+from compiled_optim.step.scaling import norm_buffer
+from compiled_optim.step.stepper import STEPPER, stepper_of
 from compiled_optim.targets.base import is_disabled
 
 OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
@@ -61,7 +61,7 @@ def compile_step(
         executor = getattr(local, _EXECUTOR)
         _set_method(optimizer, "step", foreign.make_step(current, None, max_grad_norm))
     elif _follows_its_rule(optimizer, current):
-        _give_our_step(optimizer, Stepper(executor, max_grad_norm))
+        _give_our_step(optimizer, executor, max_grad_norm)
     else:
         _set_method(optimizer, "step", foreign.make_step(current, executor, max_grad_norm))
     if max_grad_norm is not None:
@@ -78,8 +78,12 @@ def explain(optimizer: torch.optim.Optimizer) -> Report:
     """How the last step ran: its buckets, their targets and passes, compilations, and any fallbacks."""
     if (inner := wrappers.inside(optimizer)) is not None:
         return explain(inner)
-    stepper = getattr(optimizer, method.STEPPER, None)
-    executor = executor_of(optimizer) or (stepper and stepper.executor)
+    last = getattr(getattr(optimizer, STEPPER, None), "last", None)
+    if isinstance(last, int):
+        return traced.report(last)
+    executor = last or executor_of(optimizer)
+    if executor is None and method.is_ours(type(optimizer).step):
+        executor = stepper_of(optimizer).executor(optimizer)
     return executor.report() if executor else Report("eager", disabled=is_disabled())
 
 
@@ -98,7 +102,7 @@ def reduce_compiled(self: torch.optim.Optimizer, protocol: Any) -> Any:
     state = {
         k: v
         for k, v in self.__getstate__().items()
-        if k not in (_EXECUTOR, _SETTINGS, method.STEPPER, "step", "load_state_dict", "__reduce_ex__")
+        if k not in (_EXECUTOR, _SETTINGS, STEPPER, "step", "load_state_dict", "__reduce_ex__")
     }
     return restore_compiled, (type(self), state, settings)
 
@@ -110,10 +114,11 @@ def restore_compiled(cls: type[OptimizerT], state: dict[str, Any], settings: dic
     return compile_step(optimizer, **settings)
 
 
-def _give_our_step(optimizer: torch.optim.Optimizer, stepper: Stepper) -> None:
-    setattr(optimizer, method.STEPPER, stepper)
+def _give_our_step(optimizer: torch.optim.Optimizer, executor: Executor, max_grad_norm: float | None) -> None:
+    stepper = stepper_of(optimizer)
+    stepper.chosen, stepper.last, stepper.max_grad_norm = executor, None, max_grad_norm
     # Switched off, a stock optimizer keeps torch's own step, unless it needs what only ours does.
-    needs_ours = stepper.max_grad_norm is not None or any(g.get("capturable") for g in optimizer.param_groups)
+    needs_ours = max_grad_norm is not None or any(g.get("capturable") for g in optimizer.param_groups)
     if not method.is_ours(type(optimizer).step) and (needs_ours or not is_disabled()):
         _set_method(optimizer, "step", method.step)
         if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:

@@ -1,5 +1,6 @@
 """The tensors that a recorded step holds, kept in line with what the optimizer has now."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,9 +10,9 @@ from torch import Tensor
 from compiled_optim.ir import layout
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.init import adopt, init_or_convert_state
-from compiled_optim.state.scheme import StateSpec
-from compiled_optim.state.spec import OptimizerSpec, spec_of
+from compiled_optim.state.spec import OptimizerSpec, StateSpec, spec_of
 from compiled_optim.state.validate import describe, why_no_step
+from compiled_optim.step.selection import GroupSlice, select
 
 
 class HeldParameter(NamedTuple):
@@ -24,7 +25,7 @@ class HeldParameter(NamedTuple):
 
 class HeldGroup(NamedTuple):
     params: list[HeldParameter]
-    schemes: dict[torch.dtype, StateSpec]
+    state_specs: dict[torch.dtype, StateSpec]
     # FusedAdam's `step`, by its key.
     counts: dict[str, Tensor]
 
@@ -43,26 +44,47 @@ class HeldTensors:
     def updated(self) -> Iterator[HeldParameter]:
         return (held for group in self.groups for held in group.params if held.grad is not None)
 
-    def _hold(self, spec: OptimizerSpec, group: Group) -> HeldGroup:
-        schemes = {dtype: spec.scheme(group, dtype) for dtype in {param.dtype for param in group["params"]}}
-        params = [self._admit(spec, schemes[param.dtype], group, param) for param in group["params"]]
-        return HeldGroup(params, schemes, {"step": group["step"]} if spec.counts_by_group else {})
+    def slices(self, scalars: list[dict[str, Tensor]]) -> list[GroupSlice]:
+        """The step over the held tensors, with these hyperparameters for each group."""
+        held = [own for group in self.groups for own in group.params]
+        by_group = dict(zip(map(id, self._optimizer.param_groups), scalars, strict=True))
+        state = {own.weight: own.state for own in held}
+        return [
+            dataclasses.replace(
+                part,
+                scalars=by_group[id(part.group)],
+                params=[held[index].weight for index in part.indices],
+                grads=[held[index].grad for index in part.indices],
+                state=state,
+                optimizer=None,
+            )
+            for part in select(self._optimizer, spec_of(self._optimizer))
+        ]
 
-    def _admit(self, spec: OptimizerSpec, scheme: StateSpec, group: Group, param: Tensor) -> HeldParameter:
+    def _hold(self, spec: OptimizerSpec, group: Group) -> HeldGroup:
+        state_specs = {
+            dtype: spec.state_spec(group, dtype) for dtype in {param.dtype for param in group["params"]}
+        }
+        params = [self._admit(spec, state_specs[param.dtype], group, param) for param in group["params"]]
+        return HeldGroup(params, state_specs, {key: group[key] for key in spec.counter.group_keys})
+
+    def _admit(
+        self, spec: OptimizerSpec, state_spec: StateSpec, group: Group, param: Tensor
+    ) -> HeldParameter:
         grad, options, state = spec.grad(param), spec.options(group), self._optimizer.state.get(param, {})
         if grad is None:
             if param.requires_grad:
-                where = describe(self._optimizer.param_groups, group, param)
+                where = describe(self._optimizer.param_groups, param)
                 raise RuntimeError(
                     f"{where} has no gradient, so no replay would update it; run backward first"
                 )
             return HeldParameter(param, param.detach(), None, {})
-        if problem := why_no_step(scheme, options, param, grad, state) or layout.why_unreachable(
+        if problem := why_no_step(state_spec, options, param, grad, state) or layout.why_unreachable(
             (param, grad)
         ):
-            raise RuntimeError(f"{describe(self._optimizer.param_groups, group, param)}: {problem}")
-        state = init_or_convert_state(scheme, options, param, state)
-        kept = {key: value.to(param.device) for key, value in state.items() if key in scheme.keys}
+            raise RuntimeError(f"{describe(self._optimizer.param_groups, param)}: {problem}")
+        state = init_or_convert_state(state_spec, options, param, state)
+        kept = {key: value.to(param.device) for key, value in state.items() if key in state_spec.keys}
         return HeldParameter(param, param.detach(), grad.detach(), kept)
 
     def check(self) -> None:
@@ -75,18 +97,20 @@ class HeldTensors:
                 raise _changed(
                     f"group {index} now has {len(group['params'])} parameters, not {len(held.params)}"
                 )
-            for dtype, scheme in held.schemes.items():
-                if (now := spec.scheme(group, dtype)) != scheme:
+            for dtype, state_spec in held.state_specs.items():
+                if (now := spec.state_spec(group, dtype)) != state_spec:
                     new, old = (
-                        (now.rule, scheme.rule) if now.rule != scheme.rule else (now.storage, scheme.storage)
+                        (now.rule, state_spec.rule)
+                        if now.rule != state_spec.rule
+                        else (now.storage, state_spec.storage)
                     )
                     raise _changed(f"the options of group {index} now give {new!r}, not {old!r}")
             for param, own in zip(group["params"], held.params, strict=True):
-                if problem := self._why_changed(spec, held.schemes[own.weight.dtype], group, param, own):
-                    raise _changed(f"{describe(groups, group, param)}: {problem}")
+                if problem := self._why_changed(spec, held.state_specs[own.weight.dtype], group, param, own):
+                    raise _changed(f"{describe(groups, param)}: {problem}")
 
     def _why_changed(
-        self, spec: OptimizerSpec, scheme: StateSpec, group: Group, param: Tensor, held: HeldParameter
+        self, spec: OptimizerSpec, state_spec: StateSpec, group: Group, param: Tensor, held: HeldParameter
     ) -> str | None:
         grad = spec.grad(param)
         if (grad is None) != (held.grad is None):
@@ -97,7 +121,7 @@ class HeldTensors:
             return "it has been replaced or has moved"
         if grad.layout == torch.strided and grad.shape == param.shape and self._is_adopted(held):
             return None
-        return why_no_step(scheme, spec.options(group), param, grad, self._optimizer.state.get(param, {}))
+        return why_no_step(state_spec, spec.options(group), param, grad, self._optimizer.state.get(param, {}))
 
     def _is_adopted(self, held: HeldParameter) -> bool:
         state = self._optimizer.state.get(held.param, {})
@@ -113,10 +137,10 @@ class HeldTensors:
             for own in (own for own in held.params if not self._is_adopted(own)):
                 found = self._optimizer.state.get(own.param, {})
                 state = init_or_convert_state(
-                    held.schemes[own.weight.dtype], spec.options(group), own.param, found
+                    held.state_specs[own.weight.dtype], spec.options(group), own.param, found
                 )
                 _copy_into(own.state, state)
-                adopt(self._optimizer, own.param, {**state, **own.state})
+                adopt(self._optimizer.state, own.param, {**state, **own.state})
 
     def adopt_gradients(self) -> None:
         spec = spec_of(self._optimizer)

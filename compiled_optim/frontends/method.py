@@ -1,45 +1,48 @@
-"""The `step` method of our classes, and of stock optimizers once they are compiled."""
+"""The `step` method of our classes, and of stock optimizers once they are compiled.
 
+Dynamo never compiles its frame. `torch.compile(optimizer.step)` therefore takes the ordinary step, with
+Dynamo paused, and only a caller that is itself being traced gets the traced one.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._autograd import _profiler_enabled
-from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.compiler import is_dynamo_compiling
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from compiled_optim.step.caller_compile import run_in_python
-from compiled_optim.step.emit import STEPPER, can_trace, traced_step
+from compiled_optim._torch.dynamo import backend_of, run_in_python, set_callback
+from compiled_optim._torch.optimizer import (
+    check_capture,
+    has_pre_hooks,
+    is_watched,
+    keep_schedulers_off,
+    mark_stepped,
+)
+from compiled_optim.frontends.dynamo import traced
+from compiled_optim.frontends.dynamo.caller import executor_for
+from compiled_optim.state.spec import is_capturable, spec_of
+from compiled_optim.state.stock import stock_class
 from compiled_optim.step.execute import Executor
-from compiled_optim.step.stepper import Stepper
+from compiled_optim.step.scaling import GradScaling
+from compiled_optim.step.stepper import stepper_of
+
+Closure = Callable[[], Any] | None
+_with_hooks = torch.optim.Optimizer.profile_hook_step
+_traced_with_hooks = _with_hooks(traced.step)
+_post_hooks = _with_hooks(lambda optimizer: None)
 
 
-def step(self: torch.optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+def step(self: torch.optim.Optimizer, closure: Closure = None) -> Any:
     """Update the parameters that have a gradient, and return what `closure` returns."""
-    if is_dynamo_compiling():
-        if can_trace(self):
-            _mark_called(self)
-            return _traced_with_hooks(self, closure)
-        return _outside_dynamo(self, closure)
-    callback = set_eval_frame(None)
-    try:
-        compile_ = stepper_of(self).caller_compile
-        compile_.callback = callback
-        self._opt_called = True  # type: ignore[attr-defined]
-        # torch's wrapper costs as much as a small step, and serves only hooks and the profiler.
-        is_watched = has_step_hooks(self, "pre") or has_step_hooks(self, "post") or _profiler_enabled()
-        run = _with_hooks if is_watched else _step
-        loss = run(self) if closure is None else run(self, closure)
-        compile_.finish()
-        return loss
-    finally:
-        set_eval_frame(callback)
+    if not is_dynamo_compiling():
+        return _with_dynamo_paused(_step, self, closure)
+    if traced.can_trace(self, scaled=False):
+        return _traced_with_hooks(self, closure)
+    return _outside_dynamo(_step, self, closure)
 
 
-def step_with_scaler(
-    self: torch.optim.Optimizer, closure: Callable[[], Any] | None = None, grad_scaler: Any = None
-) -> Any:
+def step_with_scaler(self: torch.optim.Optimizer, closure: Closure = None, grad_scaler: Any = None) -> Any:
     """As `step`. With a `grad_scaler`, gradients are unscaled, once, and an overflow skips the step."""
     if grad_scaler is None or not grad_scaler.is_enabled():
         return step(self, closure)
@@ -49,39 +52,106 @@ def step_with_scaler(
     return loss
 
 
-for _entry in (step, step_with_scaler):
+def scaled_step(optimizer: torch.optim.Optimizer, scaler: Any) -> None:
+    """`scaler.step(optimizer)` for our scaler, with the unscaling inside the kernel."""
+    if not is_dynamo_compiling():
+        _with_dynamo_paused(_scaled_step, optimizer, scaler)
+    elif traced.can_trace(optimizer, scaled=True):
+        scaler._end_step(optimizer, traced.update(optimizer, *scaler._begin_step(optimizer)))
+        _post_hooks(optimizer)
+    else:
+        _outside_dynamo(_scaled_step, optimizer, scaler)
+
+
+def _with_dynamo_paused(function: Callable[..., Any], optimizer: Any, argument: Any) -> Any:
+    callback = set_callback(None)
+    try:
+        stepper = stepper_of(optimizer)
+        if callback is None:
+            return function(optimizer, argument, stepper.executor(optimizer))
+        executor = executor_for(stepper, backend_of(callback))
+        caller: Any = executor.fallback
+        caller.callback = callback
+        result = function(optimizer, argument, executor)
+        caller.finish()
+        return result
+    finally:
+        set_callback(callback)
+
+
+@torch.compiler.disable(reason="this step reads a value back or counts in Python, so it runs between graphs")
+def _outside_dynamo(function: Callable[..., Any], optimizer: Any, argument: Any) -> Any:
+    return _with_dynamo_paused(function, optimizer, argument)
+
+
+for _function in (step, step_with_scaler, scaled_step, _with_dynamo_paused, is_dynamo_compiling):
+    run_in_python(_function)
+for _method in (step, step_with_scaler):
     # torch and its schedulers would otherwise wrap it in frames that Dynamo cannot trace whole.
-    _entry.hooked = _entry._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
-    run_in_python(_entry)
-run_in_python(is_dynamo_compiling)
+    _method.hooked = True  # type: ignore[attr-defined]
+    keep_schedulers_off(_method)
+
+
+def _step(optimizer: Any, closure: Closure, executor: Executor, scaling: GradScaling | None = None) -> Any:
+    mark_stepped(optimizer)
+    # torch's wrapper costs as much as a small step, and serves only hooks and the profiler.
+    if not is_watched(optimizer):
+        return _update(executor, scaling, optimizer, closure)
+    run = _with_hooks(functools.partial(_update, executor, scaling))
+    return run(optimizer) if closure is None else run(optimizer, closure)
+
+
+def _scaled_step(optimizer: Any, scaler: Any, executor: Executor) -> None:
+    """Unless the optimizer is capturable, an overflow is read back, and then no step is taken at all."""
+    scaling = stepper_of(optimizer).scaling(optimizer, executor, *scaler._begin_step(optimizer))
+    assert scaling.skip is not None
+    if is_capturable(optimizer):
+        _step(optimizer, None, executor, scaling)
+    elif not scaling.skip.item():
+        _step(optimizer, None, executor, GradScaling(scaling.grad_factor))
+    scaler._end_step(optimizer, scaling.skip)
+
+
+def _update(executor: Executor, scaling: GradScaling | None, optimizer: Any, closure: Closure = None) -> Any:
+    loss = None
+    if closure is not None:
+        with torch.enable_grad():
+            loss = closure()
+    if torch.accelerator.is_available() and "capturable" in optimizer.defaults and stock_class(optimizer):
+        check_capture(optimizer)
+    with torch.no_grad():
+        if _passes_torchs_scaler(optimizer):
+            stepper = stepper_of(optimizer)
+            stepper.step(optimizer, scaling or stepper.scaling(optimizer, executor), executor)
+    return loss
+
+
+def _passes_torchs_scaler(optimizer: Any) -> bool:
+    """torch's scaler leaves the skip and the unscaling to a stock optimizer with `fused=True`."""
+    found_inf, scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
+    if found_inf is not None and bool(found_inf):
+        return False
+    if scale is not None:
+        for grad in spec_of(optimizer).grads(optimizer.param_groups):
+            grad.div_(scale.to(grad.device).reshape(()))
+    return True
 
 
 def is_ours(function: object) -> bool:
     return function is step or function is step_with_scaler
 
 
-def stepper_of(optimizer: torch.optim.Optimizer) -> Stepper:
-    stepper = getattr(optimizer, STEPPER, None)
-    if stepper is None:
-        stepper = Stepper(Executor("eager", strict=False))
-        setattr(optimizer, STEPPER, stepper)
-    return stepper
-
-
 def has_our_step(optimizer: torch.optim.Optimizer) -> bool:
     """False behind a wrapper, a proxy or a subclass, any of which may look at the gradients."""
-    return is_ours(getattr(optimizer.step, "__func__", None))
-
-
-def has_step_hooks(optimizer: torch.optim.Optimizer, when: str) -> bool:
-    if when == "pre":
-        return bool(_global_optimizer_pre_hooks or optimizer._optimizer_step_pre_hooks)
-    return bool(_global_optimizer_post_hooks or optimizer._optimizer_step_post_hooks)
+    try:  # Under Dynamo, `hasattr` denies that a method has this attribute.
+        return is_ours(optimizer.step.__func__)  # type: ignore[attr-defined]
+    except AttributeError:
+        return False
 
 
 def can_fold_scaling(optimizer: torch.optim.Optimizer) -> bool:
     """Whether nothing but our step will see the gradients while they are still scaled."""
-    return has_our_step(optimizer) and not has_step_hooks(optimizer, "pre")
+    return has_our_step(optimizer) and not has_pre_hooks(optimizer)
 
 
 def require_scaler(scaler: Any) -> Any:
@@ -89,22 +159,3 @@ def require_scaler(scaler: Any) -> Any:
     if scaler is not None and not hasattr(scaler, "_begin_step"):
         raise TypeError(f"Expected a compiled_optim.GradScaler, but got {torch.typename(scaler)}")
     return scaler if scaler is not None and scaler.is_enabled() else None
-
-
-def _step(optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-    return stepper_of(optimizer).step(optimizer, closure)
-
-
-_with_hooks = torch.optim.Optimizer.profile_hook_step(_step)
-_traced_with_hooks = torch.optim.Optimizer.profile_hook_step(traced_step)
-
-
-@torch.compiler.disable(reason="differentiable steps, sparse gradients and fused loss scaling run eagerly")
-def _outside_dynamo(optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None) -> Any:
-    return step(optimizer, closure)
-
-
-@torch.compiler.assume_constant_result
-def _mark_called(optimizer: torch.optim.Optimizer) -> None:
-    """Runs while tracing: Dynamo drops attribute writes on an optimizer, and schedulers look for this one."""
-    optimizer._opt_called = True  # type: ignore[attr-defined]

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiled_optim._torch.optimizer import has_hooks, mark_stepped
 from compiled_optim.frontends import method
 from compiled_optim.frontends.compile_step import compile_step, executor_of
 from compiled_optim.frontends.whole_graph import WholeGraph
 from compiled_optim.ir import layout
-from compiled_optim.targets.ascend.graph_passes import torchair_backend
 from compiled_optim.targets.base import is_disabled, summary
 
 
@@ -52,22 +52,25 @@ class _TrainStep:
         if executor is not self._executor:  # Compiled again, with other settings.
             self._executor, self._whole, self._forward = executor, None, None
         updates = (self._calls + 1) % self._accumulate == 0
-        if is_disabled() or self._executor.target == "eager":
-            loss = self._in_parts(self._fn, args, kwargs, updates)
-        else:
-            loss = self._compiled(args, kwargs, updates)
+        loss, has_stepped = self._backward((args, kwargs), updates)
+        if updates and not has_stepped:
+            self._scaler.minimize(self._optimizer) if self._scaler else self._optimizer.step()
+            self._optimizer.zero_grad(set_to_none=True)
         self._calls += 1
-        self._optimizer._opt_called = True
+        mark_stepped(self._optimizer)
         return loss
 
-    def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any], updates: bool) -> Tensor:
-        reason = self._untraceable or self._why_separate()
+    def _backward(self, batch: Any, updates: bool) -> tuple[Tensor, bool]:
+        """Returns the loss, and whether the step has been taken too."""
+        if is_disabled() or self._executor.target == "eager":
+            return self._through_autograd(self._fn, batch), False
+        params = [p for group in self._optimizer.param_groups for p in group["params"] if p.requires_grad]
+        reason = self._untraceable or self._why_separate(params)
         if reason is None:
-            self._whole = self._whole or WholeGraph(method.stepper_of(self._optimizer), self._executor)
+            settings = self._optimizer, self._executor, self._fn, self._accumulate, self._scaler
+            self._whole = self._whole or WholeGraph(*settings)
             try:
-                return self._whole.run(
-                    self._optimizer, self._fn, (args, kwargs), self._accumulate, updates, self._scaler
-                )
+                return self._whole.run(batch, params, updates)
             except torch._dynamo.exc.TorchRuntimeError:
                 raise  # The user's own error, such as a batch of the wrong shape.
             except (
@@ -80,34 +83,22 @@ class _TrainStep:
             raise RuntimeError(f"strict=True, and the training step cannot be one graph: {reason}")
         self._executor.note(f"running the model and the update as separate graphs: {reason}")
         if self._forward is None:
-            on_ascend = any(self._executor.target_for(param.device) == "ascend" for param in self._params())
-            backend = torchair_backend(self._executor.compiler_config) if on_ascend else "inductor"
-            self._forward = torch.compile(self._fn, backend=backend)
-        return self._in_parts(self._forward, args, kwargs, updates)
+            target = self._executor.target_for(params[0].device if params else torch.device("cpu"))
+            self._forward = torch.compile(self._fn, backend=target.graph_backend())
+        return self._through_autograd(self._forward, batch), False
 
-    def _in_parts(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any], updates: bool) -> Tensor:
+    def _through_autograd(self, forward: Any, batch: Any) -> Tensor:
         with torch.enable_grad():
-            loss = forward(*args, **kwargs)
+            loss = forward(*batch[0], **batch[1])
             ((self._scaler.scale(loss) if self._scaler else loss) / self._accumulate).backward()
-        if updates:
-            self._scaler.minimize(self._optimizer) if self._scaler else self._optimizer.step()
-            self._optimizer.zero_grad(set_to_none=True)
         return loss.detach()
 
-    def _params(self) -> list[Tensor]:
-        return [
-            param
-            for group in self._optimizer.param_groups
-            for param in group["params"]
-            if param.requires_grad
-        ]
-
-    def _why_separate(self) -> str | None:
+    def _why_separate(self, params: list[Tensor]) -> str | None:
         """In one graph no gradient passes through `.grad`, so whatever waits for it there would never run."""
-        optimizer, params = self._optimizer, self._params()
-        if not method.has_our_step(optimizer) or optimizer.defaults.get("differentiable"):
+        optimizer = self._optimizer
+        if not method.has_our_step(optimizer) or any(g.get("differentiable") for g in optimizer.param_groups):
             return f"{type(optimizer).__name__} has a step of its own"
-        if method.has_step_hooks(optimizer, "pre") or method.has_step_hooks(optimizer, "post"):
+        if has_hooks(optimizer):
             return "the optimizer has step hooks"
         if any(param._backward_hooks or param._post_accumulate_grad_hooks for param in params):
             return "a parameter has a gradient hook"

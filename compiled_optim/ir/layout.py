@@ -1,6 +1,6 @@
 """How a row of tensors lies in memory: found once, then confirmed each step by a fast guard."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
@@ -11,6 +11,8 @@ from compiled_optim.ir.ops import FLOATS
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _STORED = (*FLOATS, torch.float8_e4m3fn, torch.int16)
+# A tensor whose storage was freed has its offset for an address. Most real addresses are far above this.
+LARGEST_OFFSET = 1 << 40
 
 
 def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -35,6 +37,23 @@ def why_unreachable(row: Row) -> str | None:
 
 def real_dtype(tensor: torch.Tensor) -> torch.dtype:
     return tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype
+
+
+def real_values(tensor: torch.Tensor) -> torch.Tensor:
+    """The numbers that a tensor stores, whether it is sparse or complex."""
+    values = tensor.coalesce().values() if tensor.is_sparse else tensor
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+
+
+def refuse_freed(tensors: Iterable[torch.Tensor], addresses: Iterable[int]) -> None:
+    for tensor, address in zip(tensors, addresses, strict=True):
+        if (
+            address < LARGEST_OFFSET
+            and address == tensor.storage_offset() * tensor.itemsize
+            and tensor.numel()
+        ):
+            shape = tuple(tensor.shape)
+            raise RuntimeError(f"The storage of a parameter, gradient or state of shape {shape} was freed")
 
 
 def repeats_elements(tensor: torch.Tensor) -> bool:

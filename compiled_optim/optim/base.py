@@ -11,7 +11,11 @@ from compiled_optim.rules.rule import Rule
 from compiled_optim.state.checkpoint import load_checked
 from compiled_optim.state.saving import unscale_checkpoint
 from compiled_optim.state.spec import OptimizerSpec
+from compiled_optim.step.stepper import stepper_of
 from compiled_optim.storage.options import DEFAULTS, check_options
+
+# What our classes add to torch's keywords, with the defaults.
+OWN_KEYWORDS = {"capturable": False, "fused": None, **DEFAULTS}
 
 
 class _Absent:
@@ -45,12 +49,12 @@ class WithOurStep(torch.optim.Optimizer):
 
     def refresh_masters(self) -> None:
         """Call this after writing weights through `.data`. Only the `ascend` target needs it."""
-        method.stepper_of(self).master_watch.forget()
+        stepper_of(self).master_watch.forget()
 
 
 def chosen(options: dict[str, Any]) -> dict[str, Any]:
     """Our own options, less those left at their defaults, so that checkpoints are otherwise torch's."""
-    return {name: value for name, value in options.items() if value is not DEFAULTS.get(name, False)}
+    return {name: value for name, value in options.items() if value is not OWN_KEYWORDS[name]}
 
 
 class RuleOptimizer(WithOurStep):
@@ -74,8 +78,16 @@ class RuleOptimizer(WithOurStep):
         rule = getattr(self, "rule", None)
         if not (isinstance(rule, type) and issubclass(rule, Rule) and hasattr(rule, "update")):
             raise TypeError(f"{type(self).__name__}.rule must be a subclass of Rule that defines update")
-        storage = chosen(dict(zip(DEFAULTS, (master_weights, state_dtype, stochastic_rounding), strict=True)))
-        super().__init__(params, {"maximize": maximize, "capturable": capturable, **storage, **defaults})
+        storage = dict(zip(DEFAULTS, (master_weights, state_dtype, stochastic_rounding), strict=True))
+        super().__init__(
+            params,
+            {
+                "maximize": maximize,
+                "capturable": capturable,
+                **chosen({"fused": fused, **storage}),
+                **defaults,
+            },
+        )
         try:
             rule.for_group(self.defaults).scalars(self.defaults)
         except KeyError as error:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compiled_optim.optim.base import WithOurStep, chosen
+from compiled_optim.optim.base import OWN_KEYWORDS, WithOurStep, chosen
 from compiled_optim.state.init import adopt, init_or_convert_state
 from compiled_optim.state.spec import OptimizerSpec, stock_spec
-from compiled_optim.storage.options import DEFAULTS, check_options
+from compiled_optim.storage.options import check_options
 
 
 class _LikeTorchs(WithOurStep):
@@ -19,8 +19,7 @@ class _LikeTorchs(WithOurStep):
         if cls.__module__ != __name__:
             return  # A user's subclass inherits the constructor.
         signature = inspect.signature(stock.__init__)
-        ours = {"capturable": False, **DEFAULTS}
-        ours = {name: default for name, default in ours.items() if name not in signature.parameters}
+        ours = {name: default for name, default in OWN_KEYWORDS.items() if name not in signature.parameters}
 
         def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
             options = chosen({name: kwargs.pop(name) for name in ours if name in kwargs})
@@ -46,23 +45,23 @@ class _LikeTorchs(WithOurStep):
 
 
 class Adam(_LikeTorchs, torch.optim.Adam):
-    """`torch.optim.Adam`, plus the storage keywords. Eager until compiled."""
+    """`torch.optim.Adam`, plus the storage keywords. Compiled if `fused=True`."""
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """`torch.optim.AdamW`, plus the storage keywords. Eager until compiled."""
+    """`torch.optim.AdamW`, plus the storage keywords. Compiled if `fused=True`."""
 
 
 class SGD(_LikeTorchs, torch.optim.SGD):
-    """`torch.optim.SGD`, plus `capturable` and the storage keywords. Eager until compiled."""
+    """`torch.optim.SGD`, plus `capturable` and the storage keywords. Compiled if `fused=True`."""
 
 
 class Adadelta(_LikeTorchs, torch.optim.Adadelta):
-    """`torch.optim.Adadelta`, plus the storage keywords. Eager until compiled."""
+    """`torch.optim.Adadelta`, plus the storage keywords. Compiled if `fused=True`."""
 
 
 class Adagrad(_LikeTorchs, torch.optim.Adagrad):
-    """`torch.optim.Adagrad`, plus `capturable` and the storage keywords. Eager until compiled."""
+    """`torch.optim.Adagrad`, plus `capturable` and the storage keywords. Compiled if `fused=True`."""
 
     def _apply_options(self, options: dict[str, Any]) -> None:
         """torch's constructor has already made the state, in its own form."""
@@ -70,33 +69,35 @@ class Adagrad(_LikeTorchs, torch.optim.Adagrad):
         spec = self._optimizer_spec()
         for group in self.param_groups:
             for param in (param for param in group["params"] if param.is_floating_point()):
-                scheme = spec.scheme(group, param.dtype)
-                if group.get("capturable") or any(
-                    kept.dtype or kept.stochastic for kept in scheme.storage.formats
-                ):
+                state_spec = spec.state_spec(group, param.dtype)
+                if group.get("capturable") or not state_spec.storage.is_torchs:
                     with torch.no_grad():
-                        adopt(self, param, init_or_convert_state(scheme, spec.options(group), param, {}))
+                        adopt(
+                            self.state,
+                            param,
+                            init_or_convert_state(state_spec, spec.options(group), param, {}),
+                        )
 
 
 class Adamax(_LikeTorchs, torch.optim.Adamax):
-    """`torch.optim.Adamax`, plus the storage keywords. Eager until compiled."""
+    """`torch.optim.Adamax`, plus the storage keywords. Compiled if `fused=True`."""
 
 
 class ASGD(_LikeTorchs, torch.optim.ASGD):
-    """`torch.optim.ASGD`, plus the storage keywords. Eager until compiled."""
+    """`torch.optim.ASGD`, plus the storage keywords. Compiled if `fused=True`."""
 
 
 class NAdam(_LikeTorchs, torch.optim.NAdam):
-    """`torch.optim.NAdam`, plus the storage keywords. Eager until compiled."""
+    """`torch.optim.NAdam`, plus the storage keywords. Compiled if `fused=True`."""
 
 
 class RAdam(_LikeTorchs, torch.optim.RAdam):
-    """`torch.optim.RAdam`, plus the storage keywords. Eager until compiled."""
+    """`torch.optim.RAdam`, plus the storage keywords. Compiled if `fused=True`."""
 
 
 class RMSprop(_LikeTorchs, torch.optim.RMSprop):
-    """`torch.optim.RMSprop`, plus the storage keywords. Eager until compiled."""
+    """`torch.optim.RMSprop`, plus the storage keywords. Compiled if `fused=True`."""
 
 
 class Rprop(_LikeTorchs, torch.optim.Rprop):
-    """`torch.optim.Rprop`, plus the storage keywords. Eager until compiled."""
+    """`torch.optim.Rprop`, plus the storage keywords. Compiled if `fused=True`."""

@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from compiled_optim.frontends import method
+from compiled_optim.optim.base import chosen
 from compiled_optim.optim.fused_base import FusedBase
 from compiled_optim.rules.adam import AdamRule
 from compiled_optim.rules.rule import Group
+from compiled_optim.state.counters import GroupCounter
 from compiled_optim.state.init import State, adopt, init_or_convert_state
 from compiled_optim.state.saving import true_value
-from compiled_optim.state.scheme import StateSpec
-from compiled_optim.state.spec import OptimizerSpec
+from compiled_optim.state.spec import OptimizerSpec, StateSpec
 from compiled_optim.state.validate import why_state_misfits
 from compiled_optim.storage.formats import FP8
 from compiled_optim.storage.options import DEFAULTS
@@ -57,6 +58,7 @@ class FusedAdam(FusedBase):
         use_decoupled_grad: bool = False,
         store_param_remainders: bool = False,
         set_grad_none: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
         if amsgrad:
             raise RuntimeError("FusedAdam does not support the AMSGrad variant.")
@@ -71,7 +73,7 @@ class FusedAdam(FusedBase):
         has_fp32_master = bool(master_weights) and master_weight_dtype == torch.float32
         self.store_param_remainders = bool(store_param_remainders) and has_fp32_master
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
-        super().__init__(params, {**defaults, "weight_decay": weight_decay})
+        super().__init__(params, {**defaults, "weight_decay": weight_decay, **chosen({"fused": fused})})
         self._keep_set_grad_none(set_grad_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -96,7 +98,9 @@ class FusedAdam(FusedBase):
             grad_name="decoupled_grad" if self.use_decoupled_grad else "grad",
             state_dtypes=tuple(dtypes),
             weight_dtypes=(torch.float32, torch.float16, torch.bfloat16),
-            counts_by_group=True,
+            counter=GroupCounter,
+            inits_idle_state=True,
+            saves_fp32=True,
         )
 
     def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
@@ -107,35 +111,37 @@ class FusedAdam(FusedBase):
         """The true value in fp32, or with `skip_unscale` the stored tensor. A remainder stays int16."""
         if state_name in _SCALES:  # Megatron asks for every key of `state`, and cuts each like the weight.
             return self.state[param][state_name].clone().expand(param.shape)
-        scheme, _ = self._scheme_of(param, state_name)
-        if state_name == MASTER and scheme.storage.master is None:
+        state_spec, _ = self._state_spec_of(param, state_name)
+        if state_name == MASTER and state_spec.storage.master is None:
             return param.detach().float()  # The weight is its own master.
         if self.state.get(param, {}).get(state_name) is None:
             self._conform(param, self.state.get(param, {}))
         state = self.state[param]
-        return state[state_name] if skip_unscale else true_value(scheme, state, state_name, in_fp32=True)
+        return state[state_name] if skip_unscale else true_value(state_spec, state, state_name, in_fp32=True)
 
     @torch.no_grad()
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
         """Store a true value, or an int16 remainder. A master that is a true value also sets the weight."""
         if state_name in _SCALES:
             return  # A scale follows from the true values.
-        scheme, options = self._scheme_of(param, state_name)
+        state_spec, options = self._state_spec_of(param, state_name)
         value, is_master = unscaled_state.detach().to(param.device), state_name == MASTER
-        is_remainder = is_master and scheme.storage.master == REMAINDER and value.dtype == torch.int16
+        is_remainder = is_master and state_spec.storage.master == REMAINDER and value.dtype == torch.int16
         if not (is_remainder or value.is_floating_point()) or value.shape != param.shape:
             raise ValueError(
                 f"{state_name} must be a float tensor of shape {tuple(param.shape)}, "
                 f"but is {value.dtype} of shape {tuple(value.shape)}"
             )
         state = self._conform(param, self.state.get(param, {}))
-        if state_name in scheme.keys:
+        if state_name in state_spec.keys:
             given = {key: old for key, old in state.items() if key != scale_key(state_name)}
-            new = init_or_convert_state(scheme, options, param, {**given, state_name: value})
+            new = init_or_convert_state(state_spec, options, param, {**given, state_name: value})
             for key in new.keys() & {state_name, scale_key(state_name)}:
                 state[key].copy_(new[key])
         if is_master and not is_remainder:
-            param.copy_(true_value(scheme, state, MASTER, True) if MASTER in scheme.storage.scaled else value)
+            param.copy_(
+                true_value(state_spec, state, MASTER, True) if MASTER in state_spec.storage.scaled else value
+            )
 
     @property
     def _scales(self) -> Mapping[Tensor, Mapping[str, Tensor]]:
@@ -147,21 +153,21 @@ class FusedAdam(FusedBase):
             scales[param] = MappingProxyType({key: state.get(scale_key(key), one).clone() for key in narrow})
         return MappingProxyType({param: own for param, own in scales.items() if own})
 
-    def _scheme_of(self, param: Tensor, state_name: str = MASTER) -> tuple[StateSpec, Group]:
+    def _state_spec_of(self, param: Tensor, state_name: str = MASTER) -> tuple[StateSpec, Group]:
         """Storage is the same in every group, and Megatron asks about weights before it lists them."""
         if state_name not in (*_MOMENTS, MASTER):
             raise ValueError(
                 f"state_name must be one of {', '.join((*_MOMENTS, MASTER))}, not {state_name!r}"
             )
         spec = self._optimizer_spec()
-        return spec.scheme(self.defaults, param.dtype), spec.options(self.defaults)
+        return spec.state_spec(self.defaults, param.dtype), spec.options(self.defaults)
 
     @torch.no_grad()
     def _conform(self, param: Tensor, state: State) -> State:
-        scheme, options = self._scheme_of(param)
-        if problem := why_state_misfits(scheme, param, state):
+        state_spec, options = self._state_spec_of(param)
+        if problem := why_state_misfits(state_spec, param, state):
             raise RuntimeError(problem)
-        adopt(self, param, init_or_convert_state(scheme, options, param, state))
+        adopt(self.state, param, init_or_convert_state(state_spec, options, param, state))
         return self.state[param]
 
 

@@ -10,7 +10,7 @@ from compiled_optim.rules.lion import LionRule
 
 
 class Lion(RuleOptimizer):
-    """Lion (Chen et al., 2023), with `RuleOptimizer`'s keywords. Eager until compiled."""
+    """Lion (Chen et al., 2023), with `RuleOptimizer`'s keywords. Compiled if `fused=True`."""
 
     rule = LionRule
 

@@ -1,5 +1,6 @@
 """`load_state_dict` that checks everything first, and never rounds state to the weight's dtype."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,7 @@ from torch.utils._pytree import tree_map_only
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.init import State, init_or_convert_state
 from compiled_optim.state.scalars import as_scalar
-from compiled_optim.state.scheme import StateSpec
-from compiled_optim.state.spec import OptimizerSpec, spec_of
+from compiled_optim.state.spec import OptimizerSpec, StateSpec, spec_of
 from compiled_optim.state.stock import stock_class
 from compiled_optim.state.validate import describe, why_state_misfits
 from compiled_optim.storage.options import DEFAULTS
@@ -56,16 +56,17 @@ def _install(optimizer: Any, checkpoint: StateDict, old_groups: list[Group], old
     ):
         _restore_options(optimizer, spec, group, old, index)
         pairs = zip(group["params"], saved["params"], strict=True)
-        states = {param: checkpoint["state"][key] for param, key in pairs if key in checkpoint["state"]}
-        shared_count = _settle_count(spec, group, states)
+        states = {
+            param: copy.copy(checkpoint["state"][key]) for param, key in pairs if key in checkpoint["state"]
+        }
+        dicts = [state for state in states.values() if isinstance(state, dict)]
+        spec.counter.load(group, dicts, bool(spec.options(group).get("capturable")))
         for param, state in states.items():
             try:
-                optimizer.state[param] = _loaded(spec, group, param, state, shared_count)
+                optimizer.state[param] = _loaded(spec, group, param, state)
             except _Misfit as misfit:
                 error, cause = misfit.args
-                raise error(
-                    f"The checkpoint does not fit {describe(groups, group, param)}: {cause}"
-                ) from None
+                raise error(f"The checkpoint does not fit {describe(groups, param)}: {cause}") from None
     filled: dict[int, Tensor] = {}
     for group, old in zip(groups, old_groups, strict=True):
         if spec.options(old).get("capturable"):
@@ -88,7 +89,7 @@ def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Gro
             group.setdefault(name, old.get(name, default))
     refusal = f"The checkpoint does not fit {type(optimizer).__name__}: group {index}"
     try:
-        for name, value in spec.scheme(group, torch.float32).rule.scalars(group).items():
+        for name, value in spec.state_spec(group, torch.float32).rule.scalars(group).items():
             as_scalar(name, value)
     except KeyError as error:
         raise ValueError(f"{refusal} has no {error}") from None
@@ -96,61 +97,41 @@ def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Gro
         raise ValueError(f"{refusal}: {error}") from None
 
 
-def _settle_count(spec: OptimizerSpec, group: Group, states: dict[Tensor, Any]) -> float | None:
-    """Between FusedAdam's count per group and torch's per parameter. Returns a count for every parameter."""
-    if not spec.counts_by_group:
-        from_fused_adam = "step" in group and "bias_correction" in group
-        return float(group.pop("step")) if from_fused_adam else None
-    if "step" in group:
-        group["step"] = group["step"] if spec.fixed["capturable"] else int(group["step"])
-    elif spec.fixed["capturable"] or states:
-        group["step"] = int(
-            max((s.get("step", 0) for s in states.values() if isinstance(s, dict)), default=0)
-        )
-    return None
-
-
-def _loaded(
-    spec: OptimizerSpec, group: Group, param: Tensor, saved: Any, shared_count: float | None
-) -> State:
-    scheme, options = spec.scheme(group, param.dtype), spec.options(group)
+def _loaded(spec: OptimizerSpec, group: Group, param: Tensor, saved: Any) -> State:
+    state_spec, options = spec.state_spec(group, param.dtype), spec.options(group)
     if not isinstance(saved, dict):
-        raise _Misfit(ValueError, why_state_misfits(scheme, param, saved))
+        raise _Misfit(ValueError, why_state_misfits(state_spec, param, saved))
     state = dict(saved)
-    if spec.counts_by_group:
-        state.pop("step", None)
-    elif state and shared_count is not None:
-        state.setdefault("step", shared_count)
-    _refuse_foreign_formats(scheme, state)
-    if problem := why_state_misfits(scheme, param, state):
+    _refuse_foreign_formats(state_spec, state)
+    if problem := why_state_misfits(state_spec, param, state):
         raise _Misfit(ValueError, problem)
 
     numbers_device = param.device if options.get("capturable") or options.get("fused") else "cpu"
     for key, value in state.items():
-        if key in ("step", *scheme.rule.number_keys) and isinstance(value, Tensor):
+        if key in ("step", *state_spec.rule.number_keys) and isinstance(value, Tensor):
             state[key] = value.to(numbers_device, copy=True)
         else:
             state[key] = tree_map_only(Tensor, lambda tensor: tensor.to(param.device), value)
-    for key in scheme.storage.keys:
+    for key in state_spec.storage.keys:
         if getattr(state.get(key), "dtype", None) == torch.float16:
             state.pop(scale_key(key), None)  # torch.optim has cast the true values, and carried this along.
-    if any(state.get(key) is not None for key in scheme.keys):
+    if any(state.get(key) is not None for key in state_spec.keys):
         # A missing master is made at the next step, since the weights may be loaded after this.
-        return init_or_convert_state(scheme, options, param, state, make_master=False)
+        return init_or_convert_state(state_spec, options, param, state, make_master=False)
     shaped = [key for key, value in state.items() if isinstance(value, Tensor) and value.dim()]
-    if shaped and scheme.rule.state_keys:
-        raise _Misfit(ValueError, f"it has state {shaped[0]!r}, but no {scheme.rule.state_keys[0]!r}")
+    if shaped and state_spec.rule.state_keys:
+        raise _Misfit(ValueError, f"it has state {shaped[0]!r}, but no {state_spec.rule.state_keys[0]!r}")
     return state
 
 
-def _refuse_foreign_formats(scheme: StateSpec, state: State) -> None:
+def _refuse_foreign_formats(state_spec: StateSpec, state: State) -> None:
     dtypes = {key: value.dtype for key, value in state.items() if isinstance(value, Tensor)}
-    if dtypes.get(MASTER) == torch.int16 and scheme.storage.master != REMAINDER:
+    if dtypes.get(MASTER) == torch.int16 and state_spec.storage.master != REMAINDER:
         cause = (
             'its master is a remainder, which needs store_param_remainders=True or master_weights="remainder"'
         )
         raise _Misfit(NotImplementedError, f"{cause}, and bf16 weights")
-    for key in (key for key in scheme.storage.keys if dtypes.get(key) == torch.uint8):
+    for key in (key for key in state_spec.storage.keys if dtypes.get(key) == torch.uint8):
         raise _Misfit(RuntimeError, f"state {key!r} is legacy plain uint8, whose scale is unknown")
 
 

@@ -1,4 +1,4 @@
-"""A parameter's state in the form that its scheme asks for: made anew, or converted from what is there."""
+"""A parameter's state in the form that its spec asks for: made anew, or converted from what is there."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.conversion import decoded, encoded
-from compiled_optim.state.scheme import StateSpec
 from compiled_optim.state.shards import local, spread_like
+from compiled_optim.state.spec import StateSpec
 from compiled_optim.state.validate import is_new
 from compiled_optim.storage import masters
 from compiled_optim.storage.formats import FP8, Format
@@ -18,34 +18,37 @@ State = dict[str, Any]
 
 
 def init_or_convert_state(
-    scheme: StateSpec, options: Group, param: Tensor, state: State, make_master: bool = True
+    spec: StateSpec, options: Group, param: Tensor, state: State, make_master: bool = True
 ) -> State:
     """`state` itself if it fits. Otherwise a new dict, with the tensors that did fit and any foreign keys."""
-    storage, new = scheme.storage, dict(state)
-    fresh = is_new(scheme, state)
-    initial = scheme.rule.initial(options) if fresh else {}
-    if scheme.counted:
+    storage, new = spec.storage, dict(state)
+    fresh = is_new(spec, state)
+    initial = spec.rule.initial(options) if fresh else {}
+    if spec.counted:
         new["step"] = _number(state.get("step"), float(not fresh), options, param)
-    for key in scheme.rule.number_keys:
+    for key in spec.rule.number_keys:
         new[key] = _number(state.get(key), initial.get(key, 0.0), options, param)
     for key, kept in zip(storage.keys, storage.formats, strict=True):
         if key != MASTER or make_master or state.get(key) is not None:
             new[key], scale = _entry(key, kept, param, state, initial.get(key))
             if scale is not None:
                 new[scale_key(key)] = scale
-    for key in (MASTER, *(scale_key(key) for key in (*scheme.rule.state_keys, MASTER))):
-        if key in new and key not in scheme.keys:
+    for key in (MASTER, *(scale_key(key) for key in (*spec.rule.state_keys, MASTER))):
+        if key in new and key not in spec.keys:
             del new[key]
     same = len(new) == len(state) and all(value is state.get(key) for key, value in new.items())
     return state if same else new
 
 
-def adopt(optimizer: Any, param: Tensor, state: State) -> None:
-    """Make `state` the parameter's own. The dict stays the same object, since a framework may hold it."""
-    own = optimizer.state[param]
+def adopt(states: Any, param: Tensor, state: State) -> State:
+    """Store `state` in `optimizer.state`. The dict there stays the same object: a framework may hold it."""
+    if not state and param not in states:
+        return state
+    own = states[param]
     if own is not state:
         own.clear()
         own.update(state)
+    return own
 
 
 def found_format(key: str, kept: Format, state: State) -> tuple[Format, Tensor | None]:

@@ -7,15 +7,14 @@ from torch.optim.optimizer import StateDict
 
 from compiled_optim.state.conversion import decoded
 from compiled_optim.state.init import State, found_format
-from compiled_optim.state.scheme import StateSpec
-from compiled_optim.state.spec import spec_of
+from compiled_optim.state.spec import StateSpec, spec_of
 from compiled_optim.storage.formats import FP8, Format
 from compiled_optim.storage.storage import MASTER
 
 
-def true_value(scheme: StateSpec, state: State, key: str, in_fp32: bool) -> torch.Tensor:
+def true_value(state_spec: StateSpec, state: State, key: str, in_fp32: bool) -> torch.Tensor:
     """Exactly what `state[key]` stands for. A remainder stays as it is, and so does what needs no change."""
-    found, scale = found_format(key, Format(second_moment=key in scheme.rule.second_moments), state)
+    found, scale = found_format(key, Format(second_moment=key in state_spec.rule.second_moments), state)
     tensor = state[key]
     if found.scaled:
         # bf16 holds any fp8 value times a power of two, and its square.
@@ -33,8 +32,10 @@ def unscale_checkpoint(optimizer: Any, checkpoint: StateDict) -> None:
             state = optimizer.state.get(param)
             if not isinstance(state, dict) or not state:
                 continue
-            scheme = spec.scheme(group, param.dtype)
-            present = [key for key in (*scheme.rule.state_keys, MASTER) if torch.is_tensor(state.get(key))]
-            values = {key: true_value(scheme, state, key, spec.counts_by_group) for key in present}
+            state_spec = spec.state_spec(group, param.dtype)
+            present = [
+                key for key in (*state_spec.rule.state_keys, MASTER) if torch.is_tensor(state.get(key))
+            ]
+            values = {key: true_value(state_spec, state, key, spec.saves_fp32) for key in present}
             if any(value is not state[key] for key, value in values.items()):
                 states[index] = {**state, **values}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.kernel import Scalar
-from compiled_optim.rules.rule import Group
+from compiled_optim.ir.layout import LARGEST_OFFSET, refuse_freed
 
 _CELLS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
 
@@ -37,6 +37,11 @@ def as_scalar(name: str, value: Any) -> Scalar:
     raise TypeError(f"{name} must be one real number, but is {value!r}")
 
 
+def as_scalars(values: dict[str, Any]) -> dict[str, Scalar]:
+    """Hyperparameters as floats. Those on a device stay there."""
+    return {name: as_scalar(name, value) for name, value in values.items()}
+
+
 class ScalarState:
     """On the host, numbers are reached by address: a torch op on each costs more than a small update."""
 
@@ -46,6 +51,8 @@ class ScalarState:
         self.values: Sequence[Scalar]
         if self._cell is not None:
             self._addresses = array("Q", list(map(Tensor.data_ptr, tensors)))
+            if min(self._addresses) < LARGEST_OFFSET:
+                refuse_freed(tensors, self._addresses)
             self.values = array("d", [cell.value for cell in map(self._cell.from_address, self._addresses)])
         else:
             self.values = [tensor.reshape(()) if tensor.dim() else tensor for tensor in tensors]
@@ -73,13 +80,3 @@ class ScalarState:
         elif skip is None or not host_value(skip):
             for cell, taken in zip(map(self._cell.from_address, self._addresses), self.values, strict=True):
                 cell.value = taken + 1
-
-
-def count_group_steps(groups: list[Group], skip: Tensor | None) -> None:
-    """FusedAdam's groups count every step, even without gradients. Only a capturable one meets a skip."""
-    for group in groups:
-        count = group.get("step", 0)
-        if isinstance(count, Tensor):
-            count.add_(1 if skip is None else (1 - skip).to(count))
-        else:
-            group["step"] = count + 1

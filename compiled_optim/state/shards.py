@@ -78,7 +78,7 @@ def global_flag(flag: Tensor, grads: list[Tensor]) -> Tensor:
 
 
 def _summed(grad: Any) -> Tensor:
-    """The norms of a sum's terms say nothing of its own."""
+    """Reduce a Partial gradient first: the norm of a sum is not a function of its terms' norms."""
     if not is_sharded(grad) or not any(placement.is_partial() for placement in grad.placements):
         return grad
     from torch.distributed.tensor import Replicate

@@ -1,5 +1,6 @@
 """How an optimizer's groups become rules and storage."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,13 +9,41 @@ import torch
 from torch import Tensor
 
 from compiled_optim.rules.rule import Group, Rule
-from compiled_optim.state.scheme import StateSpec, make_state_spec
+from compiled_optim.state.counters import ParamCounter
 from compiled_optim.state.stock import RULES, stock_class
-from compiled_optim.storage.options import DEFAULTS, check_options
+from compiled_optim.storage.formats import Format
+from compiled_optim.storage.options import DEFAULTS, check_options, storage_for
+from compiled_optim.storage.storage import Storage, scale_key
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A rule with its storage: all that decides what one parameter's state holds, and how it changes."""
+
+    rule: Rule
+    storage: Storage
+    # Whether the parameter has a `step` of its own.
+    counted: bool
+    # State that is one number, and reaches a kernel as a scalar.
+    number_keys: tuple[str, ...] = field(compare=False)
+    # The scalars that can differ between the parameters of a group.
+    row_scalars: tuple[str, ...] = field(compare=False)
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (*self.storage.keys, *self.number_keys)
+
+    def trusting_master(self) -> "StateSpec":
+        """Without the per-element comparison of an fp32 master with its weight."""
+        if self.storage.master != Format(torch.float32):
+            return self
+        return dataclasses.replace(self, storage=dataclasses.replace(self.storage, reconciles=False))
 
 
 @dataclass(frozen=True)
 class OptimizerSpec:
+    """How one optimizer turns a group and a weight's dtype into a `StateSpec`."""
+
     rule_type: type[Rule]
     # Options that the optimizer sets for all groups, whatever they say.
     fixed: dict[str, Any] = field(default_factory=dict)
@@ -25,8 +54,10 @@ class OptimizerSpec:
     state_dtypes: tuple[torch.dtype, ...] = ()
     # The only weights that are accepted, if any are named.
     weight_dtypes: tuple[torch.dtype, ...] = ()
-    # FusedAdam's way: `step` is in the group, all parameters get state, and checkpoints are in fp32.
-    counts_by_group: bool = False
+    counter: type[ParamCounter] = ParamCounter
+    # Whether a step also gives state to parameters without a gradient.
+    inits_idle_state: bool = False
+    saves_fp32: bool = False
 
     def options(self, group: Group) -> Group:
         return {**group, **self.fixed}
@@ -41,7 +72,7 @@ class OptimizerSpec:
         grads = [self.grad(param) for group in groups for param in group["params"]]
         return [grad for grad in grads if grad is not None]
 
-    def scheme(self, group: Group, weight: torch.dtype) -> StateSpec:
+    def state_spec(self, group: Group, weight: torch.dtype) -> StateSpec:
         options = self.options(group)
         check_options(options)
         if self.weight_dtypes and weight not in self.weight_dtypes:
@@ -49,23 +80,48 @@ class OptimizerSpec:
             raise RuntimeError(
                 f"This optimizer supports {', '.join(others)}, and {last} weights, not {weight}"
             )
-        asked = tuple([options.get(name) for name in (*DEFAULTS, "differentiable")])
+        return self.build_state_spec(self.rule_type.for_group(options), weight, self.asked(options))
+
+    def asked(self, options: Group) -> tuple[Any, ...]:
+        """The values of the options that choose the storage."""
+        return tuple([options.get(name) for name in (*DEFAULTS, "differentiable")])
+
+    def build_state_spec(self, rule: Rule, weight: torch.dtype, asked: tuple[Any, ...]) -> StateSpec:
         # Dynamo would trace through the cache, and warn of it.
-        make = make_state_spec if torch.compiler.is_dynamo_compiling() else _known_scheme
-        rule = self.rule_type.for_group(options)
-        return make(rule, weight, asked, self.state_dtypes, self.guards_fp16, self.counts_by_group)
+        make = _make_state_spec if torch.compiler.is_dynamo_compiling() else _known_state_spec
+        return make(rule, weight, asked, self.state_dtypes, self.guards_fp16, bool(self.counter.group_keys))
 
 
-_known_scheme = functools.cache(make_state_spec)
+def _make_state_spec(
+    rule: Rule,
+    weight: torch.dtype,
+    asked: tuple[Any, ...],
+    state_dtypes: tuple[torch.dtype, ...],
+    guards_fp16: bool,
+    group_counts: bool,
+) -> StateSpec:
+    """`asked` has the storage keywords and `differentiable`. The last three come from the optimizer."""
+    options = dict(zip((*DEFAULTS, "differentiable"), asked, strict=True))
+    narrow = options["state_dtype"]
+    wide = narrow and (torch.float64 if weight == torch.float64 else torch.float32)
+    chosen = state_dtypes or [wide if key in rule.wide_keys else narrow for key in rule.state_keys]
+    dtypes = dict(zip(rule.state_keys, chosen, strict=True))
+    storage = storage_for(options, weight, dtypes, rule.second_moments, guards_fp16)
+
+    counted = not group_counts and (rule.counts_steps or storage.stochastic)
+    numbers = (*rule.number_keys, *(scale_key(key) for key in storage.scaled))
+    row_scalars = ("steps_taken", *numbers, "seed") if storage.stochastic else ("steps_taken", *numbers)
+    return StateSpec(rule, storage, counted, ("step", *numbers) if counted else numbers, row_scalars)
+
+
+_known_state_spec = functools.cache(_make_state_spec)
 
 
 def spec_of(optimizer: Any) -> OptimizerSpec:
     """Our classes state their own. A stock class keeps torch's storage, whatever a checkpoint says."""
-    return (
-        optimizer._optimizer_spec()
-        if hasattr(optimizer, "_optimizer_spec")
-        else stock_spec(optimizer, DEFAULTS, False)
-    )
+    if hasattr(optimizer, "_optimizer_spec"):
+        return optimizer._optimizer_spec()
+    return stock_spec(optimizer, DEFAULTS, False)
 
 
 def stock_spec(optimizer: Any, fixed: dict[str, Any], guards_fp16: bool) -> OptimizerSpec:

@@ -8,30 +8,30 @@ from torch import Tensor
 
 from compiled_optim.ir.layout import repeats_elements
 from compiled_optim.rules.rule import Group
-from compiled_optim.state.scheme import StateSpec
 from compiled_optim.state.shards import is_sharded, local
+from compiled_optim.state.spec import StateSpec
 from compiled_optim.storage.formats import FP8
 from compiled_optim.storage.storage import MASTER, scale_key
 
 
-def is_new(scheme: StateSpec, state: dict[str, Any]) -> bool:
+def is_new(spec: StateSpec, state: dict[str, Any]) -> bool:
     """Whether the rule has yet to take its first step on this parameter."""
-    rule = scheme.rule
+    rule = spec.rule
     count = ("step",) if rule.counts_steps else ()
     return all(state.get(key) is None for key in (*rule.state_keys, *rule.number_keys, *count))
 
 
 def why_no_step(
-    scheme: StateSpec, options: Group, param: Tensor, grad: Tensor | None, state: Any
+    spec: StateSpec, options: Group, param: Tensor, grad: Tensor | None, state: Any
 ) -> str | None:
     if grad is not None:
-        if grad.layout != torch.strided and (refusal := scheme.rule.sparse_refusal(options)):
+        if grad.layout != torch.strided and (refusal := spec.rule.sparse_refusal(options)):
             return refusal
         if problem := _why_unlike("the gradient", grad, param) or _why_elsewhere("the gradient", grad, param):
             return problem
-    if problem := why_state_misfits(scheme, param, state):
+    if problem := why_state_misfits(spec, param, state):
         return problem
-    present = {f"state {key!r}": state[key] for key in scheme.storage.keys if state.get(key) is not None}
+    present = {f"state {key!r}": state[key] for key in spec.storage.keys if state.get(key) is not None}
     for name, tensor in {"the parameter": param, **present}.items():
         if problem := _why_elsewhere(name, tensor, param):
             return problem
@@ -40,18 +40,18 @@ def why_no_step(
     return None
 
 
-def why_state_misfits(scheme: StateSpec, param: Tensor, state: Any) -> str | None:
+def why_state_misfits(spec: StateSpec, param: Tensor, state: Any) -> str | None:
     """Faults that no conversion mends."""
     if not isinstance(state, dict):
         return f"its state is a {type(state).__name__}, not a dict"
-    rule = scheme.rule
-    count = ("step",) if scheme.counted and rule.needs_exact_count else ()
-    for key in () if is_new(scheme, state) else (*rule.state_keys, *rule.number_keys, *count):
+    rule = spec.rule
+    count = ("step",) if spec.counted and rule.needs_exact_count else ()
+    for key in () if is_new(spec, state) else (*rule.state_keys, *rule.number_keys, *count):
         if state.get(key) is None:
             return f"state {key!r} is missing"
-    for key in (key for key in scheme.keys if state.get(key) is not None):
+    for key in (key for key in spec.keys if state.get(key) is not None):
         value, name = state[key], f"state {key!r}"
-        if key in scheme.number_keys:
+        if key in spec.number_keys:
             if isinstance(value, Tensor) and value.numel() != 1:
                 return f"{name} has shape {tuple(value.shape)}, but must be one number"
             if not isinstance(value, Tensor | numbers.Real):
@@ -85,7 +85,10 @@ def _why_elsewhere(name: str, tensor: Tensor, param: Tensor) -> str | None:
     return None
 
 
-def describe(groups: list[Group], group: Group, param: Tensor) -> str:
-    index = next(i for i, candidate in enumerate(group["params"]) if candidate is param)
-    name = f" ({group['param_names'][index]!r})" if index < len(group.get("param_names", ())) else ""
-    return f"parameter {index}{name} of group {next(i for i, g in enumerate(groups) if g is group)}"
+def describe(groups: list[Group], param: Tensor) -> str:
+    """Name a parameter for an error message."""
+    number, index = next(
+        (n, i) for n, g in enumerate(groups) for i, p in enumerate(g["params"]) if p is param
+    )
+    names = groups[number].get("param_names", ())
+    return f"parameter {index}{f' ({names[index]!r})' if index < len(names) else ''} of group {number}"

@@ -1,20 +1,19 @@
-"""Hands batches to their targets, falling back to eager aloud, and keeps the record for `explain`."""
+"""Runs a plan on its targets, falls back to eager with a warning, and keeps the record for `explain`."""
 
 import dataclasses
-import functools
 import warnings
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from compiled_optim._torch.dynamo import is_being_traced
 from compiled_optim.ir.kernel import KernelKey
-from compiled_optim.step.batch import Batch
-from compiled_optim.step.formula import measuring_update
-from compiled_optim.step.report import BucketReport, GraphReport, Report
-from compiled_optim.targets import eager, inductor
-from compiled_optim.targets.ascend import bridge
-from compiled_optim.targets.ascend import target as ascend
+from compiled_optim.step.formula import amax_key
+from compiled_optim.step.leftovers import update_leftovers
+from compiled_optim.step.plan import Plan
+from compiled_optim.step.report import BucketReport, GraphReport, Report, merged
+from compiled_optim.step.scaling import emit_norm, unscaled
 from compiled_optim.targets.base import (
     Bucket,
     FallbackWarning,
@@ -24,101 +23,102 @@ from compiled_optim.targets.base import (
     is_disabled,
     summary,
 )
-from compiled_optim.targets.cpu import target as cpu
-
-TARGETS: dict[str, Target] = {
-    "cpu": cpu.prepare,
-    "inductor": inductor.prepare,
-    "ascend": ascend.prepare,
-    "eager": eager.prepare,
-}
-_AUTOMATIC = {"cpu": "cpu", "cuda": "inductor", "xpu": "inductor", "npu": "ascend"}
+from compiled_optim.targets.registry import AUTOMATIC, TARGETS, check_choice
 
 
 class Executor:
-    def __init__(self, target: str, strict: bool, compiler_config: Any = None) -> None:
-        if target not in ("auto", *TARGETS):
-            raise ValueError(f"Unknown target {target!r}; choose one of {', '.join(('auto', *TARGETS))}")
-        if target == "ascend" and not is_disabled():
-            bridge.load_torchair()
-        if compiler_config is not None:
-            bridge.check_config(compiler_config)
-        self._targets = {**TARGETS, "ascend": functools.partial(ascend.prepare, config=compiler_config)}
-        self.compiler_config = compiler_config
-        self.target = target
-        self.strict = strict
+    def __init__(
+        self, target: str, strict: bool = False, compiler_config: Any = None, fallback: Target | None = None
+    ) -> None:
+        """`fallback` takes over from a target that fails. By default that is eager, with a warning."""
+        if fallback is None or target != fallback.name:
+            check_choice(target, compiler_config)
+        self.target, self.strict, self.compiler_config = target, strict, compiler_config
+        self._targets = {name: cls(compiler_config) for name, cls in TARGETS.items()}
+        self._eager = self._targets["eager"]
+        self.fallback = fallback or self._eager
+        self._failed: set[tuple[KernelKey | None, torch.device]] = set()
+        # Kernels that have run on a target that takes addresses.
+        self.addressable: set[tuple[KernelKey, torch.device]] = set()
+
         self.compilations = 0
         self._fallbacks: list[str] = []
-        self._failed: set[tuple[KernelKey, torch.device]] = set()
         self.last: list[BucketReport] = []
         self.graphs: list[GraphReport] = []
         self.graph_breaks: dict[str, None] = {}
 
-    def prepare(
-        self, batches: Sequence[Batch], together: Callable[[list[Bucket]], list[Launch]] | None = None
-    ) -> Callable[[], None]:
-        """Compile and stage; the returned call writes. `together` stands in for the targets."""
-        staged = [batch.staged() for batch in batches]
-        buckets = [bucket for bucket, _ in staged]
-        for batch, bucket in zip(batches, buckets, strict=True):
-            if batch.rescaling is not None:
-                _, measure = self._launch(dataclasses.replace(bucket, key=measuring_update(bucket.key)))
-                batch.rescaling.feed(bucket, measure.run())
-        if together is None:
-            named = [self._launch(bucket) for bucket in buckets]
-        else:
-            named = [("torch.compile", launch) for launch in together(buckets)]
-        self.last = [
-            BucketReport(
-                batch.key,
-                batch.device,
-                name,
-                len(batch.sizes),
-                sum(bucket.sizes),
-                not batch.uniform,
-                launch.kernel,
+    def target_for(self, device: torch.device) -> Target:
+        if is_disabled():
+            return self._eager
+        name = AUTOMATIC.get(device.type, "") if self.target == "auto" else self.target
+        return self._targets.get(name, self.fallback)
+
+    def run(self, plan: Plan) -> None:
+        """Compile whatever the plan needs, and only then write the weights and the state of their shape."""
+        for _, reason in plan.leftovers:
+            self.fall_back(f"{reason}, so the parameters concerned are updated one by one")
+        write_backs = [pair for bucket in plan.buckets if bucket.staged for pair in bucket.stage()]
+        for bucket in plan.scales:
+            plan.rescale(
+                bucket, self._prepare(dataclasses.replace(bucket, key=amax_key(bucket.key)))[1].run()
             )
-            for batch, bucket, (name, launch) in zip(batches, buckets, named, strict=True)
-        ]
+        launches: dict[Target, list[Launch]] = {}
+        reports = []
+        for bucket in plan.buckets:
+            target, launch = self._prepare(bucket)
+            launches.setdefault(target, []).append(launch)
+            sizes = len(bucket.sizes), bucket.ends[-1]
+            reports.append(
+                BucketReport(bucket.key, bucket.device, target.name, *sizes, bucket.staged, launch.kernel)
+            )
+        self.last = reports
 
-        def run() -> None:
-            for _, launch in named:
-                launch.run()
-            for batch, (_, write_back) in zip(batches, staged, strict=True):
-                for original, copy in write_back:
-                    original.copy_(copy)
-                if batch.rescaling is not None:
-                    batch.rescaling.commit()
-                # Autograd must notice that a weight it saved has changed.
-                for index in batch.key.writes:
-                    torch.autograd.graph.increment_version(batch.columns[index])
+        if plan.leftovers:  # First, since torch's step may still refuse them.
+            update_leftovers([part for part, _ in plan.leftovers], plan.scaling)
+        for target, own in launches.items():
+            target.run(own)
+        for original, copy in write_backs:
+            original.copy_(copy)
 
-        return run
-
-    def target_for(self, device: torch.device) -> str | None:
-        return _AUTOMATIC.get(device.type) if self.target == "auto" else self.target
-
-    def _launch(self, bucket: Bucket) -> tuple[str, Launch]:
-        name = self.target_for(bucket.device)
-        if is_disabled() or (self._failed and (bucket.key, bucket.device) in self._failed):
-            name = "eager"
+    def norm(self, grads: list[Tensor], order: float, inverse_scale: Tensor | None = None) -> Tensor:
+        """A `LocalNorm` on the gradients' target."""
+        if is_being_traced():
+            return emit_norm(grads, order, inverse_scale)
+        device = grads[0].device
+        target = self._eager if (None, device) in self._failed else self.target_for(device)
         try:
-            if name is None:
-                raise TargetError(f"there is no target for {bucket.device.type} tensors")
-            launch = self._targets[name](bucket)
+            norm = target.norm(grads, order)
+        except TargetError as error:
+            norm = self._give_up(None, device, str(error), error).norm(grads, order)
+        return unscaled(norm, inverse_scale)
+
+    def _prepare(self, bucket: Bucket) -> tuple[Target, Launch]:
+        known = bucket.key, bucket.device
+        target = self.fallback if self._failed and known in self._failed else self.target_for(bucket.device)
+        if target is self._eager and self.target == "auto" and bucket.device.type not in AUTOMATIC:
+            self.fall_back(f"there is no target for {bucket.device.type} tensors")
+        try:
+            launch = target.prepare(bucket)
         except (Warning, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # Compilers fail in many ways, and none has written anything.
-            cause = (
-                str(error)
-                if isinstance(error, TargetError)
-                else f"the {name} target failed: {summary(error)}"
-            )
-            self.fall_back(cause, error)
-            self._failed.add((bucket.key, bucket.device))
-            return "eager", eager.prepare(bucket)
+            is_plain = isinstance(error, TargetError)
+            cause = str(error) if is_plain else f"the {target.name} target failed: {summary(error)}"
+            target = self._give_up(*known, cause, error)
+            launch = target.prepare(bucket)
         self.compilations += launch.compilations
-        return name, launch
+        if target.takes_addresses and bucket.columns:
+            self.addressable.add(known)
+        return target, launch
+
+    def _give_up(self, key: KernelKey | None, device: torch.device, cause: str, error: Exception) -> Target:
+        """Hand a kernel, or with no key the norm, to the fallback from now on."""
+        if self.fallback is self._eager:
+            self.fall_back(cause, error)
+        else:
+            self._fallbacks.append(f"leaving a kernel to {self.fallback.name}: {cause}")
+        self._failed.add((key, device))
+        return self.fallback
 
     def fall_back(self, reason: str, cause: Exception | None = None) -> None:
         """Note that something is about to run eagerly: an error if strict, else one warning per reason."""
@@ -134,12 +134,5 @@ class Executor:
             self._fallbacks.append(message)
 
     def report(self) -> Report:
-        return Report(
-            self.target,
-            tuple(self.last),
-            self.compilations,
-            tuple(self._fallbacks),
-            is_disabled(),
-            tuple(self.graphs),
-            tuple(self.graph_breaks),
-        )
+        counts = merged(self.last), self.compilations, tuple(self._fallbacks)
+        return Report(self.target, *counts, is_disabled(), tuple(self.graphs), tuple(self.graph_breaks))

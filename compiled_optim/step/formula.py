@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compiled_optim.ir.kernel import KernelKey
 from compiled_optim.rules.rule import call_rule
-from compiled_optim.state.scheme import StateSpec
+from compiled_optim.state.spec import StateSpec
 from compiled_optim.step.purity import require_elementwise
 from compiled_optim.storage.formats import widened
 from compiled_optim.storage.noise import Noise
@@ -18,14 +18,14 @@ from compiled_optim.storage.storage import new_scale_name
 Scalars = dict[str, Tensor]
 
 
-def new_values(scheme: StateSpec, scalars: Scalars, row: Sequence[Tensor]) -> Sequence[Tensor]:
+def new_values(spec: StateSpec, scalars: Scalars, row: Sequence[Tensor]) -> Sequence[Tensor]:
     """The next parameter and state of `(weight, grad, *stored)`. `grad_factor` and `skip` are optional."""
-    old, grad = scheme.storage.load(row[0], row[2:], scalars), widened(row[1])
+    old, grad = spec.storage.load(row[0], row[2:], scalars), widened(row[1])
     if any(value.dtype == torch.float64 for value in (*old, grad)):
         old, grad = [value.double() for value in old], grad.double()
     if "grad_factor" in scalars:
         grad = grad * scalars["grad_factor"]
-    new = call_rule(scheme.rule, "update", scalars, old[0], -grad if scheme.rule.maximize else grad, *old[1:])
+    new = call_rule(spec.rule, "update", scalars, old[0], -grad if spec.rule.maximize else grad, *old[1:])
     if "skip" not in scalars:
         return new
     # Every format stores a value that it has just loaded as the same bits.
@@ -34,14 +34,14 @@ def new_values(scheme: StateSpec, scalars: Scalars, row: Sequence[Tensor]) -> Se
 
 
 def store(
-    scheme: StateSpec,
+    spec: StateSpec,
     scalars: Scalars,
     row: Sequence[Tensor],
     values: Sequence[Tensor],
     position: Tensor | None,
 ) -> None:
     noise = None if position is None else Noise(scalars["steps_taken"], scalars["seed"], position)
-    scheme.storage.store(row[0], row[2:], values, scalars, noise)
+    spec.storage.store(row[0], row[2:], values, scalars, noise)
 
 
 def unless_skipped(skip: Tensor | None, old: Tensor, new: Tensor) -> Tensor:
@@ -49,8 +49,8 @@ def unless_skipped(skip: Tensor | None, old: Tensor, new: Tensor) -> Tensor:
 
 
 @dataclasses.dataclass(frozen=True)
-class SchemeFormula:
-    scheme: StateSpec
+class RuleFormula:
+    spec: StateSpec
     scalar_names: tuple[str, ...]
     # Instead of storing the new values, return the magnitudes that their scales must cover.
     measures: bool = False
@@ -61,35 +61,35 @@ class SchemeFormula:
             list(inputs[len(self.scalar_names) :]),
         )
         if self.measures:
-            return self.scheme.storage.magnitudes(new_values(self.scheme, scalars, row))
-        position = row.pop() if self.scheme.storage.stochastic else None
-        store(self.scheme, scalars, row, new_values(self.scheme, scalars, row), position)
+            return self.spec.storage.magnitudes(new_values(self.spec, scalars, row))
+        position = row.pop() if self.spec.storage.stochastic else None
+        store(self.spec, scalars, row, new_values(self.spec, scalars, row), position)
         return None
 
     def __str__(self) -> str:
-        rule = self.scheme.rule
+        rule = self.spec.rule
         values = [(f.name, getattr(rule, f.name), f.default) for f in dataclasses.fields(rule)]
         choices = [name if on else f"no {name}" for name, on, usual in values if bool(on) != (usual is True)]
-        gates = [name for name in self.scalar_names if name in ("grad_factor", "skip")]
-        return f"{rule.name}({', '.join(filter(None, [*choices, *gates, str(self.scheme.storage)]))})"
+        scaling = [name for name in self.scalar_names if name in ("grad_factor", "skip")]
+        return f"{rule.name}({', '.join(filter(None, [*choices, *scaling, str(self.spec.storage)]))})"
 
 
 @functools.cache
-def scheme_update(
-    scheme: StateSpec, shared_scalars: tuple[str, ...], dtypes: tuple[torch.dtype, ...]
+def kernel_key(
+    spec: StateSpec, shared_scalars: tuple[str, ...], dtypes: tuple[torch.dtype, ...]
 ) -> KernelKey:
-    """Its scalars are the group's, then the row's own, then the row's new scales."""
-    require_elementwise(scheme.rule, (*shared_scalars, *scheme.row_scalars))
-    names = (*shared_scalars, *scheme.row_scalars, *map(new_scale_name, scheme.storage.scaled))
+    """The key of a step's kernel. Its scalars are the group's, the row's own, and the row's new scales."""
+    require_elementwise(spec.rule, (*shared_scalars, *spec.row_scalars))
+    names = (*shared_scalars, *spec.row_scalars, *map(new_scale_name, spec.storage.scaled))
     writes = (0, *range(2, len(dtypes)))
-    return KernelKey(SchemeFormula(scheme, names), len(names), dtypes, writes, scheme.storage.stochastic)
+    return KernelKey(RuleFormula(spec, names), len(names), dtypes, writes, spec.storage.stochastic)
 
 
 @functools.cache
-def measuring_update(update: KernelKey) -> KernelKey:
-    """The pass that precedes an update with scaled state."""
-    formula = update.formula
-    assert isinstance(formula, SchemeFormula)
-    amax = len(formula.scheme.storage.scaled)
+def amax_key(key: KernelKey) -> KernelKey:
+    """The key of the pass that precedes an update with scaled state, and finds each tensor's amax."""
+    formula = key.formula
+    assert isinstance(formula, RuleFormula)
+    amax = len(formula.spec.storage.scaled)
     names = formula.scalar_names[:-amax]
-    return KernelKey(SchemeFormula(formula.scheme, names, True), len(names), update.dtypes, (), amax=amax)
+    return KernelKey(RuleFormula(formula.spec, names, True), len(names), key.dtypes, (), amax=amax)

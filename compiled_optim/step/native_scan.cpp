@@ -1,6 +1,6 @@
 // Checks every tensor of a step and collects its address, in one pass.
 // It accepts only plain, dense CPU tensors with state in place. It declines anything else, and
-// gather.py then finds out what to do.
+// prepare.py then finds out what to do.
 #include <c10/core/TensorImpl.h>
 
 #include <algorithm>
@@ -21,9 +21,9 @@ namespace {
 
 // Rows of one group with equal dtypes and step count. Mirrored by _Run in native_scan.py.
 struct Run {
-  int64_t group, dtypes, rows, elements;
+  int64_t group, dtypes, rows;
   double taken;
-  int64_t* ends;
+  int64_t *sizes, *ends;
   void** addresses;
 };
 struct Row {
@@ -48,7 +48,7 @@ struct Scan {
   std::vector<Count> counts;
   std::vector<c10::TensorImpl*> written;
   std::vector<Run> runs;
-  std::vector<int64_t> ends;
+  std::vector<int64_t> sizes, ends;
   std::vector<void*> addresses;
 };
 thread_local Scan current;
@@ -181,14 +181,15 @@ bool before(const Row& a, const Row& b) {
 void make_runs(Scan& scan) {
   auto& rows = scan.rows;
   if (!std::is_sorted(rows.begin(), rows.end(), before)) std::sort(rows.begin(), rows.end(), before);
-  scan.ends.resize(rows.size());
+  scan.sizes.resize(rows.size()), scan.ends.resize(rows.size());
   scan.addresses.resize(scan.spans.size());
   void** addresses = scan.addresses.data();
   for (size_t first = 0, last = 0; first < rows.size(); first = last) {
     int64_t elements = 0;
-    for (; last < rows.size() && !before(rows[first], rows[last]); ++last) scan.ends[last] = elements += rows[last].size;
+    for (; last < rows.size() && !before(rows[first], rows[last]); ++last)
+      scan.ends[last] = elements += scan.sizes[last] = rows[last].size;
     const Row& row = rows[first];
-    scan.runs.push_back({row.group, row.dtypes, int64_t(last - first), elements, row.taken, &scan.ends[first], addresses});
+    scan.runs.push_back({row.group, row.dtypes, int64_t(last - first), row.taken, &scan.sizes[first], &scan.ends[first], addresses});
     for (int64_t column = 0; column < row.width; ++column)
       for (size_t r = first; r < last; ++r) *addresses++ = (void*)scan.spans[rows[r].first + column].start;
   }

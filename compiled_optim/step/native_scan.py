@@ -1,4 +1,4 @@
-"""The `cpu` target's short cut for an ordinary step: all checks in one native pass.
+"""A faster way to the `Plan` of an ordinary step: all checks in one native pass.
 
 In Python the checks cost about 3 microseconds per tensor, which is more than updating a small one.
 """
@@ -7,37 +7,42 @@ import collections
 import ctypes
 import functools
 import os
+from array import array
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from compiled_optim.ir.kernel import KernelKey
+from compiled_optim._torch.dynamo import is_being_traced
+from compiled_optim.ir.layout import PLAIN
 from compiled_optim.ir.ops import FLOATS
-from compiled_optim.rules.rule import Group
-from compiled_optim.state.scalars import as_scalar, host_value
-from compiled_optim.state.scheme import StateSpec
+from compiled_optim.state.scalars import as_scalar, as_scalars, host_value
 from compiled_optim.state.spec import OptimizerSpec
-from compiled_optim.step.formula import scheme_update
-from compiled_optim.step.report import BucketReport
+from compiled_optim.step.execute import Executor
+from compiled_optim.step.formula import kernel_key
+from compiled_optim.step.plan import Plan
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.storage.storage import MASTER
-from compiled_optim.targets.base import TargetError
-from compiled_optim.targets.cpu import target as cpu
+from compiled_optim.targets.base import Bucket, TargetError, is_disabled
 from compiled_optim.targets.cpu.build import load_library
 
+# Above this many elements per tensor, checks in Python are under 2% of a step: not worth building the scan.
+_LARGE = 1 << 18
 _CPU = torch.device("cpu")
 _constants: list[object] = [None, "grad", dict, torch.Tensor, torch.nn.Parameter]
 
 
 class _Run(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("group", "dtypes", "rows", "elements")),
+        *((name, ctypes.c_int64) for name in ("group", "dtypes", "rows")),
         ("taken", ctypes.c_double),
-        ("ends", ctypes.c_void_p),
-        ("addresses", ctypes.c_void_p),
+        *((name, ctypes.c_void_p) for name in ("sizes", "ends", "addresses")),
     )
+
+
+_Runs = ctypes.POINTER(_Run)
 
 
 def loading() -> "Future[ctypes.CDLL | str]":
@@ -81,57 +86,87 @@ def _load() -> ctypes.CDLL | str:
     return library
 
 
-def try_step(
-    library: ctypes.CDLL, optimizer: torch.optim.Optimizer, spec: OptimizerSpec, gate: GradScaling
-) -> list[BucketReport] | None:
-    """Take the step and report it, or return None having changed nothing."""
-    if type(optimizer.state) not in (dict, collections.defaultdict) or spec.grad_name != "grad":
-        return None
-    groups = [group for group in optimizer.param_groups if group["params"]]
-    params = [list(group["params"]) for group in groups]
-    schemes = [spec.scheme(group, own[0].dtype) for group, own in zip(groups, params, strict=True)]
-    for scheme, own in zip(schemes, params, strict=True):
-        has_stale_master = scheme.storage.master is None and MASTER in optimizer.state.get(own[0], ())
-        if has_stale_master or len(scheme.row_scalars) > 1:
+class NativeScan:
+    def __init__(self) -> None:
+        self._library: ctypes.CDLL | None = None
+        self._is_loading = False
+        self._considered: set[Executor] = set()
+
+    def prepare(
+        self, optimizer: Any, spec: OptimizerSpec, scaling: GradScaling, executor: Executor
+    ) -> Plan | None:
+        """The step's plan, or None if anything is unusual. Either way, `release` must follow."""
+        if (
+            is_disabled()
+            or is_being_traced()
+            or (self._library is None and not self._load(optimizer, executor))
+        ):
             return None
-    keys, counted = [list(s.keys) for s in schemes], [s.counted or None for s in schemes]
-    runs = ctypes.POINTER(_Run)()
-    try:
-        count = library.scan(params, keys, optimizer.state, counted, ctypes.byref(runs))
-        return None if count < 0 else _step(library, runs[:count], spec, schemes, groups, gate)
-    finally:
-        library.release()
+        if not executor.addressable or spec.grad_name != "grad":
+            return None
+        if type(optimizer.state) not in (dict, collections.defaultdict):
+            return None
+        groups = [group for group in optimizer.param_groups if group["params"]]
+        params = [list(group["params"]) for group in groups]
+        specs = [spec.state_spec(group, own[0].dtype) for group, own in zip(groups, params, strict=True)]
+        for kept, own in zip(specs, params, strict=True):
+            has_stale_master = kept.storage.master is None and MASTER in optimizer.state.get(own[0], ())
+            if has_stale_master or len(kept.row_scalars) > 1:
+                return None
+        library: Any = self._library
+        keys, counted, runs = [list(s.keys) for s in specs], [s.counted or None for s in specs], _Runs()
+        if (count := library.scan(params, keys, optimizer.state, counted, ctypes.byref(runs))) < 0:
+            return None
+
+        plan = Plan(scaling, counts=[lambda skip: library.commit(skip is None or not host_value(skip))])
+        for run in runs[:count]:
+            group, kept, rows = groups[run.group], specs[run.group], run.rows
+            dtypes = tuple(
+                [FLOATS[run.dtypes >> 2 * column & 3] for column in range(2 + len(kept.storage.keys))]
+            )
+            if dtypes[0] != params[run.group][0].dtype and spec.state_spec(group, dtypes[0]) != kept:
+                return None
+            scalars = as_scalars({**kept.rule.scalars(group), **scaling.scalars})
+            key = kernel_key(kept, tuple(scalars), dtypes)
+            # A kernel that has run before also shows that the state needs no conversion.
+            if (key, _CPU) not in executor.addressable:
+                return None
+            taken = spec.counter.steps_taken(group)
+            values = *scalars.values(), run.taken if taken is None else as_scalar("step", taken)
+            bucket = Bucket(
+                key, _CPU, [], _table("q", run.sizes, rows), [values], array("i", bytes(4 * rows))
+            )
+            bucket.ends, bucket.addresses = (
+                _table("q", run.ends, rows),
+                _table("Q", run.addresses, rows * len(dtypes)),
+            )
+            plan.buckets.append(bucket)
+        return plan
+
+    def release(self) -> None:
+        """Let go of the tensors that the last scan saw."""
+        if self._library is not None:
+            self._library.release()
+
+    def _load(self, optimizer: Any, executor: Executor) -> bool:
+        """One step starts the build, if it is worth it, and a later one waits for it."""
+        if executor not in self._considered:
+            self._considered.add(executor)
+            params = [param for group in optimizer.param_groups for param in group["params"]]
+            fit = (
+                all(type(p) in PLAIN and p.is_cpu for p in params)
+                and executor.target_for(_CPU).takes_addresses
+            )
+            if fit and sum(p.numel() for p in params) < _LARGE * len(params):
+                self._is_loading = bool(loading())
+        elif self._is_loading and executor.addressable:
+            if isinstance(result := loading().result(), str):
+                executor.note(f"compiled, but tensors are checked more slowly in Python: {result}")
+            else:
+                self._library = result
+            self._is_loading = False
+        return self._library is not None
 
 
-def _step(
-    library: ctypes.CDLL,
-    runs: list[_Run],
-    spec: OptimizerSpec,
-    schemes: list[StateSpec],
-    groups: list[Group],
-    gate: GradScaling,
-) -> list[BucketReport] | None:
-    calls = []
-    totals: dict[KernelKey, tuple[int, int]] = {}
-    for run in runs:
-        group, scheme = groups[run.group], schemes[run.group]
-        dtypes = tuple(
-            [FLOATS[run.dtypes >> 2 * column & 3] for column in range(2 + len(scheme.storage.keys))]
-        )
-        if dtypes[0] != group["params"][0].dtype and spec.scheme(group, dtypes[0]) != scheme:
-            return None
-        shared = gate.scalars(scheme.rule, group)
-        update = scheme_update(scheme, tuple(shared), dtypes)
-        # Only a plan compiles, so a known program also shows that the state needs no conversion.
-        if (program := cpu.PROGRAMS.get(update)) is None:
-            return None
-        taken = as_scalar("step", group.get("step", 0)) if spec.counts_by_group else run.taken
-        calls.append(program.bind(run.rows, run.ends, run.addresses, [(*shared.values(), taken)]))
-        tensors, elements = totals.get(update, (0, 0))
-        totals[update] = (tensors + run.rows, elements + run.elements)
-    for call in calls:
-        call()
-    library.commit(gate.skip is None or not host_value(gate.skip))
-    return [
-        BucketReport(u, _CPU, "cpu", *total, False, cpu.PROGRAMS[u].kernel) for u, total in totals.items()
-    ]
+def _table(code: str, address: int, count: int) -> "array[int]":
+    return array(code, ctypes.string_at(address, 8 * count))

@@ -1,16 +1,15 @@
 """Finds rows that cannot be updated side by side because they share memory."""
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 
-import torch
-
+from compiled_optim.ir.layout import LARGEST_OFFSET, refuse_freed
 from compiled_optim.ir.spans import Span, overlapping
-from compiled_optim.step.batch import Batch
+from compiled_optim.targets.base import Bucket
 
-# A tensor whose storage was freed has its offset for an address. Most real addresses are far above this.
-_LARGEST_OFFSET = 1 << 40
+# For each row of each bucket, the bytes that each of its tensors spans.
+Extents = dict[Bucket, list[tuple[int, ...]]]
 
 
 class OverlapCheck:
@@ -19,46 +18,34 @@ class OverlapCheck:
     def __init__(self) -> None:
         self._clear: list[object] = []
 
-    def shared(self, batches: Sequence[Batch]) -> set[int]:
+    def shared(self, extents: Extents) -> set[int]:
         """The `id` of the first tensor in each row that shares written memory."""
-        batches = [batch for batch in batches if batch.device.type != "meta"]
-        seen: list[object] = [(b.addresses, b.extents, b.key.writes) for b in batches]
+        buckets = [bucket for bucket in extents if bucket.device.type != "meta"]
+        seen: list[object] = [(b.addresses, extents[b], b.key.writes) for b in buckets]
         if seen == self._clear:
             return set()
         found: set[int] = set()
-        for device in {batch.device for batch in batches}:
-            found |= _shared_on_device([batch for batch in batches if batch.device == device])
+        for device in {bucket.device for bucket in buckets}:
+            found |= _shared_on_device([bucket for bucket in buckets if bucket.device == device], extents)
         if not found:
             self._clear = seen
         return found
 
 
-def _shared_on_device(batches: list[Batch]) -> set[int]:
-    starts = sorted([address for batch in batches for address in batch.addresses])
-    if starts[0] < _LARGEST_OFFSET:
-        for batch in batches:
-            refuse_freed(chain.from_iterable(batch.columns), batch.addresses)
-    ends = sorted([end for batch in batches for end in _ends(batch)])
+def _shared_on_device(buckets: list[Bucket], extents: Extents) -> set[int]:
+    def ends_of(bucket: Bucket) -> Iterator[int]:
+        return map(operator.add, bucket.addresses, chain.from_iterable(zip(*extents[bucket], strict=True)))
+
+    starts = sorted([address for bucket in buckets for address in bucket.addresses])
+    if starts[0] < LARGEST_OFFSET:
+        for bucket in buckets:
+            refuse_freed(chain.from_iterable(bucket.columns), bucket.addresses)
+    ends = sorted([end for bucket in buckets for end in ends_of(bucket)])
     if all(map(operator.le, ends, starts[1:])):
         return set()
     spans = []
-    for batch in batches:
-        for index, (start, end) in enumerate(zip(batch.addresses, _ends(batch), strict=True)):
-            column, row = divmod(index, len(batch.sizes))
-            spans.append(Span(start, end, column in batch.key.writes, id(batch.columns[0][row])))
+    for bucket in buckets:
+        for index, (start, end) in enumerate(zip(bucket.addresses, ends_of(bucket), strict=True)):
+            column, row = divmod(index, len(bucket.sizes))
+            spans.append(Span(start, end, column in bucket.key.writes, id(bucket.columns[0][row])))
     return set(overlapping(spans))
-
-
-def _ends(batch: Batch) -> Iterator[int]:
-    return map(operator.add, batch.addresses, chain.from_iterable(zip(*batch.extents, strict=True)))
-
-
-def refuse_freed(tensors: Iterable[torch.Tensor], addresses: Iterable[int]) -> None:
-    for tensor, address in zip(tensors, addresses, strict=True):
-        if (
-            address < _LARGEST_OFFSET
-            and address == tensor.storage_offset() * tensor.element_size()
-            and tensor.numel()
-        ):
-            shape = tuple(tensor.shape)
-            raise RuntimeError(f"The storage of a parameter, gradient or state of shape {shape} was freed")

@@ -1,6 +1,6 @@
-"""Everything that a step will write. Making a plan changes nothing."""
+"""A `Plan`: everything that one step will write. Making one changes nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,37 +8,40 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.kernel import Scalar
-from compiled_optim.rules.rule import Group, Rule, call_rule
+from compiled_optim.rules.rule import Rule, call_rule
 from compiled_optim.state.init import State, adopt
 from compiled_optim.state.scalars import ScalarState
-from compiled_optim.step.batch import Batch
 from compiled_optim.step.formula import unless_skipped
 from compiled_optim.step.scaling import GradScaling
+from compiled_optim.step.selection import GroupSlice
+from compiled_optim.storage.formats import Format
+from compiled_optim.targets.base import Bucket
 
 
 @dataclass
 class Plan:
-    gate: GradScaling
-    by_kind: dict[int, Batch] = field(default_factory=dict)
-    # Parameters that no kernel can take, with their group and the reason.
-    left_over: list[tuple[Group, Tensor, str]] = field(default_factory=list)
-    new_state: list[tuple[Tensor, State]] = field(default_factory=list)
-    counts: list[ScalarState] = field(default_factory=list)
-    new_numbers: list[tuple[ScalarState, Tensor]] = field(default_factory=list)
-    # DTensors, whose version counters are not those of their local tensors.
-    sharded: list[Tensor] = field(default_factory=list)
+    scaling: GradScaling = field(default_factory=GradScaling)
+    buckets: list[Bucket] = field(default_factory=list)
+    # Parameters that no kernel can take, each with the reason.
+    leftovers: list[tuple[GroupSlice, str]] = field(default_factory=list)
+    # For a bucket with scaled state: each scaled key's format, and each row's scale.
+    scales: dict[Bucket, list[tuple[Format, list[Tensor]]]] = field(default_factory=dict)
     # Weights with a master that the kernel does not compare with them.
     trusted: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
-    @property
-    def batches(self) -> list[Batch]:
-        return list(self.by_kind.values())
+    # The rest is for `commit`. First, the arguments of `adopt`.
+    new_state: list[tuple[Any, Tensor, State]] = field(default_factory=list)
+    # Each advances some step counts, given the skip flag.
+    counts: list[Callable[[Tensor | None], None]] = field(default_factory=list)
+    new_scalars: list[tuple[ScalarState, Tensor]] = field(default_factory=list)
+    # DTensors, whose version counters are not those of their local tensors.
+    sharded: list[Tensor] = field(default_factory=list)
 
-    def advance_numbers(
-        self, rule: Rule, shared: dict[str, Scalar], taken: Sequence[Any], numbers: dict[str, ScalarState]
+    def advance_scalar_state(
+        self, rule: Rule, shared: dict[str, Scalar], taken: Sequence[Any], state: dict[str, ScalarState]
     ) -> None:
-        """Work out the rule's own numbers for all of a group's rows at once."""
-        values = [*shared.values(), taken[0], *(own.values[0] for own in numbers.values())]
+        """Work out the next values of the rule's `number_keys`, for all of a group's rows at once."""
+        values = [*shared.values(), taken[0], *(own.values[0] for own in state.values())]
         device = next(
             (v.device for v in values if isinstance(v, Tensor) and not v.is_cpu), torch.device("cpu")
         )
@@ -47,19 +50,35 @@ class Plan:
             scalars["steps_taken"] = torch.stack([_on(device, count) for count in taken])
         else:
             scalars["steps_taken"] = torch.tensor(taken, dtype=torch.float64, device=device)
-        old = {key: numbers[key].vector(device) for key in rule.number_keys}
+        old = {key: state[key].vector(device) for key in rule.number_keys}
         for key, new in zip(old, call_rule(rule, "advance", {**scalars, **old}), strict=True):
             new = unless_skipped(scalars.get("skip"), old[key], new.expand_as(old[key]))
-            self.new_numbers.append((numbers[key], new))
+            self.new_scalars.append((state[key], new))
 
-    def commit(self, optimizer: Any) -> None:
-        for param, state in self.new_state:
-            adopt(optimizer, param, state)
-        for counts in self.counts:
-            counts.count_step(self.gate.skip)
-        for numbers, new in self.new_numbers:
-            numbers.write(new)
-        torch.autograd.graph.increment_version(self.sharded)
+    def rescale(self, bucket: Bucket, amax: Tensor) -> None:
+        """Work out each row's new scales and add them to its scalars. `amax` has a column per scaled key."""
+        columns = []
+        for (kept, tensors), largest in zip(self.scales[bucket], amax.unbind(1), strict=True):
+            old, new = ScalarState.of(tensors), kept.scale_for(largest)
+            if self.scaling.skip is not None:
+                new = unless_skipped(self.scaling.skip, old.vector(amax.device).to(torch.float32), new)
+            self.new_scalars.append((old, new))
+            columns.append(new.tolist() if new.is_cpu else new.unbind())
+        rows = zip(bucket.set_of_row, zip(*columns, strict=True), strict=True)
+        bucket.scalar_sets = [bucket.scalar_sets[index] + scales for index, scales in rows]
+        bucket.set_of_row = list(range(len(bucket.sizes)))
+
+    def commit(self) -> None:
+        """Once the kernels have run: store new state, advance the counts, and tell autograd."""
+        for states, param, state in self.new_state:
+            adopt(states, param, state)
+        for count_step in self.counts:
+            count_step(self.scaling.skip)
+        for scalars, new in self.new_scalars:
+            scalars.write(new)
+        written = [b.columns[index] for b in self.buckets if b.columns for index in b.key.writes]
+        for tensors in filter(None, [*written, self.sharded]):
+            torch.autograd.graph.increment_version(tensors)
 
 
 def _on(device: torch.device, value: Scalar) -> Tensor:

@@ -1,139 +1,208 @@
-"""Reads `param_groups` and `state` afresh each step, and checks every tensor."""
+"""From slices of an optimizer's groups to a `Plan`: check every tensor, and sort it into a bucket.
 
-import operator
-from collections.abc import Callable, Container, Iterator
+The work goes a column at a time, in `map` and comprehensions, since for small tensors it is the step's cost.
+"""
+
+import dataclasses
+from collections.abc import Callable, Container, Sequence
 from itertools import compress, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from compiled_optim.ir import layout
+from compiled_optim.ir.kernel import KernelKey, Row, Scalar
 from compiled_optim.ir.spans import extent
 from compiled_optim.state import shards
-from compiled_optim.state.init import init_or_convert_state
-from compiled_optim.state.scalars import cell_type
-from compiled_optim.state.spec import OptimizerSpec
-from compiled_optim.state.validate import describe, is_new, why_no_step
-from compiled_optim.step.batch import Kind
-from compiled_optim.step.formula import scheme_update
+from compiled_optim.state.scalars import ScalarState, as_scalar, as_scalars, cell_type
+from compiled_optim.state.validate import is_new
+from compiled_optim.step.formula import kernel_key
+from compiled_optim.step.overlap import Extents, OverlapCheck
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.scaling import GradScaling
-from compiled_optim.step.sorting import Rows, Share, Slot, only, sort_rows
-from compiled_optim.storage.storage import MASTER
+from compiled_optim.step.selection import GroupSlice
+from compiled_optim.storage.storage import MASTER, scale_key
+from compiled_optim.targets.base import Bucket, Target
 
-_UNKNOWN = Slot(lambda *tensors: False)
+
+class _Layout(NamedTuple):
+    """What is known about one parameter's tensors for as long as `matches` accepts them."""
+
+    matches: Callable[..., bool]
+    # An index into `Planner._bucket_keys`. None for an empty parameter, which has state but no work.
+    bucket: int | None = None
+    size: int = 0
+    extents: tuple[int, ...] = ()
+    cell_types: tuple[Any, ...] = ()
+
+
+class CheckedRows(NamedTuple):
+    # The weights, the gradients, and then a column for each key of the state.
+    columns: list[list[Any]]
+    layouts: list[_Layout]
+    indices: Sequence[int]
+    # 0.0 where the state is new, else 1.0.
+    has_stepped: Sequence[float]
+
+
+_UNKNOWN = _Layout(lambda *tensors: False)
 _NO_STATE: dict[str, Any] = {}
 
 
-class Gatherer:
-    """Works a column at a time, in `map` and comprehensions: for small tensors this is the step's cost."""
+class Planner:
+    """Remembers layouts between steps, but no tensor, and confirms each layout on every step."""
 
-    def __init__(self, trusts_masters: Callable[[torch.device], bool]) -> None:
-        self._trusts_masters = trusts_masters
-        # Kinds are numbered because hashing one per tensor is slow.
-        self._kinds: list[Kind] = []
-        self._slots: dict[tuple[Any, ...], dict[int, Slot]] = {}
+    def __init__(self) -> None:
+        # Numbered, because hashing a key for each tensor is slow.
+        self._bucket_keys: list[tuple[KernelKey, torch.device, bool]] = []
+        self._layouts: dict[tuple[Any, ...], dict[int, _Layout]] = {}
+        self._overlap = OverlapCheck()
 
-    def plan(
-        self, optimizer: Any, spec: OptimizerSpec, gate: GradScaling, shared: Container[int] = ()
+    def prepare(
+        self,
+        slices: list[GroupSlice],
+        scaling: GradScaling,
+        target_for: Callable[[torch.device], Target],
+        shared: Container[int] = (),
     ) -> Plan:
-        """`shared` holds the `id` of weights to leave out because their memory overlaps."""
-        known = sum(map(len, self._slots.values()))
-        if known > 4 * sum(len(group["params"]) for group in optimizer.param_groups):
-            self._slots.clear()  # Mostly parameters that have been replaced.
-        plan = Plan(gate)
-        for share in self._shares(optimizer, spec, gate):
-            rows = self._checked_rows(optimizer, spec, share, shared, plan)
-            if rows.slots:
-                sort_rows(plan, spec, share, rows, self._kinds)
-        if spec.counts_by_group:
-            plan.new_state += _idle_state(optimizer, spec)
+        """Check everything and write nothing. `shared` has the `id` of weights whose memory overlaps."""
+        plan, extents = Plan(scaling), Extents()
+        buckets: dict[int, Bucket] = {}
+        for part in slices:
+            if part.spec.storage.master and not target_for(part.params[0].device).compares_masters:
+                part = dataclasses.replace(part, spec=part.spec.trusting_master())
+            scalars = as_scalars({**part.scalars, **scaling.scalars})
+            rows = self.check(part, tuple(scalars), plan, shared)
+            if rows.layouts:
+                self._sort(part, scalars, rows, plan, buckets, extents)
+        plan.buckets = list(buckets.values())
+        if not shared and (found := self._overlap.shared(extents)):
+            return self.prepare(slices, scaling, target_for, found)
         return plan
 
-    def _shares(self, optimizer: Any, spec: OptimizerSpec, gate: GradScaling) -> Iterator[Share]:
-        first = 0
-        for group in optimizer.param_groups:
-            params = list(group["params"])
-            columns: list[Any] = [params, list(map(spec.grad, params)), range(first, first + len(params))]
-            first += len(params)
-            dtypes = [None if grad is None else p.dtype for p, grad in zip(params, columns[1], strict=True)]
-            distinct = dict.fromkeys(dtypes)
-            for dtype in filter(None, distinct):
-                own = columns if len(distinct) == 1 else only([d is dtype for d in dtypes], *columns)
-                scheme = spec.scheme(group, dtype)
-                if scheme.storage.master is not None and self._trusts_masters(own[0][0].device):
-                    scheme = scheme.trusting_master()
-                yield Share(group, scheme, gate.scalars(scheme.rule, group), *own)
-
-    def _checked_rows(
-        self, optimizer: Any, spec: OptimizerSpec, share: Share, shared: Container[int], plan: Plan
-    ) -> Rows:
-        scheme, params = share.scheme, share.params
-        keys, width = scheme.keys, 2 + len(scheme.storage.keys)
-        known = self._slots.setdefault((scheme, *share.scalars), {})
-        states = list(map(optimizer.state.get, params, repeat(_NO_STATE)))
-        columns = [list(params), share.grads, *([state.get(key) for state in states] for key in keys)]
+    def check(
+        self, part: GroupSlice, scalar_names: tuple[str, ...], plan: Plan, shared: Container[int] = ()
+    ) -> CheckedRows:
+        """The rows that a kernel can take. The plan gets the others, and any state that had to be made."""
+        spec, params = part.spec, part.params
+        width = 2 + len(spec.storage.keys)
+        known = self._layouts.setdefault((spec, *scalar_names), {})
+        states = list(map(part.state.get, params, repeat(_NO_STATE)))
+        columns = [
+            list(params),
+            list(part.grads),
+            *([state.get(key) for state in states] for key in spec.keys),
+        ]
+        grads = part.grads
         if not set(map(type, params)).issubset(layout.PLAIN):
             plan.sharded += filter(shards.is_sharded, params)
-            share.grads[:] = map(shards.aligned, params, share.grads)
+            grads = columns[1] = list(map(shards.aligned, params, grads))
             local_rows = map(shards.local_row, zip(*columns[:width], strict=True))
             columns[:width] = map(list, zip(*local_rows, strict=True))
-        slots = list(map(known.get, map(id, params), repeat(_UNKNOWN)))
-        ours = list(map(operator.call, [slot.holds for slot in slots], *columns))
-        if scheme.storage.master is None and any(MASTER in state for state in states):
-            ours = [False] * len(params)  # The weights have been cast, and their masters can go.
+        layouts = list(map(known.get, part.indices, repeat(_UNKNOWN)))
+        fit = [own.matches(*row) for own, row in zip(layouts, zip(*columns, strict=True), strict=True)]
+        if spec.storage.master is None and any(MASTER in state for state in states):
+            fit = [False] * len(params)  # The weights have been cast, and their masters can go.
         has_stepped = [1.0] * len(params)
 
-        for index in () if all(ours) and not shared else range(len(params)):
-            param, grad, found = params[index], share.grads[index], states[index]
+        for index in () if all(fit) and not shared else range(len(params)):
+            param, found = params[index], states[index]
             overlaps = id(shards.local(param)) in shared
-            if ours[index] and not overlaps:
+            if fit[index] and not overlaps:
                 continue
-            options = spec.options(share.group)
-            if problem := why_no_step(scheme, options, param, grad, found):
-                raise RuntimeError(f"{describe(optimizer.param_groups, share.group, param)}: {problem}")
-            state = states[index] = init_or_convert_state(scheme, options, param, found)
-            row = shards.local_row((param, grad, *map(state.get, scheme.storage.keys)))
+            part.check(param, grads[index])
+            state = states[index] = part.usable_state(param)
+            row = shards.local_row((param, grads[index], *map(state.get, spec.storage.keys)))
             reason = "tensors share memory" if overlaps else layout.why_unreachable(row)
-            ours[index] = reason is None
+            fit[index] = reason is None
             if reason is not None:
-                plan.left_over.append((share.group, param, reason))
+                plan.leftovers.append((part.only([index]), reason))
                 continue
             if state is not found:
-                plan.new_state.append((param, state))
-            has_stepped[index] = float(not is_new(scheme, found))
-            numbers = tuple(map(state.__getitem__, scheme.number_keys))
+                plan.new_state.append((part.state, param, state))
+            has_stepped[index] = float(not is_new(spec, found))
+            numbers = tuple(map(state.__getitem__, spec.number_keys))
             for column, tensor in zip(columns, (*row, *numbers), strict=True):
                 column[index] = tensor
-            slots[index] = known[id(param)] = self._slot(share, row, numbers)
+            key = kernel_key(spec, scalar_names, tuple(map(layout.real_dtype, row)))
+            layouts[index] = known[part.indices[index]] = self._layout(key, row, numbers)
 
-        if not scheme.storage.reconciles:
+        if not spec.storage.reconciles:
             plan.trusted += [
-                (p, state[MASTER]) for p, state in compress(zip(params, states, strict=True), ours)
+                (p, state[MASTER]) for p, state in compress(zip(params, states, strict=True), fit)
             ]
-        if all(ours):
-            return Rows(columns, slots, share.places, has_stepped)
-        return Rows(only(ours, *columns), *only(ours, slots, share.places, has_stepped))
+        if all(fit):
+            return CheckedRows(columns, layouts, part.indices, has_stepped)
+        return CheckedRows(_only(fit, *columns), *_only(fit, layouts, part.indices, has_stepped))
 
-    def _slot(self, share: Share, row: tuple[torch.Tensor, ...], numbers: tuple[torch.Tensor, ...]) -> Slot:
-        update = scheme_update(share.scheme, tuple(share.scalars), tuple(map(layout.real_dtype, row)))
-        kind = Kind(update, row[0].device, layout.is_uniform(row))
-        if kind not in self._kinds:
-            self._kinds.append(kind)
-        return Slot(
+    def _layout(self, key: KernelKey, row: Row, numbers: Row) -> _Layout:
+        bucket_key = key, row[0].device, not layout.is_uniform(row)
+        if bucket_key not in self._bucket_keys:
+            self._bucket_keys.append(bucket_key)
+        return _Layout(
             layout.guard((*row, *numbers)),
-            self._kinds.index(kind) if row[0].numel() else None,
+            self._bucket_keys.index(bucket_key) if row[0].numel() else None,
             row[0].numel(),
             tuple(map(extent, row)),
             tuple(map(cell_type, numbers)),
         )
 
+    def _sort(
+        self,
+        part: GroupSlice,
+        scalars: dict[str, Scalar],
+        rows: CheckedRows,
+        plan: Plan,
+        buckets: dict[int, Bucket],
+        extents: Extents,
+    ) -> None:
+        """Add each row to its bucket, with its scalars."""
+        row_scalars, shared = _row_scalars(part, scalars, rows, plan), tuple(scalars.values())
+        numbers, scaled = dict.fromkeys([own.bucket for own in rows.layouts]), part.spec.storage.scaled
+        for number in numbers:
+            if number is None:
+                continue
+            chosen: list[Any] = [rows.layouts, row_scalars, *rows.columns]
+            if len(numbers) > 1:
+                chosen = _only([own.bucket == number for own in rows.layouts], *chosen)
+            layouts, own_scalars, *columns = chosen
+            bucket = buckets.get(number) or buckets.setdefault(
+                number, Bucket.empty(*self._bucket_keys[number])
+            )
+            for column, more in zip(bucket.columns, columns, strict=False):
+                column += more
+            bucket.sizes += [own.size for own in layouts]
+            extents.setdefault(bucket, []).extend([own.extents for own in layouts])
+            sets = {values: i for i, values in enumerate(dict.fromkeys(own_scalars), len(bucket.scalar_sets))}
+            bucket.scalar_sets += [shared + values for values in sets]
+            bucket.set_of_row += map(sets.__getitem__, own_scalars)
+            if scaled:
+                scales = plan.scales.setdefault(bucket, [(kept, []) for kept in scaled.values()])
+                for (_, column), key in zip(scales, scaled, strict=True):
+                    column += columns[2 + part.spec.keys.index(scale_key(key))]
 
-def _idle_state(optimizer: Any, spec: OptimizerSpec) -> list[tuple[torch.Tensor, dict[str, Any]]]:
-    """New state for the parameters that have neither state nor a gradient."""
-    return [
-        (param, init_or_convert_state(spec.scheme(group, param.dtype), spec.options(group), param, {}))
-        for group in optimizer.param_groups
-        for param in group["params"]
-        if spec.grad(param) is None and not optimizer.state.get(param)
-    ]
+
+def _row_scalars(
+    part: GroupSlice, shared: dict[str, Scalar], rows: CheckedRows, plan: Plan
+) -> list[tuple[Scalar, ...]]:
+    """Each row's values of `StateSpec.row_scalars`. The plan learns how the scalar state will change."""
+    spec, cell_types = part.spec, {own.cell_types for own in rows.layouts}
+    state = {
+        key: ScalarState(rows.columns[2 + spec.keys.index(key)], {types[index] for types in cell_types})
+        for index, key in enumerate(spec.number_keys)
+    }
+    taken: Sequence[Scalar] = rows.has_stepped
+    if spec.counted:
+        counts = state.pop("step")
+        plan.counts.append(counts.count_step)
+        taken = counts.values
+    elif part.steps_taken is not None:
+        taken = [as_scalar("step", part.steps_taken)] * len(taken)
+    if spec.rule.number_keys:
+        plan.advance_scalar_state(spec.rule, shared, taken, state)
+    seeds = [map(float, rows.indices)] if spec.storage.stochastic else []
+    return list(zip(taken, *(own.values for own in state.values()), *seeds, strict=True))
+
+
+def _only(chosen: list[bool], *columns: Sequence[Any]) -> list[list[Any]]:
+    return [list(compress(column, chosen)) for column in columns]

@@ -1,6 +1,7 @@
 """What `explain` returns."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -11,7 +12,7 @@ from compiled_optim.ir.kernel import Kernel, KernelKey, PassReport
 class BucketReport:
     """Tensors that one kernel updated in the last step."""
 
-    _update: KernelKey = field(repr=False)
+    _key: KernelKey = field(repr=False)
     device: torch.device
     target: str
     tensors: int
@@ -21,7 +22,7 @@ class BucketReport:
 
     @property
     def kind(self) -> str:
-        return str(self._update)
+        return str(self._key)
 
     @property
     def passes(self) -> tuple[PassReport, ...]:
@@ -34,6 +35,15 @@ class BucketReport:
         if self.staged:
             lines.append("  staged: complex, or copied each step because the strides differ or leave gaps")
         return "\n".join(lines + _lines(self.passes))
+
+
+def merged(reports: Iterable[BucketReport]) -> tuple[BucketReport, ...]:
+    """One report for each kernel and device."""
+    totals: dict[BucketReport, tuple[int, int]] = {}
+    for report in reports:
+        tensors, elements = totals.get(blank := replace(report, tensors=0, elements=0), (0, 0))
+        totals[blank] = tensors + report.tensors, elements + report.elements
+    return tuple(replace(blank, tensors=total[0], elements=total[1]) for blank, total in totals.items())
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,13 +1,19 @@
-"""What loss scaling, clipping and capture feed into a step, as extra scalars of its kernel."""
+"""Loss scaling and clipping. One read of the gradients gives two more scalars for the kernel."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from compiled_optim.ir.kernel import Scalar
-from compiled_optim.rules.rule import Group, Rule
-from compiled_optim.state.scalars import as_scalar
+from compiled_optim.ir import layout
+from compiled_optim.state.shards import global_norm
+from compiled_optim.storage.formats import widened
+
+# From this rank's gradients, the order and the inverse loss scale, to the norm of the unscaled gradients.
+LocalNorm = Callable[[list[Tensor], float, Tensor | None], Tensor]
 
 
 @dataclass
@@ -16,30 +22,61 @@ class GradScaling:
     grad_factor: Tensor | None = None
     # 1.0 if the step must change nothing, else 0.0.
     skip: Tensor | None = None
-    # By the `id` of a group: tensors at fixed addresses that stand in for its hyperparameters.
-    captured: dict[int, dict[str, Tensor]] = field(default_factory=dict)
 
     @property
-    def extras(self) -> dict[str, Tensor]:
-        extras = {"grad_factor": self.grad_factor, "skip": self.skip}
-        return {name: value for name, value in extras.items() if value is not None}
-
-    def scalars(self, rule: Rule, group: Group) -> dict[str, Scalar]:
-        """The scalars that a group's rows share, as floats; those on a device stay there."""
-        scalars = {**rule.scalars(group), **self.captured.get(id(group), {}), **self.extras}
-        return {name: as_scalar(name, value) for name, value in scalars.items()}
+    def scalars(self) -> dict[str, Tensor]:
+        scalars = {"grad_factor": self.grad_factor, "skip": self.skip}
+        return {name: value for name, value in scalars.items() if value is not None}
 
 
-def gate_for(
-    norm: Tensor, max_norm: float | None, inverse_scale: Tensor | None, overflowed: Tensor | None
-) -> GradScaling:
-    """`norm` is of the unscaled gradients. `overflowed` is an overflow that was found earlier."""
-    factor, skip = inverse_scale, overflowed
-    if max_norm is not None:
-        # As in torch.nn.utils.clip_grad_norm_.
-        clip = ((norm + 1e-6).reciprocal() * max_norm).clamp(max=1.0)
-        factor = clip if factor is None else clip * factor
-    if inverse_scale is not None:
-        found = ~(norm < math.inf)
-        skip = (found if skip is None else found | (skip != 0)).float()
-    return GradScaling(factor, skip)
+@dataclass
+class ScalingRequest:
+    """What clipping and a scaler ask of one step."""
+
+    max_norm: float | None = None
+    # Receives the norm, if there is a `max_norm`.
+    norm_buffer: Tensor | None = None
+    inverse_scale: Tensor | None = None
+    # An overflow that was found earlier, by `unscale_`.
+    overflowed: Tensor | None = None
+
+    def resolve(self, grads: list[Tensor], local_norm: LocalNorm) -> GradScaling:
+        factor, skip = self.inverse_scale, self.overflowed
+        if self.max_norm is None and self.inverse_scale is None:
+            return GradScaling(None, skip)
+        order = math.inf if self.max_norm is None else 2
+        norm = torch.zeros((), device="cpu")
+        if grads:
+            norm = global_norm(grads, lambda own: local_norm(own, order, self.inverse_scale), order)
+        if self.max_norm is not None:
+            self.norm_buffer.copy_(norm)  # type: ignore[union-attr]
+            # As in torch.nn.utils.clip_grad_norm_.
+            clip = ((norm + 1e-6).reciprocal() * self.max_norm).clamp(max=1.0)
+            factor = clip if factor is None else clip * factor
+        if self.inverse_scale is not None:
+            found = ~(norm < math.inf)
+            skip = (found if skip is None else found | (skip != 0)).float()
+        return GradScaling(factor, skip)
+
+
+def norm_buffer(optimizer: Any) -> Tensor:
+    """`optimizer.grad_norm`: one tensor, on the parameters' device, that every step overwrites."""
+    first = next((param for group in optimizer.param_groups for param in group["params"]), torch.empty(0))
+    dtype = torch.float64 if layout.real_dtype(first) == torch.float64 else torch.float32
+    buffer = getattr(optimizer, "grad_norm", None)
+    if not isinstance(buffer, Tensor) or (buffer.device, buffer.dtype) != (first.device, dtype):
+        buffer = optimizer.grad_norm = torch.zeros((), dtype=dtype, device=first.device)
+    return buffer
+
+
+def emit_norm(grads: list[Tensor], order: float, inverse_scale: Tensor | None) -> Tensor:
+    """A `LocalNorm` for a graph, in which unscaling each element first is free. It is always the L2 norm."""
+    sums = []
+    for grad in grads:
+        values = unscaled(widened(layout.real_values(grad)), inverse_scale)
+        sums.append((values * values).sum().to(grads[0].device))
+    return torch.stack(sums).sum().sqrt()
+
+
+def unscaled(values: Tensor, inverse_scale: Tensor | None) -> Tensor:
+    return values if inverse_scale is None else values * inverse_scale.to(values.device)

@@ -43,6 +43,11 @@ class Storage:
     def stochastic(self) -> bool:
         return any(kept.stochastic for kept in (self.weight, *self.formats))
 
+    @property
+    def is_torchs(self) -> bool:
+        """Whether everything is kept as torch.optim would keep it."""
+        return not any(kept.dtype or kept.stochastic for kept in (self.weight, *self.formats))
+
     def load(self, weight: Tensor, stored: Sequence[Tensor], scalars: dict[str, Tensor]) -> list[Tensor]:
         """The parameter and the rule's state, in fp32 or fp64."""
         values = [

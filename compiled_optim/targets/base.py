@@ -1,15 +1,18 @@
-"""What a target is given and what it returns."""
+"""What a target is, what it is given, and what it returns."""
 
 import os
 import textwrap
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from itertools import accumulate
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from compiled_optim.ir import layout
 from compiled_optim.ir.kernel import Kernel, KernelKey, Row, Scalar
 
 
@@ -23,19 +26,26 @@ class FallbackWarning(UserWarning):
 
 @dataclass(eq=False)
 class Bucket:
-    """Rows of one kind on one device, kept as a column per operand.
+    """The tensors that one kernel updates on one device: a row per parameter, a column per operand.
 
-    By the time a target sees it, a row's tensors are not empty, have the update's dtypes, fill their
+    By the time a target sees it, a row's tensors are not empty, have the key's dtypes, fill their
     memory without gaps in the same order, and share no written memory with any other tensor.
     """
 
     key: KernelKey
     device: torch.device
-    columns: list[list[torch.Tensor]]
-    sizes: list[int] = field(default_factory=list)
+    # Empty if the native scan made this bucket, for a target that takes addresses.
+    columns: list[list[Tensor]]
+    sizes: MutableSequence[int] = field(default_factory=list)
     # Rows of one group with equal step counts share a set of scalars.
     scalar_sets: list[tuple[Scalar, ...]] = field(default_factory=list)
-    set_of_row: list[int] = field(default_factory=list)
+    set_of_row: MutableSequence[int] = field(default_factory=list)
+    # Whether the rows are complex, or their strides differ, so that `stage` has to be called.
+    staged: bool = False
+
+    @classmethod
+    def empty(cls, key: KernelKey, device: torch.device, staged: bool) -> "Bucket":
+        return cls(key, device, [[] for _ in key.dtypes], staged=staged)
 
     @property
     def rows(self) -> Iterator[Row]:
@@ -43,34 +53,90 @@ class Bucket:
 
     @cached_property
     def addresses(self) -> "array[int]":
-        """Column after column."""
+        """Each tensor's address, column after column."""
         addresses = array("Q")
         for column in self.columns:
-            addresses.fromlist(list(map(torch.Tensor.data_ptr, column)))
+            addresses.fromlist(list(map(Tensor.data_ptr, column)))
         return addresses
 
-    def by_scalars(self) -> list[tuple[list[torch.Tensor], list[Row]]]:
+    @cached_property
+    def ends(self) -> "array[int]":
+        """The running total of `sizes`."""
+        return array("q", list(accumulate(self.sizes)))
+
+    def stage(self) -> list[tuple[Tensor, Tensor]]:
+        """Put in real, dense copies where needed. Returns (original, copy) pairs to write back."""
+        rows, pairs = zip(*(layout.stage(row, self.key.writes) for row in self.rows), strict=True)
+        self.columns = [list(column) for column in zip(*rows, strict=True)]
+        self.sizes = [tensor.numel() for tensor in self.columns[0]]
+        vars(self).pop("addresses", None)
+        return [pair for own in pairs for pair in own]
+
+    def by_scalars(self) -> list[tuple[list[Tensor], list[Row]]]:
         """Each set of scalars, as fp64 0-d tensors, with its rows."""
         rows: dict[int, list[Row]] = {}
         for index, row in zip(self.set_of_row, self.rows, strict=True):
             rows.setdefault(index, []).append(row)
         return [(self.scalar_tensors(index), rows[index]) for index in rows]
 
-    def scalar_tensors(self, index: int) -> list[torch.Tensor]:
+    def scalar_tensors(self, index: int) -> list[Tensor]:
         return [_as_tensor(value, self.device) for value in self.scalar_sets[index]]
 
 
 @dataclass
 class Launch:
-    """A bucket's update, compiled and ready. Only `run` writes. It returns any amax, a row per row."""
+    """A bucket's kernel, compiled and ready. Only `run` writes.
+
+    If the key asks for amax, `run` returns each tensor's largest magnitudes, shape (tensors, outputs).
+    """
 
     run: Callable[[], Any]
     kernel: Kernel | None = None
     compilations: int = 0
 
 
-class Target(Protocol):
-    def __call__(self, bucket: Bucket) -> Launch: ...
+class Target:
+    """Runs kernels on one kind of device. An instance serves one optimizer, and may cache things for it."""
+
+    name: str
+    # Whether `prepare` can do without a bucket's columns, so that the native scan can make the bucket.
+    takes_addresses = False
+    # Whether a kernel can afford to compare each fp32 master with its weight. If not, the host watches them.
+    compares_masters = True
+    # Whether the update belongs in the model's own graph, which `graph_backend` then compiles.
+    joins_graphs = False
+
+    def __init__(self, compiler_config: Any = None) -> None:
+        self.compiler_config = compiler_config
+
+    def prepare(self, bucket: Bucket) -> Launch:
+        """Compile or look up the bucket's kernel. It writes nothing, and may raise."""
+        raise NotImplementedError
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        """Run all of one step's launches."""
+        for launch in launches:
+            launch.run()
+
+    def norm(self, grads: list[Tensor], order: float) -> Tensor:
+        """The L2 norm of all `grads`. For `inf`, any number that is finite exactly when they all are."""
+        groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        for values in map(layout.real_values, grads):
+            if values.numel():
+                groups.setdefault((values.device, values.dtype), []).append(values)
+        norms = [torch.zeros(1, device=grads[0].device)]
+        for (_, dtype), tensors in groups.items():
+            wide = torch.promote_types(dtype, torch.float32)
+            norms.append(torch.stack(torch._foreach_norm(tensors, order, dtype=wide)).to(grads[0].device))
+        return torch.linalg.vector_norm(torch.cat(norms), order)
+
+    def can_be_recorded(self, device: torch.device) -> bool:
+        """Whether its launches may be part of a CUDA or NPU graph."""
+        return True
+
+    def graph_backend(self) -> Any:
+        """The `torch.compile` backend for a model on this target."""
+        return "inductor"
 
 
 def is_disabled() -> bool:
@@ -82,12 +148,12 @@ def summary(error: Exception) -> str:
     return textwrap.shorten(f"{type(error).__name__}: {error}", 300)
 
 
-def flat(tensor: torch.Tensor) -> torch.Tensor:
+def flat(tensor: Tensor) -> Tensor:
     """A bucket's tensor as a 1-D view in memory order."""
     return tensor if tensor.stride() == (1,) else tensor.as_strided((tensor.numel(),), (1,))
 
 
-def _as_tensor(value: Scalar, device: torch.device) -> torch.Tensor:
-    if isinstance(value, torch.Tensor):
+def _as_tensor(value: Scalar, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
         return value.to(device, torch.float64)
     return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")

@@ -16,7 +16,7 @@ from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
 from compiled_optim.passes.analysis.modes import isolated
 from compiled_optim.passes.analysis.nodes import op_name, value_of
 from compiled_optim.passes.build import build_kernel
-from compiled_optim.targets.base import Bucket, Launch, flat
+from compiled_optim.targets.base import Bucket, Launch, Target, flat
 from compiled_optim.targets.coefficients import coefficient_table, table_dtype, table_width
 
 # Few enough for the arguments of one CUDA kernel, and for a compile of seconds.
@@ -43,41 +43,48 @@ _FOREACH = (
 _programs: dict[tuple[KernelKey, torch.device, int], Callable[..., Any]] = {}
 
 
-def prepare(bucket: Bucket) -> Launch:
-    kernel = build_kernel(bucket.key)
-    key = (bucket.key, bucket.device, SLOTS)
-    is_new = key not in _programs
-    if is_new:
-        _programs[key] = _compile(kernel, bucket.device)
-    program = _programs[key]
+class InductorTarget(Target):
+    name = "inductor"
 
-    rows: list[Any] = []
-    scalars, piece_counts = [], []
-    for row, chosen, size in zip(bucket.rows, bucket.set_of_row, bucket.sizes, strict=True):
-        views = [flat(row[index]) for index in kernel.operands]
-        pieces = [views] if size <= _LONGEST else list(zip(*(v.split(_LONGEST) for v in views), strict=True))
-        rows += pieces
-        piece_counts.append(len(pieces))
-        scalars += [bucket.scalar_sets[chosen]] * len(pieces)
-    spare = -len(rows) % SLOTS
-    # Eight elements apiece keep each scratch tensor aligned.
-    scratch = [torch.zeros(spare, 8, dtype=view.dtype, device=bucket.device) for view in rows[0]]
-    rows += zip(*scratch, strict=True)
-    table = coefficient_table(kernel, scalars + scalars[-1:] * spare, bucket.device)
+    def prepare(self, bucket: Bucket) -> Launch:
+        kernel = build_kernel(bucket.key)
+        key = (bucket.key, bucket.device, SLOTS)
+        is_new = key not in _programs
+        if is_new:
+            _programs[key] = _compile(kernel, bucket.device)
+        program = _programs[key]
 
-    def run() -> torch.Tensor | None:
-        results = [
-            program(table[start : start + SLOTS], *(t for row in rows[start : start + SLOTS] for t in row))
-            for start in range(0, len(rows), SLOTS)
-        ]
-        if not bucket.key.amax:
-            return None
-        amax = torch.cat([result[0] for result in results])[: len(scalars)]
-        if len(scalars) == len(piece_counts):
-            return amax
-        return torch.stack([pieces.amax(0) for pieces in amax.split(piece_counts)])
+        rows: list[Any] = []
+        scalars, piece_counts = [], []
+        for row, chosen, size in zip(bucket.rows, bucket.set_of_row, bucket.sizes, strict=True):
+            views = [flat(row[index]) for index in kernel.operands]
+            pieces = (
+                [views] if size <= _LONGEST else list(zip(*(v.split(_LONGEST) for v in views), strict=True))
+            )
+            rows += pieces
+            piece_counts.append(len(pieces))
+            scalars += [bucket.scalar_sets[chosen]] * len(pieces)
+        spare = -len(rows) % SLOTS
+        # Eight elements apiece keep each scratch tensor aligned.
+        scratch = [torch.zeros(spare, 8, dtype=view.dtype, device=bucket.device) for view in rows[0]]
+        rows += zip(*scratch, strict=True)
+        table = coefficient_table(kernel, scalars + scalars[-1:] * spare, bucket.device)
 
-    return Launch(run, kernel, int(is_new))
+        def run() -> torch.Tensor | None:
+            results = [
+                program(
+                    table[start : start + SLOTS], *(t for row in rows[start : start + SLOTS] for t in row)
+                )
+                for start in range(0, len(rows), SLOTS)
+            ]
+            if not bucket.key.amax:
+                return None
+            amax = torch.cat([result[0] for result in results])[: len(scalars)]
+            if len(scalars) == len(piece_counts):
+                return amax
+            return torch.stack([pieces.amax(0) for pieces in amax.split(piece_counts)])
+
+        return Launch(run, kernel, int(is_new))
 
 
 def multi_tensor_graph(kernel: Kernel, device: torch.device) -> tuple[GraphModule, list[torch.Tensor]]:

@@ -253,10 +253,7 @@ def test_other_compilers(how):
             norm = torch.nn.utils.clip_grad_norm_(weights.plain, 0.5)
             stock.step()
 
-    if how == "traced":
-        assert co.explain(opt).buckets == ()  # Our own dispatch never ran.
-    else:
-        assert_ran_on(opt, how)
+    assert_ran_on(opt, "inductor" if how == "inductor" else "cpu")
     assert_close([*weights.spread, opt.grad_norm], [*weights.plain, norm])
 
 

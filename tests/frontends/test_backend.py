@@ -100,7 +100,7 @@ def test_our_adamw_gives_the_same_kernel_through_both_doors(graphs):
     first = Twins().step().report.buckets[0]
     through_backend(library=co).step(3).check()
     (second,) = graphs[0].last
-    assert cpu.PROGRAMS[second._update].function is cpu.PROGRAMS[first._update].function
+    assert cpu.PROGRAMS[second._key].function is cpu.PROGRAMS[first._key].function
 
 
 def test_odd_shapes_and_layouts():

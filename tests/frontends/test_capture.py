@@ -9,9 +9,10 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import compiled_optim as co
-from compiled_optim.targets import coefficients
+from compiled_optim.targets import inductor
 from tests.step.test_scaling_and_clipping import clipped
 from tests.support.configurations import COVERING, OTHER_RULES, label
 from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
@@ -60,28 +61,34 @@ def test_no_host_read_with_scaling_and_clipping(where, name, options):
     assert optimizer.grad_norm.device == params[0].device
 
 
-def test_a_recorded_step_uploads_nothing(monkeypatch):
-    """A copy from the host's memory would be frozen into a device graph."""
-    from compiled_optim.passes.build import build_kernel
-    from compiled_optim.step import execute as dispatch
-    from compiled_optim.targets.base import Launch
+@pytest.mark.parametrize(("name", "options"), COVERING, ids=label)
+def test_a_recorded_step_uploads_nothing(name, options, monkeypatch):
+    """A copy from the host's memory would be frozen into a device graph. Only code generation is replaced."""
+    launches = []
+    monkeypatch.setattr(inductor, "_programs", {})
+    monkeypatch.setattr(inductor, "_compile", lambda *_: lambda *inputs: launches.append(inputs))
+    monkeypatch.setattr("compiled_optim.frontends.capture.record", lambda step, _: Uploads.watch(step))
+    params = parameters(device="meta")
+    give_gradients(params)
+    optimizer = co.compile_step(getattr(co, name)(params, capturable=True, **options), "inductor", 1.0, True)
+    co.capture(optimizer, co.GradScaler())
+    assert launches and all(tensor.is_meta for inputs in launches for tensor in inputs)
 
-    def table_only(bucket):
-        rows = [bucket.scalar_sets[index] for index in bucket.set_of_row]
-        tables.append(coefficients.coefficient_table(build_kernel(bucket.update), rows, bucket.device))
-        return Launch(lambda: None)
 
-    tables = []
-    monkeypatch.setitem(dispatch.TARGETS, "inductor", table_only)
-    monkeypatch.setattr(coefficients, "upload", lambda t, _: t if t.is_meta else pytest.fail("uploaded"))
-    for name, options in COVERING:
-        params = parameters(device="meta")
-        give_gradients(params)
-        optimizer = co.compile_step(
-            getattr(co, name)(params, capturable=True, **options), "inductor", 1.0, True
-        )
-        co.capture(optimizer, co.GradScaler())
-    assert len(tables) == len(COVERING)
+class Uploads(TorchDispatchMode):
+    """Fails on an op that takes host memory to a device. A 0-d operand goes by value, and is not copied."""
+
+    @classmethod
+    def watch(cls, step):
+        with cls():
+            step()
+        return step
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        copies = func in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
+        assert not (copies and args[-1 if len(args) < 3 else 1].is_cpu and result.is_meta), func
+        return result
 
 
 def test_a_step_traced_once_follows_a_tensor_lr():

@@ -58,7 +58,7 @@ def test_default_backend_no_gradients_closure_and_loading():
     with torch._dynamo.config.patch(error_on_recompile=True):
         loss = twins.run(lambda: closure(twins.params))
     torch.testing.assert_close(loss, twins.reference.step(lambda: closure(twins.expected)))
-    assert twins.check().report.buckets[0].target == "torch.compile"
+    assert twins.check().report.buckets[0].target == "cpu"
 
 
 def test_optimizers_do_not_share_a_recompile_limit():
@@ -71,4 +71,5 @@ def test_optimizers_do_not_share_a_recompile_limit():
 def test_nested_step_with_a_sparse_gradient_breaks_the_graph_and_is_right():
     twins = Twins("SGD", parameters([(4, 3)]), target=None, momentum=0.9)
     twins.run = torch.compile(lambda: twins.optimizer.step(), backend="aot_eager")
-    twins.step(3, gradient=lambda p: torch.randn_like(p).to_sparse()).check()
+    with pytest.warns(co.FallbackWarning, match="sparse"):
+        twins.step(3, gradient=lambda p: torch.randn_like(p).to_sparse()).check()

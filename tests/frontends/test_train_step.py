@@ -88,7 +88,8 @@ def test_what_one_graph_would_skip_gets_separate_graphs(message):
             squares(training.expected, x).backward()
             training.reference.step()
             training.reference.zero_grad()
-    assert held and sum(w.category is co.FallbackWarning for w in caught) == 1
+    del held  # Until here, they kept the hooks alive.
+    assert sum(w.category is co.FallbackWarning for w in caught) == 1
     training.check()
     torch.testing.assert_close(training.model.bias.grad, training.expected.bias.grad)
 

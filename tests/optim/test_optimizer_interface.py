@@ -29,7 +29,7 @@ def test_arguments_and_defaults(name):
     own, theirs = (list(inspect.signature(cls).parameters.values()) for cls in (ours, stock))
     assert own[: len(theirs)] == theirs
     added = {argument.name: argument.default for argument in own[len(theirs) :]}
-    assert added.pop("capturable", False) is False
+    assert added.pop("capturable", False) is False and added.pop("fused", None) is None
     assert added == {"master_weights": None, "state_dtype": None, "stochastic_rounding": False}
     assert ours(parameters(), **added).defaults == stock(parameters()).defaults
     assert repr(ours(parameters())) == repr(stock(parameters()))

@@ -7,7 +7,7 @@ import torch
 
 import compiled_optim as co
 from compiled_optim.step import native_scan
-from compiled_optim.step.prepare import Gatherer
+from compiled_optim.step.prepare import Planner
 from tests.support.twins import Twins, parameters
 
 
@@ -17,7 +17,7 @@ def test_ordinary_steps_never_reach_python_checks(monkeypatch):
     twins = Twins(params=params)
     twins.add_group(parameters(), lr=0.1, amsgrad=True)
     buckets = twins.step().report.buckets
-    monkeypatch.setattr(Gatherer, "plan", lambda *_: pytest.fail("declined"))
+    monkeypatch.setattr(Planner, "prepare", lambda *_: pytest.fail("declined"))
     twins.step(missing={0, 7, 14}).step(missing={1}).step(2).check()
     assert set(twins.report.buckets) == set(buckets)
 
@@ -38,11 +38,16 @@ def test_python_checks_serve_when_the_scan_cannot_be_built(monkeypatch):
 
 
 @pytest.mark.parametrize("grad_dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_a_nan_with_every_bit_set_stays_nan_in_bf16(grad_dtype):
+def test_a_nan_with_every_bit_set_stays_nan_in_bf16(grad_dtype, monkeypatch):
     param = torch.nn.Parameter(torch.ones(65, dtype=torch.bfloat16))
     param.grad_dtype = grad_dtype
+    param.grad = torch.zeros(65, dtype=grad_dtype)
+    optimizer = co.compile_step(co.SGD([param]), strict=True)
+    optimizer.step()
+    monkeypatch.setattr(Planner, "prepare", lambda *_: pytest.fail("declined"))
     for lr, bits in [(torch.tensor(-1).view(torch.float64).item(), 0), (0.1, -1)]:
         param.data.fill_(1)
         param.grad = torch.full((65 * grad_dtype.itemsize,), bits, dtype=torch.int8).view(grad_dtype)
-        co.compile_step(co.SGD([param], lr=lr), strict=True).step()
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step()
         assert param.isnan().all()

@@ -83,7 +83,7 @@ def test_the_cpu_targets_fp8_casts_are_torchs():
 
         target = torch.empty_like(source, dtype=dtype)
         update = KernelKey(formula, 1, (dtype, source.dtype), (0,))
-        cpu.prepare(
+        cpu.CpuTarget().prepare(
             Bucket(update, source.device, [[target], [source]], [source.numel()], [(1.0,)], [0])
         ).run()
         return target.float()

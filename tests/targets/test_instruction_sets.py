@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.targets.cpu import norm as cpu_norm
 from compiled_optim.targets.cpu import target as cpu
 from tests.support.configurations import FORMATS, build
 from tests.support.twins import parameters, snapshot
@@ -40,7 +39,7 @@ def results():
     grads = [
         torch.randn(1003).to(dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
     ]
-    norm = cpu_norm.norm(grads, [grad.data_ptr() for grad in grads])
+    norm = cpu.native_norm(grads)
     assert norm == pytest.approx(torch.cat([grad.double() for grad in grads]).norm().item(), rel=1e-12)
     return found
 
@@ -52,5 +51,5 @@ def test_narrower_registers(registers, monkeypatch):
     monkeypatch.setenv("CXX", f"{os.environ.get('CXX', 'g++')} {NARROWER[registers]}")
     monkeypatch.setattr(cpu, "PROGRAMS", {})
     monkeypatch.setattr(cpu, "_functions", {})
-    monkeypatch.setattr(cpu_norm, "load", cpu_norm.load.__wrapped__)
+    monkeypatch.setattr(cpu, "_sum_squares", cpu._sum_squares.__wrapped__)
     torch.testing.assert_close(results(), expected, rtol=0, atol=0, equal_nan=True)

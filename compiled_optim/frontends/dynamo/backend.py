@@ -19,7 +19,6 @@ from compiled_optim.passes.splice import outline
 from compiled_optim.state.shards import is_sharded
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.report import BucketReport, GraphReport
-from compiled_optim.targets.ascend.graph_passes import torchair_backend
 from compiled_optim.targets.base import is_disabled
 
 # These read no tensor's data, so they can run at any point, and no compiler would gain from them.
@@ -155,8 +154,9 @@ def _downstream(
     if executor.target == "eager" or _is_bookkeeping(_calls(gm)):
         return "eager", gm.forward
     devices = {value.device for node in gm.graph.nodes if isinstance(value := value_of(node), torch.Tensor)}
-    if any(executor.target_for(device) == "ascend" for device in devices):
-        return "torchair", torchair_backend(executor.compiler_config)(gm, example_inputs)
+    for target in map(executor.target_for, devices):
+        if target.joins_graphs:
+            return "torchair", target.graph_backend()(gm, example_inputs)
     # AOTAutograd's cache goes by a DTensor's global shape, so it would hand one rank another's code.
     sharded = any(is_sharded(value_of(node)) for node in gm.graph.nodes)
     with torch._functorch.config.patch({"enable_autograd_cache": False} if sharded else {}):

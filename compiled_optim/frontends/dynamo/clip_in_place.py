@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from compiled_optim.state.shards import global_norm, is_sharded
-from compiled_optim.step.norm import norm_buffer
+from compiled_optim.step.scaling import norm_buffer
 
 
 def clipping_first(step: Callable[..., Any], max_norm: float | None) -> Callable[..., Any]:

@@ -10,9 +10,10 @@ from compiled_optim.ir.fused import MultiTensorUpdate
 from compiled_optim.ir.kernel import Row, Scalar
 from compiled_optim.passes.fusion.chain_update import update_of
 from compiled_optim.state.scalars import as_scalar
-from compiled_optim.step.batch import Batch, Kind
 from compiled_optim.step.execute import Executor
+from compiled_optim.step.plan import Plan
 from compiled_optim.step.report import BucketReport
+from compiled_optim.targets.base import Bucket
 
 
 class FusedLaunch(torch.nn.Module):
@@ -20,43 +21,45 @@ class FusedLaunch(torch.nn.Module):
 
     def __init__(self, fused: MultiTensorUpdate, executor: Executor) -> None:
         super().__init__()
-        self._fused, self._update, self._executor = fused, update_of(fused), executor
+        self._fused, self._key, self._executor = fused, update_of(fused), executor
         self._known: dict[int, tuple[Callable[..., bool], torch.device, bool]] = {}
         self.last: list[BucketReport] = []
 
     @torch.no_grad()
     def forward(self, scalars: Sequence[Sequence[Any]], rows: Sequence[Row]) -> None:
-        batches: dict[tuple[torch.device, bool], tuple[Batch, dict[tuple[Scalar, ...], int]]] = {}
+        buckets: dict[tuple[torch.device, bool], tuple[Bucket, dict[tuple[Scalar, ...], int]]] = {}
         for index, (values, row) in enumerate(zip(scalars, rows, strict=True)):
             if index not in self._known or not self._known[index][0](*row):
                 if reason := self._why_unfit(row):
                     self._executor.fall_back(reason)
                     self.last.clear()
                     return self._fused(scalars, rows)
-                self._known[index] = layout.guard(row), row[0].device, layout.is_uniform(row)
+                self._known[index] = layout.guard(row), row[0].device, not layout.is_uniform(row)
             if not (size := row[0].numel()):
                 continue
             key = self._known[index][1:]
-            if key not in batches:
-                batches[key] = Batch.of(Kind(self._update, *key)), {}
-            batch, sets = batches[key]
-            for column, tensor in zip(batch.columns, row, strict=True):
+            if key not in buckets:
+                buckets[key] = Bucket.empty(self._key, *key), {}
+            bucket, sets = buckets[key]
+            for column, tensor in zip(bucket.columns, row, strict=True):
                 column.append(tensor)
-            batch.sizes.append(size)
+            bucket.sizes.append(size)
             own = tuple([as_scalar("a chain's scalar", value) for value in values])
-            batch.set_of_row.append(sets.setdefault(own, len(sets)))
-        for batch, sets in batches.values():
-            batch.scalar_sets = list(sets)
-        self._executor.prepare([batch for batch, _ in batches.values()])()
+            bucket.set_of_row.append(sets.setdefault(own, len(sets)))
+        for bucket, sets in buckets.values():
+            bucket.scalar_sets = list(sets)
+        plan = Plan(buckets=[bucket for bucket, _ in buckets.values()])
+        self._executor.run(plan)
+        plan.commit()
         self.last[:] = self._executor.last
 
     def _why_unfit(self, row: Row) -> str | None:
         if reason := layout.why_unreachable(row):
             return reason
-        if any(t.dtype != dtype for t, dtype in zip(row, self._update.dtypes, strict=True)) or any(
+        if any(t.dtype != dtype for t, dtype in zip(row, self._key.dtypes, strict=True)) or any(
             (t.shape, t.device) != (row[0].shape, row[0].device) for t in row
         ):
             return "a tensor's dtype, shape or device has changed since it was traced"
-        if any(layout.repeats_elements(row[index]) for index in self._update.writes):
+        if any(layout.repeats_elements(row[index]) for index in self._key.writes):
             return "an expanded tensor is written"
         return None

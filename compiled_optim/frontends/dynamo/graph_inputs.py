@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from compiled_optim.ir.layout import guard
+from compiled_optim.ir.layout import guard, refuse_freed
 from compiled_optim.ir.spans import Span, extent, overlapping
 from compiled_optim.passes.analysis.chains import ChainFinder
 from compiled_optim.passes.analysis.nodes import is_input, value_of
 from compiled_optim.state.shards import is_sharded, local
-from compiled_optim.step.overlap import refuse_freed
 
 
 class GraphInputs:

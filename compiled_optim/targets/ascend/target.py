@@ -12,8 +12,9 @@ import torch
 from compiled_optim.ir.kernel import Kernel, Row, positions
 from compiled_optim.passes.analysis.nodes import value_of
 from compiled_optim.targets.ascend import bridge
+from compiled_optim.targets.ascend.graph_passes import torchair_backend
 from compiled_optim.targets.ascend.kernel import ascend_kernel
-from compiled_optim.targets.base import Bucket, Launch, TargetError, flat
+from compiled_optim.targets.base import Bucket, Launch, Target, TargetError, flat
 from compiled_optim.targets.coefficients import coefficient_table, table_dtype, table_width
 
 SLOTS = 8
@@ -31,46 +32,60 @@ class _Signature(NamedTuple):
 _graphs: dict[_Signature, tuple[Callable[..., Any], Any]] = {}
 
 
-def prepare(bucket: Bucket, config: Any = None) -> Launch:
-    bridge.load_torchair()
-    if torch.float8_e4m3fn in bucket.key.dtypes and not bridge.has_fp8(bucket.device):
-        raise TargetError("fp8 state needs an Ascend 950, since no other chip has fp8 casts")
-    known = len(_graphs)
-    rows = list(bucket.rows)
-    by_format: dict[bool, list[int]] = defaultdict(list)
-    for index, row in enumerate(rows):
-        by_format[not any(map(bridge.has_private_format, row))].append(index)
+class AscendTarget(Target):
+    name = "ascend"
+    compares_masters = False  # In a GE graph, that would triple the nodes.
+    joins_graphs = True
 
-    calls: list[tuple[Callable[..., Any], list[torch.Tensor]]] = []
-    order: list[int] = []
-    for plain, indices in sorted(by_format.items()):
-        kernel = ascend_kernel(bucket.key, bucket.device, config, plain)
-        # A private format is tied to its shape, so such a tensor cannot be viewed as flat.
-        operands = {
-            i: tuple(flat(rows[i][k]) if plain else rows[i][k] for k in kernel.operands) for i in indices
-        }
-        chunks = list(_chunks(operands))
-        order += [index for chunk in chunks for index in chunk]
-        scalars = [bucket.scalar_sets[bucket.set_of_row[index]] for index in order[-len(indices) :]]
-        table = coefficient_table(kernel, scalars, bucket.device).view(-1)
-        slices = table.split([len(chunk) * table_width(kernel) for chunk in chunks])
-        for chunk, coefficients in zip(chunks, slices, strict=True):
-            example = operands[chunk[0]]
-            signature = _Signature(kernel, bucket.device, example[0].shape, len(chunk), id(config))
-            if signature not in _graphs:
-                _graphs[signature] = _compile(signature, example, config), config
-            calls.append((_graphs[signature][0], [coefficients, *(t for i in chunk for t in operands[i])]))
+    def can_be_recorded(self, device: torch.device) -> bool:
+        """A GE graph is not known to run inside a capture, which takes only torch_npu's own ops."""
+        return device.type != "npu"
 
-    def run() -> torch.Tensor | None:
-        results = [graph(*inputs) for graph, inputs in calls]
-        if not bucket.key.amax:
-            return None
-        amax = dict(
-            zip(order, torch.cat([result[0] for result in results]).view(len(order), -1), strict=True)
-        )
-        return torch.stack([amax[index] for index in range(len(order))])
+    def graph_backend(self) -> Any:
+        return torchair_backend(self.compiler_config)
 
-    return Launch(run, kernel, len(_graphs) - known)
+    def prepare(self, bucket: Bucket) -> Launch:
+        bridge.load_torchair()
+        if torch.float8_e4m3fn in bucket.key.dtypes and not bridge.has_fp8(bucket.device):
+            raise TargetError("fp8 state needs an Ascend 950, since no other chip has fp8 casts")
+        known, config = len(_graphs), self.compiler_config
+        rows = list(bucket.rows)
+        by_format: dict[bool, list[int]] = defaultdict(list)
+        for index, row in enumerate(rows):
+            by_format[not any(map(bridge.has_private_format, row))].append(index)
+
+        calls: list[tuple[Callable[..., Any], list[torch.Tensor]]] = []
+        order: list[int] = []
+        for plain, indices in sorted(by_format.items()):
+            kernel = ascend_kernel(bucket.key, bucket.device, config, plain)
+            # A private format is tied to its shape, so such a tensor cannot be viewed as flat.
+            operands = {
+                i: tuple(flat(rows[i][k]) if plain else rows[i][k] for k in kernel.operands) for i in indices
+            }
+            chunks = list(_chunks(operands))
+            order += [index for chunk in chunks for index in chunk]
+            scalars = [bucket.scalar_sets[bucket.set_of_row[index]] for index in order[-len(indices) :]]
+            table = coefficient_table(kernel, scalars, bucket.device).view(-1)
+            slices = table.split([len(chunk) * table_width(kernel) for chunk in chunks])
+            for chunk, coefficients in zip(chunks, slices, strict=True):
+                example = operands[chunk[0]]
+                signature = _Signature(kernel, bucket.device, example[0].shape, len(chunk), id(config))
+                if signature not in _graphs:
+                    _graphs[signature] = _compile(signature, example, config), config
+                calls.append(
+                    (_graphs[signature][0], [coefficients, *(t for i in chunk for t in operands[i])])
+                )
+
+        def run() -> torch.Tensor | None:
+            results = [graph(*inputs) for graph, inputs in calls]
+            if not bucket.key.amax:
+                return None
+            amax = dict(
+                zip(order, torch.cat([result[0] for result in results]).view(len(order), -1), strict=True)
+            )
+            return torch.stack([amax[index] for index in range(len(order))])
+
+        return Launch(run, kernel, len(_graphs) - known)
 
 
 def _chunks(rows: dict[int, Row]) -> Iterator[list[int]]:

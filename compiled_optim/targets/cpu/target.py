@@ -1,55 +1,33 @@
-"""The `cpu` target: one generated C++ loop per kind, over a table of pointers."""
+"""The `cpu` target: one generated C++ loop per kernel, over a table of addresses."""
 
 import ctypes
+import functools
+import math
 import os
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from compiled_optim.ir.kernel import Kernel, KernelKey, Scalar
+from compiled_optim.ir import layout
+from compiled_optim.ir.kernel import Kernel, KernelKey
+from compiled_optim.ir.ops import FLOATS
 from compiled_optim.passes.build import build_kernel
-from compiled_optim.targets.base import Bucket, Launch, TargetError
+from compiled_optim.targets.base import Bucket, Launch, Target, TargetError
 from compiled_optim.targets.cpu.build import load_library
-from compiled_optim.targets.cpu.source import print_kernel
+from compiled_optim.targets.cpu.source import print_kernel, with_runtime
 
 _IMPORTED_BY = os.getpid()
+_NORM_BLOCK = 1 << 18
 
 
-def thread_count() -> int:
-    """One in a forked child, where OpenMP would wait for ever for its parent's threads."""
-    return torch.get_num_threads() if os.getpid() == _IMPORTED_BY else 1
-
-
-@dataclass(frozen=True)
-class Program:
+class Program(NamedTuple):
     kernel: Kernel
+    # `step` in step.h.
     function: Callable[..., None]
-
-    def bind(
-        self,
-        rows: int,
-        ends: int,
-        addresses: int,
-        scalar_sets: Sequence[Sequence[Scalar]],
-        set_of_row: int = 0,
-        amax: int = 0,
-    ) -> Callable[[], None]:
-        """The call to `step` in step.h. Tables are given by address and must outlive it."""
-        starts = array("q", [index * rows for index in self.kernel.operands])
-        scalars = array("d", [float(values[i]) for values in scalar_sets for i in self.kernel.scalars])
-        return lambda: self.function(
-            rows,
-            thread_count(),
-            ends,
-            addresses,
-            _address(starts),
-            _address(scalars),
-            set_of_row,
-            amax,
-        )
 
 
 PROGRAMS: dict[KernelKey, Program] = {}
@@ -57,34 +35,57 @@ PROGRAMS: dict[KernelKey, Program] = {}
 _functions: dict[str, Callable[..., None]] = {}
 
 
-def prepare(bucket: Bucket) -> Launch:
-    if bucket.device.type != "cpu":
-        raise TargetError(f"the cpu target cannot reach tensors on {bucket.device}")
-    known = len(_functions)
-    program = PROGRAMS.get(bucket.key) or PROGRAMS.setdefault(bucket.key, _compile(bucket.key))
+class CpuTarget(Target):
+    name = "cpu"
+    takes_addresses = True
+    # How many gradients `norm` last took, and a guard on their layouts.
+    _dense: tuple[int, Callable[..., bool]] = (-1, bool)
 
-    def run() -> torch.Tensor | None:
-        ends, sets = array("q", list(accumulate(bucket.sizes))), array("i", bucket.set_of_row)
-        amax = array("f", [0.0]) * (len(ends) * bucket.key.amax)
-        tables = (
-            _address(ends),
-            _address(bucket.addresses),
-            bucket.scalar_sets,
-            _address(sets),
-            _address(amax),
-        )
-        program.bind(len(ends), *tables)()
-        return torch.frombuffer(amax, dtype=torch.float32).view(len(ends), -1) if amax else None
+    def prepare(self, bucket: Bucket) -> Launch:
+        if bucket.device.type != "cpu":
+            raise TargetError(f"the cpu target cannot reach tensors on {bucket.device}")
+        key, known = bucket.key, len(_functions)
+        kernel, function = PROGRAMS.get(key) or PROGRAMS.setdefault(key, _compile(key))
 
-    return Launch(run, program.kernel, len(_functions) - known)
+        def run() -> Tensor | None:
+            rows = len(bucket.sizes)
+            starts = array("q", [index * rows for index in kernel.operands])
+            scalars = array("d", [float(values[i]) for values in bucket.scalar_sets for i in kernel.scalars])
+            amax = array("f", bytes(4 * rows * key.amax))
+            tables = bucket.ends, bucket.addresses, starts, scalars, array("i", bucket.set_of_row), amax
+            function(rows, _thread_count(), *[table.buffer_info()[0] for table in tables])
+            return torch.frombuffer(amax, dtype=torch.float32).view(rows, -1) if amax else None
+
+        return Launch(run, kernel, len(_functions) - known)
+
+    def norm(self, grads: list[Tensor], order: float) -> Tensor:
+        if len(grads) != self._dense[0] or not self._dense[1](*grads):
+            if not all(
+                g.is_cpu and not layout.why_unreachable((g,)) and layout.is_uniform((g,)) for g in grads
+            ):
+                return super().norm(grads, order)
+            self._dense = len(grads), layout.guard(grads)
+        return torch.scalar_tensor(native_norm(grads), dtype=torch.float64, device="cpu")
 
 
-def _address(table: array) -> int:
-    return table.buffer_info()[0]
+def native_norm(tensors: Sequence[Tensor]) -> float:
+    """The L2 norm of dense CPU tensors, summed in fp64 so that it is finite exactly when they all are."""
+    addresses = array("Q", list(map(Tensor.data_ptr, tensors)))
+    layout.refuse_freed(tensors, addresses)
+    ends = array("q", list(accumulate(map(Tensor.numel, tensors))))
+    dtypes = array("q", [FLOATS.index(tensor.dtype) for tensor in tensors])
+    tables = (ends, addresses, dtypes, array("d", [0.0]) * (ends[-1] // _NORM_BLOCK + 1))
+    total = _sum_squares()(len(ends), _thread_count(), _NORM_BLOCK, *(t.buffer_info()[0] for t in tables))
+    return math.sqrt(total)
 
 
-def _compile(update: KernelKey) -> Program:
-    kernel = build_kernel(update)
+def _thread_count() -> int:
+    """One in a forked child, where OpenMP would wait for ever for its parent's threads."""
+    return torch.get_num_threads() if os.getpid() == _IMPORTED_BY else 1
+
+
+def _compile(key: KernelKey) -> Program:
+    kernel = build_kernel(key)
     source = print_kernel(kernel)
     if source not in _functions:
         function = load_library(source).step
@@ -92,3 +93,11 @@ def _compile(update: KernelKey) -> Program:
         function.restype = None
         _functions[source] = function
     return Program(kernel, _functions[source])
+
+
+@functools.cache
+def _sum_squares() -> Callable[..., float]:
+    function = load_library(with_runtime("norm.h", 8)).sum_squares
+    function.argtypes = (ctypes.c_int64, ctypes.c_int, ctypes.c_int64, *[ctypes.c_void_p] * 4)
+    function.restype = ctypes.c_double
+    return function

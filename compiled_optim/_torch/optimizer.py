@@ -1,0 +1,37 @@
+"""An optimizer's hooks, and the marks that torch and its schedulers look for."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._C._autograd import _profiler_enabled
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+
+def has_pre_hooks(optimizer: Any) -> bool:
+    return bool(_global_optimizer_pre_hooks or optimizer._optimizer_step_pre_hooks)
+
+
+def has_hooks(optimizer: Any) -> bool:
+    return has_pre_hooks(optimizer) or bool(
+        _global_optimizer_post_hooks or optimizer._optimizer_step_post_hooks
+    )
+
+
+def is_watched(optimizer: Any) -> bool:
+    """Whether a hook or the profiler needs `Optimizer.profile_hook_step` around the step."""
+    return has_hooks(optimizer) or _profiler_enabled()
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Tell schedulers that `step` has been called."""
+    optimizer._opt_called = True
+
+
+def keep_schedulers_off(step: Callable[..., Any]) -> None:
+    """Keep schedulers from wrapping `step`, which must then call `mark_stepped` itself."""
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+
+
+def check_capture(optimizer: Any) -> None:
+    """Raise if a device graph is being recorded and the optimizer is not capturable."""
+    optimizer._accelerator_graph_capture_health_check()

@@ -1,0 +1,28 @@
+"""Decides who runs our step under a caller's `torch.compile`: our kernels, or the caller's backend."""
+
+from typing import Any
+
+from compiled_optim.step.execute import Executor
+from compiled_optim.step.stepper import Stepper
+from compiled_optim.targets.caller import CallerTarget
+
+# These run any op. Another backend may only take ATen's, or be there to see them, so it gets those.
+_CALL_OUR_KERNELS = ("inductor", "compiled_optim", "eager", "aot_eager", "aot_eager_decomp_partition")
+Backend = tuple[str | None, dict[str, Any]]
+
+
+def executor_for(stepper: Stepper, backend: Backend, can_resume: bool = True) -> Executor:
+    """With `can_resume`, Dynamo is only paused, so the caller's backend can take what no target does."""
+    (name, options), chosen = backend, stepper.chosen
+    target, strict, config = "auto", False, None
+    if chosen is not None and chosen.target != "eager":
+        target, strict, config = chosen.target, chosen.strict, chosen.compiler_config
+    if name == "compiled_optim":
+        target, strict = options.get("target", target), options.get("strict", strict)
+        config = options.get("compiler_config", config)
+    elif name not in _CALL_OUR_KERNELS:
+        target = CallerTarget.name
+    key = target, strict, id(config), can_resume
+    if key not in stepper.executors:
+        stepper.executors[key] = Executor(target, strict, config, CallerTarget() if can_resume else None)
+    return stepper.executors[key]

@@ -1,0 +1,216 @@
+"""`step` inside a function that Dynamo traces: one op over all tensors, or torch ops for another backend.
+
+Dynamo traces the checks and the making of state, and so guards on all that they read. The op takes the
+tensors and hyperparameters as inputs, and runs the ordinary step on them. All else it finds by a number.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from compiled_optim._torch.custom_ops import define_host_op
+from compiled_optim._torch.dynamo import tracing_backend
+from compiled_optim._torch.optimizer import mark_stepped
+from compiled_optim.frontends.dynamo.caller import Backend, executor_for
+from compiled_optim.ir import layout
+from compiled_optim.state import shards
+from compiled_optim.state.spec import StateSpec, spec_of
+from compiled_optim.state.validate import is_new
+from compiled_optim.step.emit import as_tensor, check_all, emit
+from compiled_optim.step.execute import Executor
+from compiled_optim.step.formula import kernel_key
+from compiled_optim.step.report import BucketReport, Report, merged
+from compiled_optim.step.scaling import GradScaling, ScalingRequest, emit_norm, unscaled
+from compiled_optim.step.selection import GroupSlice, select
+from compiled_optim.step.stepper import STEPPER, Stepper, stepper_of
+from compiled_optim.targets.caller import CallerTarget
+
+
+@dataclass
+class _Trace:
+    stepper: Stepper
+    backend: Backend
+    # For each slice that the op takes: its spec, the names of its hyperparameters, and its indices.
+    slices: list[tuple[StateSpec, tuple[str, ...], tuple[int, ...]]] = field(default_factory=list)
+    # What was left to the caller's backend instead.
+    emitted: list[BucketReport] = field(default_factory=list)
+
+    @property
+    def executor(self) -> Executor:
+        return executor_for(self.stepper, self.backend, can_resume=False)
+
+
+_traces: weakref.WeakValueDictionary[int, _Trace] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def can_trace(optimizer: Any, scaled: bool) -> bool:
+    """False where the step has to reach torch's own code, read a flag back or count in Python."""
+    spec, groups = spec_of(optimizer), _groups(optimizer)
+    on_device = all(spec.options(group).get("capturable") for group in groups)
+    return not (
+        any(group.get("differentiable") for group in groups)
+        or getattr(optimizer, "found_inf", None) is not None
+        or ((scaled or spec.counter.group_keys) and not on_device)
+        or any(grad.is_sparse for grad in spec.grads(groups))
+    )
+
+
+def step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
+    with torch.enable_grad():
+        loss = closure and closure()
+    update(optimizer, None, None)
+    return loss
+
+
+@torch.no_grad()
+def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | None) -> Tensor | None:
+    """Returns the skip flag."""
+    number, as_op = _begin(optimizer)
+    spec, groups, stepper = spec_of(optimizer), _groups(optimizer), getattr(optimizer, STEPPER)
+    slices = select(optimizer, spec, groups=groups)
+    check_all(slices)
+
+    def norm(grads: list[Tensor], order: float, inverse_scale: Tensor | None) -> Tensor:
+        return unscaled(_NORM(number, grads, order), inverse_scale)
+
+    buffer = None if stepper.max_grad_norm is None else optimizer.grad_norm
+    request = ScalingRequest(stepper.max_grad_norm, buffer, inverse_scale, overflowed)
+    scaling = request.resolve(spec.grads(groups), norm if as_op else emit_norm)
+    if as_op and slices:
+        _emit_op(optimizer, number, slices, scaling)
+    else:
+        for part in slices:
+            _describe(optimizer, number, False, *_constants(part), tuple(part.indices))
+            emit(part, scaling)
+        stepper.last = number  # Dynamo repeats this write on every call.
+    spec.counter.advance(groups, scaling.skip)
+    return scaling.skip
+
+
+def report(number: int) -> Report:
+    return Report(CallerTarget.name, merged(_traces[number].emitted))
+
+
+def _groups(optimizer: Any) -> list[dict[str, Any]]:
+    """Dynamo shows every group as capturable, so that flag comes from the real ones."""
+    flags = _capturable_flags(optimizer)
+    return [{**group, "capturable": flag} for group, flag in zip(optimizer.param_groups, flags, strict=True)]
+
+
+def _emit_op(optimizer: Any, number: int, slices: list[GroupSlice], scaling: GradScaling) -> None:
+    scalars, grads, written = [], [], []
+    for part in slices:
+        by_age: dict[bool, list[int]] = {}
+        rows = []
+        for place, (param, grad) in enumerate(zip(part.params, part.grads, strict=True)):
+            by_age.setdefault(is_new(part.spec, part.state.get(param, {})), []).append(place)
+            state = part.settle_state(param)
+            row = shards.local_row((param, grad, *[state[key] for key in part.spec.storage.keys]))
+            rows.append((*row, *[state[key] for key in part.spec.number_keys]))
+        for is_first, places in by_age.items():
+            _describe(optimizer, number, True, *_constants(part), tuple([part.indices[i] for i in places]))
+            taken = int(not is_first) if part.steps_taken is None else part.steps_taken
+            scalars += [as_tensor(value) for value in (taken, *part.scalars.values())]
+            grads += [rows[i][1] for i in places]
+            written += [tensor for i in places for tensor in (rows[i][0], *rows[i][2:])]
+    _UPDATE(number, scalars, scaling.grad_factor, scaling.skip, grads, written)
+
+
+def _constants(part: GroupSlice) -> tuple[Any, ...]:
+    """A slice's spec and scalar names, in values that can leave a trace."""
+    rule = part.spec.rule
+    values = [getattr(rule, name) for name in rule._choices]
+    choices = tuple([guard_scalar(v) if isinstance(v, (bool, int, float)) else v for v in values])
+    return choices, part.params[0].dtype, spec_of(part.optimizer).asked(part.options), tuple(part.scalars)
+
+
+@torch.compiler.assume_constant_result
+def _capturable_flags(optimizer: Any) -> tuple[bool, ...]:
+    return tuple(bool(group.get("capturable")) for group in optimizer.param_groups)
+
+
+@torch.compiler.assume_constant_result
+def _begin(optimizer: Any) -> tuple[int, bool]:
+    """Runs while tracing. Returns the trace's number, and whether the step can be our op."""
+    mark_stepped(optimizer)  # Dynamo drops attribute writes on an optimizer.
+    number, trace = next(_numbers), _Trace(stepper_of(optimizer), tracing_backend())
+    _traces[number] = trace
+    trace.stepper.traces.append(trace)
+    target_for = executor_for(trace.stepper, trace.backend).target_for
+
+    def fits(param: Tensor) -> bool:
+        state = [v for v in optimizer.state.get(param, {}).values() if isinstance(v, Tensor) and v.dim()]
+        return (
+            type(shards.local(param)) in layout.PLAIN
+            and all(shards.placed_like(param, tensor) for tensor in state)
+            and not target_for(param.device).joins_graphs
+        )
+
+    return number, all(fits(param) for group in optimizer.param_groups for param in group["params"])
+
+
+@torch.compiler.assume_constant_result
+def _describe(
+    optimizer: Any, number: int, as_op: bool,
+    choices: tuple[Any, ...], dtype: torch.dtype, asked: tuple[Any, ...], names: tuple[str, ...],
+    indices: tuple[int, ...],
+) -> None:  # fmt: skip
+    """Runs while tracing, and records one slice."""
+    spec, trace = spec_of(optimizer), _traces[number]
+    rule = spec.rule_type(**dict(zip(spec.rule_type._choices, choices, strict=True)))
+    kept = spec.build_state_spec(rule, dtype, asked)
+    if as_op:
+        trace.slices.append((kept, names, indices))
+        return
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    key = kernel_key(kept, names, (dtype, dtype, *[own.dtype_for(dtype) for own in kept.storage.formats]))
+    trace.emitted += [
+        BucketReport(key, tensor.device, CallerTarget.name, 1, tensor.numel(), False, None)
+        for tensor in (shards.local(params[index]) for index in indices)
+    ]
+
+
+@torch.no_grad()
+def _update(
+    number: int, scalars: Any, factor: Tensor | None, skip: Tensor | None, grads: Any, written: Any
+) -> None:
+    trace, slices = _traces[number], []
+    scalars, grads, written = iter(scalars), iter(grads), iter(written)
+    for spec, names, indices in trace.slices:
+        taken, *values = _take(scalars, 1 + len(names))
+        rows = [_take(written, 1 + len(spec.keys)) for _ in indices]
+        state = {row[0]: dict(zip(spec.keys, row[1:], strict=True)) for row in rows}
+        tensors = [row[0] for row in rows], _take(grads, len(rows))
+        slices.append(
+            GroupSlice(spec, dict(zip(names, values, strict=True)), taken, *tensors, indices, state, {}, {})
+        )
+    trace.stepper.update(slices, GradScaling(factor, skip), trace.executor)
+
+
+def _take(values: Iterator[Tensor], count: int) -> list[Tensor]:
+    return list(itertools.islice(values, count))
+
+
+def _norm(number: int, grads: list[Tensor], order: float) -> Tensor:
+    return _traces[number].executor.norm(grads, order).to(_empty_norm(number, grads, order))
+
+
+def _empty_norm(number: int, grads: list[Tensor], order: float) -> Tensor:
+    is_exact = grads[0].is_cpu or layout.real_dtype(grads[0]) == torch.float64
+    return grads[0].new_empty((), dtype=torch.float64 if is_exact else torch.float32)
+
+
+_UPDATE = define_host_op(
+    "update(int trace, Tensor[] scalars, Tensor? factor, Tensor? skip, "
+    "Tensor[] grads, Tensor(a!)[] written) -> ()",
+    _update,
+    lambda *_: None,
+)
+_NORM = define_host_op("norm(int trace, Tensor[] grads, float order) -> Tensor", _norm, _empty_norm)

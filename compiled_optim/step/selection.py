@@ -1,0 +1,95 @@
+"""Reads from an optimizer which parameters a step updates, and with what. Dynamo can trace all of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from compiled_optim.rules.rule import Group
+from compiled_optim.state.init import State, adopt, init_or_convert_state
+from compiled_optim.state.spec import OptimizerSpec, StateSpec
+from compiled_optim.state.validate import describe, why_no_step
+
+
+@dataclass
+class GroupSlice:
+    """Parameters of one group that have a gradient and share a dtype."""
+
+    spec: StateSpec
+    # The rule's hyperparameters, as numbers or one-element tensors.
+    scalars: dict[str, Any]
+    # The count that these parameters share. If it is None, their state tells.
+    steps_taken: Any
+    params: Sequence[Tensor]
+    grads: Sequence[Any]
+    # Each parameter's position in the optimizer, which seeds its stochastic rounding.
+    indices: Sequence[int]
+    # `optimizer.state`, or a dict that stands in for it.
+    state: Any
+    # The group, and its options as the optimizer applies them.
+    group: Group
+    options: Group
+    # None if the tensors are a graph's, and not the optimizer's own.
+    optimizer: Any = None
+
+    def only(self, rows: list[int]) -> "GroupSlice":
+        columns: tuple[Any, ...] = self.params, self.grads, self.indices
+        params, grads, indices = ([own[row] for row in rows] for own in columns)
+        shared = self.state, self.group, self.options, self.optimizer
+        return GroupSlice(self.spec, self.scalars, self.steps_taken, params, grads, indices, *shared)
+
+    def check(self, param: Tensor, grad: Tensor | None) -> None:
+        """Raise, naming the parameter, if its gradient or state rules a step out."""
+        if problem := why_no_step(self.spec, self.options, param, grad, self.state.get(param, {})):
+            raise RuntimeError(f"{self.describe(param)}: {problem}")
+
+    def describe(self, param: Tensor) -> str:
+        if self.optimizer is None:
+            return f"a parameter of shape {tuple(param.shape)}"
+        return describe(self.optimizer.param_groups, param)
+
+    def usable_state(self, param: Tensor) -> State:
+        """The parameter's state if it is in the right form, and otherwise a new dict that is."""
+        return init_or_convert_state(self.spec, self.options, param, self.state.get(param, {}))
+
+    def settle_state(self, param: Tensor) -> State:
+        """`usable_state`, made the parameter's own."""
+        return adopt(self.state, param, self.usable_state(param))
+
+
+def select(
+    optimizer: Any,
+    spec: OptimizerSpec,
+    grad_of: Callable[[Tensor], Tensor | None] | None = None,
+    groups: list[Group] | None = None,
+) -> list[GroupSlice]:
+    """The parameters that have a gradient. A step may be prepared for any subset of the result."""
+    slices, first = [], 0
+    for group in optimizer.param_groups if groups is None else groups:
+        params, options = list(group["params"]), spec.options(group)
+        grads, indices = list(map(grad_of or spec.grad, params)), range(first, first + len(params))
+        first += len(params)
+        dtypes = [None if grad is None else param.dtype for param, grad in zip(params, grads, strict=True)]
+        distinct = dict.fromkeys(dtypes)
+        for dtype in [dtype for dtype in distinct if dtype is not None]:
+            kept, taken = spec.state_spec(group, dtype), spec.counter.steps_taken(group)
+            shared = optimizer.state, group, options, optimizer
+            whole = GroupSlice(kept, kept.rule.scalars(group), taken, params, grads, indices, *shared)
+            rows = None if len(distinct) == 1 else [row for row, own in enumerate(dtypes) if own == dtype]
+            slices.append(whole if rows is None else whole.only(rows))
+    return slices
+
+
+def idle_state(optimizer: Any, spec: OptimizerSpec) -> list[tuple[Any, Tensor, State]]:
+    """New state for parameters with neither state nor a gradient, if the optimizer gives those any."""
+    return [
+        (
+            optimizer.state,
+            p,
+            init_or_convert_state(spec.state_spec(group, p.dtype), spec.options(group), p, {}),
+        )
+        for group in (optimizer.param_groups if spec.inits_idle_state else ())
+        for p in group["params"]
+        if spec.grad(p) is None and not optimizer.state.get(p)
+    ]

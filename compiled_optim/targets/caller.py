@@ -1,0 +1,67 @@
+"""The caller's own `torch.compile` backend as a target. It gets the whole step as one graph of torch ops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from compiled_optim._torch.dynamo import private_copy, set_callback
+from compiled_optim.ir.kernel import Row, positions
+from compiled_optim.passes.build import build_kernel
+from compiled_optim.targets import eager
+from compiled_optim.targets.base import Bucket, Launch, Target
+
+
+def _apply(work: list[tuple[Any, Any, bool, list[torch.Tensor], list[Row]]]) -> None:
+    for prologue, body, positioned, scalars, rows in work:
+        coefficients = prologue(*scalars)
+        for row in rows:
+            body(*coefficients, *row, *([positions(row[0])] if positioned else []))
+
+
+def _nothing(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+class CallerTarget(Target):
+    """Dynamo is paused for the host's part of the step, and resumed here with `callback`."""
+
+    name = "torch.compile"
+    joins_graphs = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.callback: Any = None
+        self._apply, self._nothing = private_copy(_apply), private_copy(_nothing)
+        self._token = torch.empty(0, device="cpu")
+
+    def prepare(self, bucket: Bucket) -> Launch:
+        """The launch's `run` only lists the work. Scalars enter as tensors, so schedules compile nothing."""
+        if bucket.key.amax:  # Its result is needed before the graph can be called.
+            return eager.prepare(bucket)
+        kernel = build_kernel(bucket.key)
+        work = [
+            (
+                *(kernel.prologue, kernel.body, kernel.positioned),
+                [scalars[index] for index in kernel.scalars],
+                [tuple(row[index] for index in kernel.operands) for row in rows],
+            )
+            for scalars, rows in bucket.by_scalars()
+        ]
+        return Launch(lambda: work, kernel)
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        self._compiled(self._apply, [item for launch in launches for item in launch.run()])
+
+    def finish(self) -> None:
+        """Give Dynamo an empty frame if this step gave it none, since `fullgraph=True` would raise."""
+        if self.callback is not None:
+            self._compiled(self._nothing, self._token)
+
+    def _compiled(self, function: Callable[[Any], Any], argument: Any) -> None:
+        callback, self.callback = self.callback, None
+        set_callback(callback)
+        try:
+            function(argument)
+        finally:
+            set_callback(None)

@@ -1,0 +1,107 @@
+"""Every way to take a step, behind one interface."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+import compiled_optim as co
+from tests.support.twins import CountingBackend
+
+
+class Way(NamedTuple):
+    # From an optimizer and a scaler (or None) to a function that steps on the gradients in `.grad`.
+    build: Callable
+    # What `explain` must name as the target.
+    runs_on: str = "cpu"
+    options: dict = {}  # noqa: RUF012
+    compiles_step: bool = False
+
+
+def plain(optimizer, scaler):
+    return (lambda: scaler.minimize(optimizer)) if scaler else (lambda: optimizer.step())
+
+
+def resolve(backend):
+    return CountingBackend("aot_eager") if backend == "unknown" else backend
+
+
+def directly(backend, optimizer, scaler):
+    step = torch.compile(optimizer.step, backend=resolve(backend), fullgraph=True)
+    if scaler is None:
+        return step
+    optimizer.step = step
+    return plain(optimizer, scaler)
+
+
+def inside_a_function(backend, optimizer, scaler):
+    def step():
+        scaler.step(optimizer) if scaler else optimizer.step()
+
+    # Unless it is capturable, a scaled step reads the overflow flag back between two graphs.
+    whole = scaler is None or bool(optimizer.defaults.get("capturable"))
+    compiled = torch.compile(step, backend=resolve(backend), fullgraph=whole)
+    return lambda: (compiled(), scaler and scaler.update())
+
+
+def captured(optimizer, scaler):
+    replays = []
+
+    def step():
+        """Captures again whenever the recording no longer fits, as its error asks."""
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        if all(param.grad is None for param in params):
+            return
+        try:
+            return replays[-1](), scaler and scaler.update()
+        except (IndexError, RuntimeError) as error:
+            assert not replays or "no longer fits" in str(error)
+        for param in params:
+            param.requires_grad_(param.grad is not None)
+        replays.append(co.capture(optimizer, scaler))
+        for param in params:
+            param.requires_grad_()
+        step()
+
+    return step
+
+
+def train_step(optimizer, scaler):
+    def loss(pairs):
+        return sum((param * grad).sum().float() for param, grad in pairs)
+
+    train = co.compile_train_step(loss, optimizer, scaler=scaler)
+
+    def step():
+        """The loss is linear, so backward finds the gradients that were in `.grad`."""
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        scale = scaler.get_scale() if scaler else 1
+        pairs = [(param, param.grad / scale) for param in params if param.grad is not None]
+        optimizer.zero_grad()
+        if pairs:
+            train(pairs)
+
+    return step
+
+
+CAPTURABLE = {"capturable": True}
+WAYS = {
+    "eager": Way(plain, "eager"),
+    "compile_step": Way(plain, compiles_step=True),
+    "capture": Way(captured, options=CAPTURABLE, compiles_step=True),
+    "compile_train_step": Way(train_step, compiles_step=True),
+    "capturable inside aot_eager": Way(partial(inside_a_function, "aot_eager"), options=CAPTURABLE),
+    "capturable inside inductor": Way(partial(inside_a_function, "inductor"), options=CAPTURABLE),
+}
+for _backend in ("inductor", "aot_eager", "compiled_optim", "unknown"):
+    _target = "torch.compile" if _backend == "unknown" else "cpu"
+    WAYS[_backend] = Way(partial(directly, _backend), _target)
+    WAYS[f"inside {_backend}"] = Way(partial(inside_a_function, _backend), _target)
+
+
+def enter(way, optimizer, scaler=None, max_grad_norm=None):
+    """Clipping is set through `compile_step`, with the eager target where the way must do the compiling."""
+    if way.compiles_step or max_grad_norm or not type(optimizer).__module__.startswith("compiled_optim"):
+        co.compile_step(optimizer, "auto" if way.compiles_step else "eager", max_grad_norm, strict=True)
+    return way.build(optimizer, scaler)
