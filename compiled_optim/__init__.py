@@ -2,17 +2,9 @@
 
 import sys as _sys
 
-from torch.optim import (
-    LBFGS,
-    Adafactor,
-    Muon,
-    Optimizer,
-    SparseAdam,
-    lr_scheduler,
-    swa_utils,
-    swap_in_optimizer_params_and_state,
-)
+from torch.optim import LBFGS, Adafactor, Optimizer, SparseAdam, lr_scheduler, swa_utils
 
+from compiled_optim._torch import features as _features
 from compiled_optim.amp.scaler import AmpScaler, GradScaler
 from compiled_optim.frontends.capture import capture
 from compiled_optim.frontends.compile_step import compile_step, explain
@@ -39,6 +31,9 @@ from compiled_optim.optim.moving import optimizer_to
 from compiled_optim.rules.rule import Rule
 from compiled_optim.targets.ascend.graph_passes import install_ascend_passes
 from compiled_optim.targets.base import FallbackWarning
+
+Muon = _features.from_torch_optim(_features.MUON)
+swap_in_optimizer_params_and_state = _features.from_torch_optim(_features.SWAP_IN)
 
 __all__ = [
     "ASGD",

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from compiled_optim._torch.tracing import isolated
 from compiled_optim.ir.fused import MultiTensorUpdate
 from compiled_optim.ir.kernel import Kernel, KernelKey
-from compiled_optim.passes.analysis.modes import isolated
 from compiled_optim.passes.analysis.nodes import is_scalar
 from compiled_optim.passes.pipeline import KERNEL_PASSES, Pass, run_passes
 from compiled_optim.passes.splice import extract, inline, trace

@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
+from compiled_optim._torch.tracing import FakeTensorMode, detect_fake_mode, make_fx, tree_leaves
 from compiled_optim.passes.analysis.nodes import is_input, is_scalar, value_of
 
 
@@ -22,7 +20,7 @@ def trace(function: Callable[..., Any], inputs: Sequence[Any], functionalise: bo
         with torch.no_grad():
             return functional(*args)
 
-    with detect_fake_mode(inputs) or torch._subclasses.FakeTensorMode() as mode:
+    with detect_fake_mode(inputs) or FakeTensorMode() as mode:
         fakes = [mode.from_tensor(x) if type(x) in (torch.Tensor, torch.nn.Parameter) else x for x in inputs]
         return make_fx(call)(*fakes)
 

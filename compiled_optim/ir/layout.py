@@ -1,11 +1,11 @@
 """How a row of tensors lies in memory: found once, then confirmed each step by a fast guard."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 
+from compiled_optim._torch.tensors import guard as guard
+from compiled_optim._torch.tensors import has_memory, is_dense
 from compiled_optim.ir.kernel import Row
 from compiled_optim.ir.ops import FLOATS
 
@@ -13,11 +13,6 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 _STORED = (*FLOATS, torch.float8_e4m3fn, torch.int16)
 # A tensor whose storage was freed has its offset for an address. Most real addresses are far above this.
 LARGEST_OFFSET = 1 << 40
-
-
-def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A check for these types, dtypes, devices, shapes, strides and dispatch keys. It holds no tensor."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def why_unreachable(row: Row) -> str | None:
@@ -30,7 +25,7 @@ def why_unreachable(row: Row) -> str | None:
             return "a gradient or a state tensor is sparse"
         if real_dtype(tensor) not in (FLOATS if index < 2 else _STORED):
             return f"{tensor.dtype} is not supported"
-        if not torch._C._has_storage(tensor) or tensor._is_zerotensor():
+        if not has_memory(tensor):
             return "a tensor has no memory of its own"
     return None
 
@@ -70,7 +65,7 @@ def _lies_like(tensor: torch.Tensor, model: torch.Tensor) -> bool:
     strides = zip(tensor.shape, tensor.stride(), model.stride(), strict=True)
     return (
         not (tensor.is_conj() or tensor.is_neg())
-        and is_non_overlapping_and_dense_or_false(tensor)
+        and is_dense(tensor)
         and all(size == 1 or own == wanted for size, own, wanted in strides)
     )
 

@@ -1,9 +1,10 @@
 """Byte ranges of tensors. Rows may be updated in any order only if no written range meets another."""
 
 from collections.abc import Iterable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import torch
+from typing_extensions import NamedTuple
 
 Owner = TypeVar("Owner")
 

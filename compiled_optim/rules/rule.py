@@ -3,9 +3,10 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, dataclass_transform
+from typing import Any, ClassVar
 
 from torch import Tensor
+from typing_extensions import Self, dataclass_transform
 
 Group = dict[str, Any]
 _BETAS = {"beta1": 0, "beta2": 1}

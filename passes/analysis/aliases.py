@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from compiled_optim._torch.tracing import OpOverload
+
 aten = torch.ops.aten
 _ALIASING = (
     aten.reshape.default,
@@ -18,7 +20,7 @@ def aliased(node: Any) -> Node | None:
     """The argument whose memory `node` may share."""
     if node.target is aten.copy.default:
         return node.args[1] if isinstance(node.args[1], Node) else None
-    is_view = isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+    is_view = isinstance(node.target, OpOverload) and node.target.is_view
     return node.args[0] if is_view or node.target in _ALIASING else None
 
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-import torch
 from torch.fx import Graph, Node
 
+from compiled_optim._torch.tracing import OpOverload, is_mutating
 from compiled_optim.ir.ops import FLOATS
 from compiled_optim.passes.analysis.memory import RegionSet, renamed_tensor, tangled
 from compiled_optim.passes.analysis.modes import plain_nodes
@@ -75,8 +75,8 @@ class ChainFinder:
         op = self.ops.get(node) or elementwise(node)
         if op is not None:
             return [op.written] if op.written else []
-        if isinstance(node.target, torch._ops.OpOverload):
-            return node.all_input_nodes if node.target._schema.is_mutable else []
+        if isinstance(node.target, OpOverload):
+            return node.all_input_nodes if is_mutating(node.target) else []
         only_reads = node.op == "output" or (op_name(node) in _ONLY_READS and "out" not in node.kwargs)
         return [] if only_reads else node.all_input_nodes
 

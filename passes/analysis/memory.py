@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
+from compiled_optim._torch.tracing import tree_leaves
 from compiled_optim.ir.spans import Span, extent, overlapping
 from compiled_optim.passes.analysis.nodes import Elementwise, value_of
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from compiled_optim._torch.tracing import OpOverload, autograd_functions, statically_known_true
 from compiled_optim.ir.ops import COMPARISONS, FLOATS, FORMULAS, LOGICAL, POWERS
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
@@ -71,10 +71,10 @@ def op_name(node: Node) -> str | None:
         return target
     if node.op != "call_function":
         return None
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, OpOverload):
         return target.overloadpacket.__name__ if target.namespace in ("aten", "prims") else None
     name = getattr(target, "__name__", "")
-    homes = (torch, operator, math, torch._C._autograd)
+    homes = (torch, operator, math, autograd_functions)
     return name if any(getattr(home, name, None) is target for home in homes) else None
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from compiled_optim._torch.tracing import OpOverload
 from compiled_optim.passes.analysis.nodes import dtype_of, elementwise
 from compiled_optim.passes.explicit import evaluate
 from compiled_optim.passes.splice import expand
@@ -69,7 +70,7 @@ def decompose_for_torchair(gm: GraphModule) -> int:
     """Return the number of ops replaced."""
     matches = 0
     for node in list(gm.graph.nodes):
-        if isinstance(node.target, torch._ops.OpOverload) and (function := _decomposition(node)):
+        if isinstance(node.target, OpOverload) and (function := _decomposition(node)):
             expand(node, function)
             matches += 1
     return matches

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
+from compiled_optim._torch.tracing import OpOverload, is_mutating
 from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar, op_name
 from compiled_optim.passes.splice import ancestors, call, move_readers_after
 
@@ -56,8 +57,8 @@ def _stored_values(graph: Graph) -> list[Stored]:
 
 
 def _is_pure(node: Node) -> bool:
-    if isinstance(node.target, torch._ops.OpOverload):
-        return not node.target._schema.is_mutable
+    if isinstance(node.target, OpOverload):
+        return not is_mutating(node.target)
     return node.target is operator.getitem
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
+from compiled_optim._torch.tracing import tree_leaves
 from compiled_optim.passes.analysis.chains import ChainFinder
 from compiled_optim.passes.analysis.memory import RegionSet
 from compiled_optim.passes.analysis.nodes import Elementwise, is_input, op_name, value_of

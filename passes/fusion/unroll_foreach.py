@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from compiled_optim._torch.tracing import OpOverload, overload_for
 from compiled_optim.ir.ops import FORMULAS
 from compiled_optim.passes.analysis.nodes import is_input, is_scalar, op_name, value_of
 
@@ -64,11 +65,9 @@ def _at(value: Any, index: int) -> Any:
 
 def _single(node: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
     """Keeps to the graph's own level: ATen overloads in an ATen graph, else Python's calls."""
-    if isinstance(node.target, torch._ops.OpOverload):
-        packet = getattr(torch.ops.aten, name)
+    if isinstance(node.target, OpOverload):
         values: Any = torch.fx.node.map_arg((args, kwargs), value_of)
-        overload = torch._C._jit_resolve_packet(packet._qualified_op_name, *values[0], **values[1])
-        return node.graph.call_function(getattr(packet, overload), args, kwargs)
+        return node.graph.call_function(overload_for(getattr(torch.ops.aten, name), *values), args, kwargs)
     if name.endswith("_"):
         return node.graph.call_method(name, args, kwargs)
     return node.graph.call_function(getattr(torch, name), args, kwargs)

@@ -2,13 +2,16 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
+from compiled_optim._torch.compiling import hiding_floats
+from compiled_optim._torch.inductor import inductor_backend, no_autograd_cache
+from compiled_optim._torch.tracing import set_grad_enabled, tracing_context
 from compiled_optim.frontends.dynamo.fused_launch import FusedLaunch
 from compiled_optim.frontends.dynamo.graph_inputs import GraphInputs
 from compiled_optim.ir.fused import MultiTensorUpdate
@@ -37,7 +40,7 @@ def backend(
     executor = Executor(
         options.pop("target", "auto"), options.pop("strict", False), options.pop("compiler_config", None)
     )
-    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    inductor = inductor_backend(mode, options)
     return gm.forward if is_disabled() else compile_graph(gm, example_inputs, executor, inductor).run
 
 
@@ -58,7 +61,7 @@ def compile_graph(
 ) -> CompiledGraph:
     work = GraphModule(gm, copy.deepcopy(gm.graph))
     # The example values belong to Dynamo's fake mode, not to the one set up for backends.
-    with torch._guards.tracing(None):
+    with tracing_context(None):
         inputs = GraphInputs(gm)
         reports = run_passes(work, GRAPH_PASSES)
     fused = {name: module for name, module in work.named_children() if isinstance(module, MultiTensorUpdate)}
@@ -99,8 +102,7 @@ class RecordingBackend:
         self._written: set[int] = set()
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        inductor = torch._TorchCompileInductorWrapper(None, None, None)
-        graph = compile_graph(gm, example_inputs, self._executor, inductor)
+        graph = compile_graph(gm, example_inputs, self._executor, inductor_backend())
         self._executor.compilations += 1
 
         def run(*args: Any) -> Any:
@@ -132,8 +134,7 @@ def _moves_no_data(node: Node) -> bool:
 def _is_bookkeeping(nodes: list[Node]) -> bool:
     """A graph that only makes state or switches modes is not worth a compiler's minutes."""
     return all(
-        _moves_no_data(node) or op_name(node) == "clone" or node.target is torch._C._set_grad_enabled
-        for node in nodes
+        _moves_no_data(node) or op_name(node) == "clone" or node.target is set_grad_enabled for node in nodes
     )
 
 
@@ -159,7 +160,7 @@ def _downstream(
             return "torchair", target.graph_backend()(gm, example_inputs)
     # AOTAutograd's cache goes by a DTensor's global shape, so it would hand one rank another's code.
     sharded = any(is_sharded(value_of(node)) for node in gm.graph.nodes)
-    with torch._functorch.config.patch({"enable_autograd_cache": False} if sharded else {}):
+    with no_autograd_cache() if sharded else contextlib.nullcontext():
         return "inductor", inductor(gm, list(example_inputs))
 
 
@@ -182,26 +183,11 @@ def _compile_rest(
         examples[node] if node in examples else torch.zeros((), dtype=value_of(node).dtype, device="cpu")
         for node in call.all_input_nodes
     ]
-    with _hiding_floats([node for node in examples if node not in call.all_input_nodes]):
+    with hiding_floats(value_of(node) for node in examples if node not in call.all_input_nodes):
         name, compiled = _downstream(work.get_submodule("rest"), inputs, executor, inductor)  # type: ignore[arg-type]
     del work.rest
     work.rest = compiled  # type: ignore[assignment]
     return name
-
-
-@contextlib.contextmanager
-def _hiding_floats(placeholders: list[Node]) -> Iterator[None]:
-    """AOTAutograd has Dynamo specialise every float of the frame that it does not meet in its graph."""
-    floats = [getattr(value_of(node), "item_memo", None) for node in placeholders]
-    symbols = [
-        (f.node.shape_env.backed_var_to_val, f.node._expr) for f in floats if isinstance(f, torch.SymFloat)
-    ]
-    hidden = [(known, symbol, known.pop(symbol)) for known, symbol in symbols if symbol in known]
-    try:
-        yield
-    finally:
-        for known, symbol, value in hidden:
-            known[symbol] = value
 
 
 def _reading_attributes_of(gm: GraphModule, work: GraphModule) -> Callable[..., Any]:

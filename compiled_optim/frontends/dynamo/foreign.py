@@ -1,6 +1,5 @@
 """`compile_step` for an optimizer with a step of its own: Dynamo traces that step for our backend."""
 
-import collections
 import copy
 import inspect
 from collections.abc import Callable, Sequence
@@ -8,6 +7,8 @@ from typing import Any
 
 import torch
 
+from compiled_optim._torch.compiling import compile_apart, complaints, raising_errors
+from compiled_optim._torch.tensors import version_of
 from compiled_optim.frontends.dynamo.backend import RecordingBackend
 from compiled_optim.frontends.dynamo.clip_in_place import clipping_first
 from compiled_optim.state.shards import local
@@ -57,7 +58,7 @@ class _CompiledStep:
     def __init__(self, function: Callable[..., Any], executor: Executor) -> None:
         self._executor = executor
         self._backend = RecordingBackend(executor)
-        self._compiled = torch.compile(function, backend=self._backend, isolate_recompiles=True)  # type: ignore[call-overload]
+        self._compiled = compile_apart(function, self._backend)
         self._obstacles = executor.graph_breaks
         self._proven = False
 
@@ -80,17 +81,16 @@ class _CompiledStep:
         if callable(kwargs.get("closure")):
             kwargs["closure"] = torch.compiler.disable(kwargs["closure"])
         params = [param for group in optimizer.param_groups for param in group["params"]]
-        versions = [param._version for param in params]
-        before = _complaints()
-        strict = self._executor.strict
-        with torch._dynamo.config.patch(suppress_errors=not strict, fail_on_recompile_limit_hit=strict):
+        versions = list(map(version_of, params))
+        before = complaints()
+        with raising_errors(self._executor.strict):
             loss = self._compiled(optimizer, *args, **kwargs)
 
         written = self._backend.publish()
-        new = (text.strip().partition("\n")[0] for text in _complaints() - before)
+        new = (text.strip().partition("\n")[0] for text in complaints() - before)
         self._obstacles.update(dict.fromkeys(t for t in new if not any(known in t for known in _HARMLESS)))
         if any(
-            (param._version != version or (self._obstacles and param.grad is not None))
+            (version_of(param) != version or (self._obstacles and param.grad is not None))
             and param.numel()
             and local(param).data_ptr() not in written
             for param, version in zip(params, versions, strict=True)
@@ -99,13 +99,6 @@ class _CompiledStep:
             self._executor.fall_back(f"Dynamo does not compile {type(optimizer).__name__}.step: {why}")
         self._proven |= bool(written)
         return loss
-
-
-def _complaints() -> collections.Counter[str]:
-    """Why Dynamo has broken graphs, given up on frames or failed, in this process."""
-    counters = torch._dynamo.utils.counters
-    failures = [m.fail_reason for m in torch._dynamo.utils.get_compilation_metrics() if m.fail_reason]
-    return counters["graph_break"] + counters["unimplemented"] + collections.Counter(failures)
 
 
 def _checkpoint(optimizer: torch.optim.Optimizer) -> Callable[[], None]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from compiled_optim._torch.tracing import FakeTensorMode, isolated
 from compiled_optim.ir.cann_ops import APPLY_ADAM_W, APPLY_MOMENTUM, COPY_AFTER
-from compiled_optim.passes.analysis.modes import isolated
 from compiled_optim.passes.splice import trace
 
 # Marks a graph that our passes have already been through.
@@ -45,7 +45,7 @@ def check_config(config: Any) -> None:
 
 def lower(function: Callable[..., Any], inputs: Sequence[torch.Tensor], config: Any) -> Callable[..., Any]:
     """`function` as a GE graph for tensors like `inputs`. It has no guards, and loads when first called."""
-    with isolated(), torch._subclasses.FakeTensorMode():
+    with isolated(), FakeTensorMode():
         fakes = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in inputs]
         gm: GraphModule = trace(lambda *args: function(*args) or (), fakes, functionalise=False)
         gm.meta[LOWERED] = True

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from compiled_optim._torch.tracing import no_autocast
 from compiled_optim.passes import (
     decompose_for_torchair,
     fuse_elementwise,
@@ -66,7 +67,7 @@ class _AscendPasses:
             *(separate_writes, order_writes),  # Last, since they must see every reader and writer.
         )
         # Autograd and autocast have already had their say in this graph.
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), no_autocast():
             run_passes(gm, passes)
 
 

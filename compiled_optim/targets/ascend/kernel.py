@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from compiled_optim._torch.tracing import isolated
 from compiled_optim.ir.cann_ops import APPLY_ADAM_W, APPLY_MOMENTUM, OVERWRITES
 from compiled_optim.ir.kernel import Kernel, KernelKey
 from compiled_optim.passes import recognise_adam, recognise_momentum
-from compiled_optim.passes.analysis.modes import isolated
 from compiled_optim.passes.build import build_kernel
 from compiled_optim.passes.pipeline import ASCEND_KERNEL_PASSES
 from compiled_optim.targets.ascend.bridge import lower

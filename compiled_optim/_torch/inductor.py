@@ -1,0 +1,26 @@
+"""Calls into Inductor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch.fx import GraphModule
+
+
+def inductor_backend(mode: str | None = None, options: dict[str, Any] | None = None) -> Any:
+    """What `torch.compile(mode=mode, options=options)` would hand its graphs to."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def no_autograd_cache() -> Any:
+    """A context in which AOTAutograd neither reads nor writes its cache."""
+    return torch._functorch.config.patch(enable_autograd_cache=False)
+
+
+def compile_aten_graph(gm: GraphModule, fakes: Sequence[Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """Compile a graph from `make_fx` for the fake tensors that it was traced with."""
+    from torch._inductor.compile_fx import compile_fx
+
+    with tracing(TracingContext(detect_fake_mode(fakes))):
+        return compile_fx(gm, fakes, config_patches=options)  # type: ignore[return-value]

@@ -1,0 +1,41 @@
+"""What torch knows about a tensor and does not publish."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import _prims_common
+from torch._C._dynamo.guards import TensorGuards
+
+is_dense: Callable[[torch.Tensor], bool] = getattr(
+    _prims_common, "is_non_overlapping_and_dense_or_false", None
+) or getattr(_prims_common, "is_non_overlapping_and_dense")  # noqa: B009
+
+
+def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A check for these types, dtypes, devices, shapes, strides and dispatch keys. It holds no tensor."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """The count of in-place writes that autograd keeps."""
+    return tensor._version
+
+
+def impl_offset(sample: torch.Tensor) -> int | None:
+    """Where a tensor's Python object holds its `TensorImpl*`, in bytes. None if the layout is unknown."""
+    word = ctypes.sizeof(ctypes.c_void_p)
+    header = object.__basicsize__ // word
+    # The header ends in the type. Older releases put a flag between it and the pointer.
+    words = list((ctypes.c_void_p * (header + 2)).from_address(id(sample)))
+    if words[header - 1] != id(type(sample)) or sample._cdata not in words[header:]:
+        return None
+    return words.index(sample._cdata, header) * word

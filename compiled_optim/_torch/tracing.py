@@ -1,0 +1,52 @@
+"""Fake tensors, `make_fx`, and the ops and modes that appear in a traced graph."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._C import _autograd as autograd_functions
+from torch._C import _DisableAutocast as no_autocast
+from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
+from torch._C import _set_grad_enabled as set_grad_enabled
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.source import ConstantSource
+from torch._guards import active_fake_mode, detect_fake_mode
+from torch._guards import tracing as tracing_context
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.amp.autocast_mode import _enter_autocast as enter_autocast
+from torch.amp.autocast_mode import _exit_autocast as exit_autocast
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Shield a trace of ours from the caller's default device, autocast, inference mode and compiler."""
+    with (
+        compile_lock,  # Tracing patches globals, so threads take turns, also with Dynamo's own traces.
+        tracing_context(None),
+        unset_fake_temporarily(),
+        no_autocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.device("cpu"),
+    ):
+        yield
+
+
+def is_mutating(op: OpOverload) -> bool:
+    return op._schema.is_mutable
+
+
+def overload_for(packet: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> OpOverload:
+    """The overload of an op, such as `aten.add`, that these arguments select."""
+    return getattr(packet, torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs))
+
+
+def symbolic_size(shapes: ShapeEnv, name: str, example: int) -> Any:
+    source = ConstantSource(name)
+    return shapes.create_symintnode(shapes.create_symbol(example, source), hint=example, source=source)
