@@ -3,10 +3,32 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: test lint bench finetune
+# For test-versions: each release of torch with the Python to test it on, oldest first.
+VERSIONS ?= 2.7.1/3.10 2.10.0/3.12 2.11.0/3.12 2.12.1/3.11 2.16.0/3.13
+# It has a folder for each release. A venv or a conda environment that is already there is used.
+ENVS ?= .venv-versions
 
-test: lint $(VENV)/.has-frameworks
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+# Inductor looks for a conda build's headers and libraries under CONDA_PREFIX.
+CONDA := $(if $(wildcard $(VENV)/conda-meta),CONDA_PREFIX=$(abspath $(VENV)))
+PYTEST := $(CONDA) OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal
+with_version = TORCH=torch==$${version%/*} PYTHON=python$${version\#*/} VENV=$(ENVS)/$${version%/*}
+
+.PHONY: test suite quick test-versions test-oldest lint bench finetune
+
+test: lint suite
+
+suite: $(VENV)/.has-test $(VENV)/.has-bench $(VENV)/.has-finetune $(VENV)/.has-frameworks
+	$(PYTEST) $(ARGS)
+
+quick: $(VENV)/.has-test
+	$(PYTEST) tests/versions $(ARGS)
+
+test-versions:
+	@for version in $(VERSIONS); do $(MAKE) suite $(with_version) || failed="$$failed $$version"; done; \
+	test -z "$$failed" || { echo "Failed on:$$failed"; exit 1; }
+
+test-oldest:
+	@version=$(firstword $(VERSIONS)); $(MAKE) quick $(with_version)
 
 lint: $(VENV)/.has-dev $(VENV)/.has-bench $(VENV)/.has-finetune
 	$(BIN)/ruff check

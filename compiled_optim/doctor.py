@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from compiled_optim._torch.features import FEATURES
 from compiled_optim.frontends.compile_step import compile_step
 from compiled_optim.targets.base import FallbackWarning, is_disabled, summary
 
@@ -23,6 +24,9 @@ def doctor() -> int:
     print(f"python {platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in ("compiled_optim", "torch", "torch_npu", "triton"):
         print(f"{package} {_version(package)}")
+    for feature in FEATURES:
+        absent = f"missing, so {feature.without}; torch {feature.since} has it"
+        print(f"{feature.name}: {'available' if feature.present else absent}")
     if is_disabled():
         print("COMPILED_OPTIM_DISABLE is set, so no target can be checked")
         return 1

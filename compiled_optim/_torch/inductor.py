@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.utils import get_metrics_context
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch.fx import GraphModule
 
@@ -22,5 +23,6 @@ def compile_aten_graph(gm: GraphModule, fakes: Sequence[Any], options: dict[str,
     """Compile a graph from `make_fx` for the fake tensors that it was traced with."""
     from torch._inductor.compile_fx import compile_fx
 
-    with tracing(TracingContext(detect_fake_mode(fakes))):
+    # Older releases raise on a hit in their cache unless metrics are being collected.
+    with tracing(TracingContext(detect_fake_mode(fakes))), get_metrics_context():
         return compile_fx(gm, fakes, config_patches=options)  # type: ignore[return-value]

@@ -10,14 +10,27 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-# torch_npu's first release for the installed torch.
-VERSION = "{}.{}.0".format(*importlib.metadata.version("torch").split("."))
+# The newest release of torch_npu for each minor release of torch.
+RELEASES = {
+    "2.7": "2.7.1.post11",
+    "2.8": "2.8.0.post5",
+    "2.9": "2.9.0.post9",
+    "2.10": "2.10.0.post7",
+    "2.11": "2.11.0.post3",
+    "2.12": "2.12.0.post3",
+    "2.13": "2.13.0",
+    "2.14": "2.14.0",
+}
+TORCH = "{}.{}".format(*importlib.metadata.version("torch").split("."))
+VERSION = RELEASES.get(TORCH)
 CHECKOUT = Path(__file__).resolve().parents[2]
 PACKAGE_IN_WHEEL = "torch_npu/dynamo/torchair/"
 
 
 def fetch_torchair(cache=CHECKOUT / ".torchair"):
     """Return a directory that holds the `torchair` package, downloading it if needed."""
+    if VERSION is None:
+        raise LookupError(f"No release of torch_npu is known for torch {TORCH}")
     destination = cache / VERSION
     if destination.is_dir():
         return destination

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.ascend.fetch_torchair import CHECKOUT
+from tests.ascend.fetch_torchair import CHECKOUT, TORCH, VERSION
 
 TIMEOUT_SECONDS = 1200
 
@@ -39,6 +39,7 @@ def count_executed(report):
     return sum(case.find("skipped") is None for case in ElementTree.parse(report).iter("testcase"))
 
 
+@pytest.mark.skipif(VERSION is None, reason=f"torch_npu has no release for torch {TORCH}")
 def test_cases_pass_through_torchair(tmp_path):
     log, report = tmp_path / "output.txt", tmp_path / "report.xml"
     status = run_cases(log, report)

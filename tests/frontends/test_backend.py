@@ -13,7 +13,8 @@ from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 import compiled_optim as co
 from compiled_optim.frontends.dynamo import backend
 from compiled_optim.targets.cpu import target as cpu
-from tests.support.twins import Twins, parameters
+from tests.support.features import inductor_writes_complex_tensors
+from tests.support.twins import CountingBackend, Twins, parameters
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 SHAPES = [(7, 5), (33,), (2, 3, 4)]
@@ -103,8 +104,11 @@ def test_our_adamw_gives_the_same_kernel_through_both_doors(graphs):
     assert cpu.PROGRAMS[second._key].function is cpu.PROGRAMS[first._key].function
 
 
-def test_odd_shapes_and_layouts():
-    params = [*parameters([(), (0,), (1,), (5, 5)]), *parameters([(3,)], torch.complex64)]
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float32], ids=str)
+def test_odd_shapes_and_layouts(dtype):
+    if dtype.is_complex and not inductor_writes_complex_tensors():
+        pytest.skip("this torch's Inductor cannot write to a complex tensor")
+    params = [*parameters([(), (0,), (1,), (5, 5)]), *parameters([(3,)], dtype)]
     params.append(torch.nn.Parameter(torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)))
     twins = through_backend(params=params).step(2).check()
     for weights in (twins.params, twins.expected):
@@ -144,6 +148,13 @@ def test_dynamic_shapes(graphs):
     def program(p, g, lr):
         p.sub_(g * lr / g.norm())
 
+    # Older releases of Dynamo take the first value of a float for a constant, whatever the backend.
+    fewest = CountingBackend("eager")
+    for size in (3, 8, 50):
+        torch.compile(program, backend=fewest, dynamic=True)(
+            torch.ones(size, 2), torch.ones(size, 2), 1 / size
+        )
+    torch._dynamo.reset()
     compiled = torch.compile(program, backend="compiled_optim", dynamic=True)
     for size in (3, 8, 50):
         actual, grad = torch.randn(size, 2), torch.randn(size, 2)
@@ -151,7 +162,7 @@ def test_dynamic_shapes(graphs):
         compiled(actual, grad, 1 / size)
         program(expected, grad, 1 / size)
         torch.testing.assert_close(actual, expected)
-    assert len(graphs) == 1 and graphs[0].last[0].elements == 100
+    assert len(graphs) == fewest.graphs < 3 and graphs[-1].last[0].elements == 100
 
 
 def test_a_whole_model_with_its_backward(graphs):

@@ -9,6 +9,8 @@ import torch
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import compiled_optim as co
+from compiled_optim._torch.features import MUON
+from tests.support.features import needs
 from tests.support.twins import Twins, assert_unchanged, clones, give_gradients, parameters, snapshot
 
 pytestmark = pytest.mark.filterwarnings("error:.*lr_scheduler.step:UserWarning")
@@ -64,6 +66,20 @@ class Rebinding(torch.optim.Optimizer):
             state["count"] = state.get("count", 0) + 1
             state["mean"] = 0.9 * state.get("mean", 0) + 0.1 * param.grad
             param -= self.param_groups[0]["lr"] / (1 - 0.9 ** state["count"]) * state["mean"]
+
+
+class Restless(torch.optim.Optimizer):
+    """Dynamo needs a new graph for each step."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr, "history": ""})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        group["history"] += "."
+        for param in group["params"]:
+            param.sub_(param.grad, alpha=group["lr"] / len(group["history"]))
 
 
 @pytest.mark.parametrize(
@@ -125,7 +141,7 @@ def test_closure_and_hooks_run_once_and_eagerly():
     [
         (co.Adafactor, "torch's own step"),
         (WithItem, r"Tensor\.item"),
-        (pytorch_optimizer.AdaBelief, "recompile limit"),
+        (Restless, "recompile.limit"),
     ],
 )
 def test_what_dynamo_cannot_trace_runs_eagerly_and_says_why(cls, why):
@@ -133,6 +149,12 @@ def test_what_dynamo_cannot_trace_runs_eagerly_and_says_why(cls, why):
         twins = beside_eager(cls, strict=False).step(12).check()
     assert sum(w.category is co.FallbackWarning for w in caught) == len(twins.report.fallbacks) == 1
     assert cls.__name__ in twins.report.fallbacks[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*AdaBelief.*recompile.limit:compiled_optim.FallbackWarning")
+def test_a_step_that_only_some_releases_of_dynamo_can_trace_is_right_either_way():
+    report = beside_eager(pytorch_optimizer.AdaBelief, strict=False).step(12).check().report
+    assert report.buckets or report.fallbacks
 
 
 def test_lbfgs_is_left_to_torch():
@@ -154,6 +176,7 @@ def test_lbfgs_is_left_to_torch():
     assert "LBFGS" in str(co.explain(optimizer)) and co.explain(optimizer).compilations == 0
 
 
+@needs(MUON)
 def test_muon_is_compiled_once_for_a_schedule():
     twins = beside_eager(co.Muon, weight_decay=0.1).schedule(CosineAnnealingLR, T_max=30)
     compilations = twins.step(4).report.compilations

@@ -157,7 +157,9 @@ def test_lift_host_scalars():
     calls = [[*tensors(2), torch.tensor(2.0), lr] for lr in (0.1, 0.2, 0.3)]
     gm, _ = applied_by_dynamo([passes.lift_host_scalars], step, *calls)
     assert {"iadd", "pow", "item", "neg"} <= set(ops(gm.host))
-    assert [op for op in ops(gm) if op != "getitem"] == ["host", "truediv", "elementwise_with_tensor_scalars"]
+    # Older releases of Dynamo write `add_(x, alpha=a)` as `add_(x * a)`.
+    left = [op for op in ops(gm) if op not in ("getitem", "add_")]
+    assert left == ["host", "truediv", "elementwise_with_tensor_scalars"]
 
 
 def test_lift_leaves_a_float_that_another_op_needs_and_a_scalar_in_use():
