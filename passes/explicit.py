@@ -70,6 +70,9 @@ def evaluate(
         if value is not None
         and not (name in ("alpha", "value") and op.name != "masked_fill" and _is_one(value))
     }
+    if op.name == "mul" and _is_one(arguments["other"]):
+        # Older releases of Dynamo write `add_(x, alpha=1)` as `add_(x * 1)`.
+        return operands["input"].to(result_dtype)
     return FORMULAS[op.name](**operands).to(result_dtype)
 
 
