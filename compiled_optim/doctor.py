@@ -10,6 +10,7 @@ import torch
 
 from compiled_optim._torch.features import FEATURES
 from compiled_optim.frontends.compile_step import compile_step
+from compiled_optim.step import native_scan
 from compiled_optim.targets.base import FallbackWarning, is_disabled, summary
 
 _OPTIMIZERS: dict[str, dict[str, Any]] = {"AdamW": {"weight_decay": 0.1}, "SGD": {"momentum": 0.9}}
@@ -30,6 +31,8 @@ def doctor() -> int:
     if is_disabled():
         print("COMPILED_OPTIM_DISABLE is set, so no target can be checked")
         return 1
+    scan = native_scan.loading().result()
+    print("native checks:", f"missing, so Python does them; {scan}" if isinstance(scan, str) else "available")
     outcomes = set()
     for target, device in _targets():
         outcome, detail = _check(target, device)

@@ -12,6 +12,7 @@ from tests.support.documented import ROOT
 PRIVATE_PATH = re.compile(r"torch(?!\.ops\.|\._foreach_)(\.\w+)*\.(_(?!_)|experimental\b)")
 SAMPLES = (torch.Tensor, torch.optim.SGD([torch.zeros(1)]), torch.ops.aten.add, torch.ops.aten.add.Tensor)
 PRIVATE_MEMBERS = {name for sample in SAMPLES for name in dir(sample) if re.match("_[a-z]", name)}
+PRIVATE_MEMBERS |= {"_local_tensor", "_opt_called", "_wrapped_by_lr_sched"}
 
 
 def private_uses(source):
@@ -22,8 +23,8 @@ def private_uses(source):
             yield from filter(PRIVATE_PATH.match, (f"{node.module}.{alias.name}" for alias in node.names))
         elif isinstance(node, ast.Attribute):
             text = ast.unparse(node)
-            is_op = re.match(r"(torch\.ops\.)?aten\.", text)
-            if PRIVATE_PATH.match(text) or (node.attr in PRIVATE_MEMBERS and not is_op):
+            is_exempt = re.match(r"(torch\.ops\.)?aten\.|self\.\w+$", text)
+            if PRIVATE_PATH.match(text) or (node.attr in PRIVATE_MEMBERS and not is_exempt):
                 yield text
         elif isinstance(node, ast.Compare) and "torch.__version__" in (text := ast.unparse(node)):
             yield text

@@ -1,13 +1,22 @@
-"""Pausing Dynamo, and asking it who is compiling."""
+"""Pausing and configuring Dynamo, and asking it what it is doing."""
 
+import collections
+import contextlib
+import ctypes
+import inspect
 import itertools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException, TorchRuntimeError
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from compiled_optim._torch.features import ISOLATED_RECOMPILES
 
 # Sets this thread's Dynamo callback, or pauses Dynamo if given None. Returns the previous callback.
 set_callback = eval_frame.set_eval_frame
@@ -27,6 +36,23 @@ def private_copy(function: Any) -> Callable[..., Any]:
     return types.FunctionType(code, function.__globals__)
 
 
+def untraced(reason: str) -> Callable[[Any], Any]:
+    """`torch.compiler.disable`, with the reason where torch takes one."""
+    takes_reason = "reason" in inspect.signature(torch.compiler.disable).parameters
+    return torch.compiler.disable(reason=reason) if takes_reason else torch.compiler.disable
+
+
+def run_while_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`assume_constant_result` for a function of one object, which Dynamo guards, and then constants."""
+
+    # Older releases pass only constants. An `id` is one, and the object is alive while it is traced.
+    @torch.compiler.assume_constant_result
+    def by_address(address: int, *constants: Any) -> Any:
+        return function(ctypes.cast(address, ctypes.py_object).value, *constants)
+
+    return lambda owner, *constants: by_address(id(owner), *constants)
+
+
 def is_being_traced() -> bool:
     """Whether make_fx or fake tensors are active, which see only torch's own ops."""
     return get_proxy_mode() is not None or torch._guards.active_fake_mode() is not None
@@ -43,6 +69,47 @@ def backend_of(callback: Any) -> tuple[str | None, dict[str, Any]]:
 
 def tracing_backend() -> tuple[str | None, dict[str, Any]]:
     """`backend_of` the trace that Dynamo is making now."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
     return backend_of(InstructionTranslator.current_tx().output.compiler_fn)
+
+
+def compile_apart(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
+    """`torch.compile`, with a count of recompilations of its own where torch can keep one."""
+    options: dict[str, Any] = {"isolate_recompiles": True} if ISOLATED_RECOMPILES.present else {}
+    return torch.compile(function, backend=backend, **options)
+
+
+def raising_errors(raises: bool) -> Any:
+    """A context in which Dynamo raises when it fails or reaches its limit, or else runs the frame eagerly."""
+    return torch._dynamo.config.patch(suppress_errors=not raises, fail_on_recompile_limit_hit=raises)
+
+
+def tracing_backward() -> Any:
+    """A context in which Dynamo traces `torch.autograd.grad`. It needs `TRACED_BACKWARD`."""
+    return torch._dynamo.config.patch(trace_autograd_ops=True)
+
+
+def complaints() -> collections.Counter[str]:
+    """Why Dynamo has broken graphs, given up on frames or failed, in this process."""
+    counters = torch._dynamo.utils.counters
+    failures = [m.fail_reason for m in torch._dynamo.utils.get_compilation_metrics() if m.fail_reason]
+    return counters["graph_break"] + counters["unimplemented"] + collections.Counter(failures)
+
+
+@contextlib.contextmanager
+def hiding_floats(examples: Iterable[Any]) -> Iterator[None]:
+    """Keep the floats that these graph inputs hold from being specialised.
+
+    AOTAutograd has Dynamo specialise every float of the frame that it does not meet in its graph.
+    """
+    hidden = []
+    for example in examples:
+        if isinstance(number := getattr(example, "item_memo", None), torch.SymFloat):
+            shapes, symbol = number.node.shape_env, number.node._expr
+            known = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+            if symbol in known:
+                hidden.append((known, symbol, known.pop(symbol)))
+    try:
+        yield
+    finally:
+        for known, symbol, value in hidden:
+            known[symbol] = value

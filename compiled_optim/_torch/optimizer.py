@@ -1,5 +1,6 @@
 """An optimizer's hooks, and the marks that torch and its schedulers look for."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -34,4 +35,10 @@ def keep_schedulers_off(step: Callable[..., Any]) -> None:
 
 def check_capture(optimizer: Any) -> None:
     """Raise if a device graph is being recorded and the optimizer is not capturable."""
-    optimizer._accelerator_graph_capture_health_check()
+    check = getattr(optimizer, "_accelerator_graph_capture_health_check", None)
+    (check or optimizer._cuda_graph_capture_health_check)()
+
+
+def state_initialiser(cls: Any) -> Callable[..., Any]:
+    """The method by which a class of torch.optim makes its state, without the wrapper that Dynamo adds."""
+    return inspect.unwrap(cls._init_group)

@@ -11,13 +11,13 @@ from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C import _set_grad_enabled as set_grad_enabled
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
-from torch._guards import active_fake_mode, detect_fake_mode
+from torch._guards import detect_fake_mode
 from torch._guards import tracing as tracing_context
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.amp.autocast_mode import _enter_autocast as enter_autocast
 from torch.amp.autocast_mode import _exit_autocast as exit_autocast
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from compiled_optim._torch.optimizer import state_initialiser
 from compiled_optim.frontends import method, wrappers
 from compiled_optim.frontends.dynamo import foreign, traced
 from compiled_optim.state.checkpoint import load_checked
@@ -155,10 +156,9 @@ def _follows_its_rule(optimizer: torch.optim.Optimizer, step: Callable[..., Any]
         return True  # A wrapper on the instance still ends up there.
     if cls is None:
         return False
-    # Dynamo wraps each stock class's _init_group separately.
-    own_init, stock_init = (inspect.unwrap(c._init_group) for c in (own, cls))  # type: ignore[attr-defined]
     bare = inspect.unwrap(step, stop=lambda function: not _is_torchs(function))
-    return bare in (method.step, inspect.unwrap(cls.step)) and own_init is stock_init
+    same_state = state_initialiser(own) is state_initialiser(cls)
+    return same_state and bare in (method.step, inspect.unwrap(cls.step))
 
 
 def _is_torchs(function: object) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from compiled_optim._torch.dynamo import backend_of, run_in_python, set_callback
+from compiled_optim._torch.dynamo import backend_of, run_in_python, set_callback, untraced
 from compiled_optim._torch.optimizer import (
     check_capture,
     has_pre_hooks,
@@ -79,7 +79,7 @@ def _with_dynamo_paused(function: Callable[..., Any], optimizer: Any, argument: 
         set_callback(callback)
 
 
-@torch.compiler.disable(reason="this step reads a value back or counts in Python, so it runs between graphs")
+@untraced("this step reads a value back or counts in Python, so it runs between graphs")
 def _outside_dynamo(function: Callable[..., Any], optimizer: Any, argument: Any) -> Any:
     return _with_dynamo_paused(function, optimizer, argument)
 
@@ -144,7 +144,10 @@ def is_ours(function: object) -> bool:
 def has_our_step(optimizer: torch.optim.Optimizer) -> bool:
     """False behind a wrapper, a proxy or a subclass, any of which may look at the gradients."""
     try:  # Under Dynamo, `hasattr` denies that a method has this attribute.
-        return is_ours(optimizer.step.__func__)  # type: ignore[attr-defined]
+        # Older releases of Dynamo never see the function behind a method, so the class is asked too.
+        return is_ours(optimizer.step.__func__) or (  # type: ignore[attr-defined]
+            "step" not in optimizer.__dict__ and is_ours(type(optimizer).step)
+        )
     except AttributeError:
         return False
 

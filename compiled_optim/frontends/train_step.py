@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiled_optim._torch.dynamo import FailOnRecompileLimitHit, TorchDynamoException, TorchRuntimeError
+from compiled_optim._torch.features import TRACED_BACKWARD
 from compiled_optim._torch.optimizer import has_hooks, mark_stepped
+from compiled_optim._torch.tensors import has_gradient_hooks
 from compiled_optim.frontends import method
 from compiled_optim.frontends.compile_step import compile_step, executor_of
 from compiled_optim.frontends.whole_graph import WholeGraph
@@ -71,12 +74,9 @@ class _TrainStep:
             self._whole = self._whole or WholeGraph(*settings)
             try:
                 return self._whole.run(batch, params, updates)
-            except torch._dynamo.exc.TorchRuntimeError:
+            except TorchRuntimeError:
                 raise  # The user's own error, such as a batch of the wrong shape.
-            except (
-                torch._dynamo.exc.TorchDynamoException,
-                torch._dynamo.exc.FailOnRecompileLimitHit,
-            ) as error:
+            except (TorchDynamoException, FailOnRecompileLimitHit) as error:
                 # These come from compiling, so nothing has run.
                 reason = self._untraceable = summary(getattr(error, "inner_exception", error))
         if self._executor.strict:
@@ -100,7 +100,7 @@ class _TrainStep:
             return f"{type(optimizer).__name__} has a step of its own"
         if has_hooks(optimizer):
             return "the optimizer has step hooks"
-        if any(param._backward_hooks or param._post_accumulate_grad_hooks for param in params):
+        if any(map(has_gradient_hooks, params)):
             return "a parameter has a gradient hook"
         if not self._accumulators_are_free:
             if reason := next(filter(None, (layout.why_unreachable((param,)) for param in params)), None):
@@ -108,7 +108,7 @@ class _TrainStep:
             if any(map(_accumulator_is_held, params)):
                 return "DistributedDataParallel, a hook or a live autograd graph holds a gradient node"
             self._accumulators_are_free = True
-        return None
+        return TRACED_BACKWARD.why_missing
 
 
 def _accumulator_is_held(param: Tensor) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from compiled_optim._torch.dynamo import private_copy
+from compiled_optim._torch.dynamo import private_copy, tracing_backward
 from compiled_optim.frontends.dynamo.backend import RecordingBackend
 from compiled_optim.state.init import State, adopt
 from compiled_optim.state.scalars import as_scalar, as_scalars, cell_type
@@ -101,7 +101,7 @@ class WholeGraph:
         scaler, sums = self._scaler, [param.grad for param in self._params]
         if scaler is not None and scaler._scale is None:
             scaler._lazy_init_scale_growth_tracker(self._params[0].device)
-        with torch._dynamo.config.patch(trace_autograd_ops=True), torch.enable_grad():
+        with tracing_backward(), torch.enable_grad():
             return self._compiled(self._loss_fn, batch, self._params, sums, self._accumulate, scaler, update)
 
     def _run_with_update(self, batch: Any) -> Tensor:

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 import torch
 
-from compiled_optim._torch.tensors import guard as guard
 from compiled_optim._torch.tensors import has_memory, is_dense
 from compiled_optim.ir.kernel import Row
 from compiled_optim.ir.ops import FLOATS

@@ -5,7 +5,8 @@ import dataclasses
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map
+
+from compiled_optim._torch.tracing import tree_map
 
 OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
 

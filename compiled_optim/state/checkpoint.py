@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import StateDict
-from torch.utils._pytree import tree_map_only
 
+from compiled_optim._torch.tracing import tree_map_only
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.init import State, init_or_convert_state
 from compiled_optim.state.scalars import as_scalar

@@ -36,8 +36,11 @@ def init_or_convert_state(
     for key in (MASTER, *(scale_key(key) for key in (*spec.rule.state_keys, MASTER))):
         if key in new and key not in spec.keys:
             del new[key]
-    same = len(new) == len(state) and all(value is state.get(key) for key, value in new.items())
-    return state if same else new
+    return state if _same_entries(new, state) else new
+
+
+def _same_entries(new: State, old: State) -> bool:
+    return len(new) == len(old) and all(value is old.get(key) for key, value in new.items())
 
 
 def adopt(states: Any, param: Tensor, state: State) -> State:
@@ -45,7 +48,7 @@ def adopt(states: Any, param: Tensor, state: State) -> State:
     if not state and param not in states:
         return state
     own = states[param]
-    if own is not state:
+    if not _same_entries(state, own):  # Older releases of Dynamo cannot trace `is` on dicts.
         own.clear()
         own.update(state)
     return own

@@ -6,19 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim.ir.layout import PLAIN
+from compiled_optim._torch.dtensor import all_reduce
+from compiled_optim._torch.dtensor import is_sharded as is_sharded
+from compiled_optim._torch.dtensor import local as local
 
 # A device mesh and one of its dimensions.
 _Axis = tuple[Any, int]
-
-
-def is_sharded(tensor: Any) -> bool:
-    """Asked without importing torch.distributed.tensor, which takes a second."""
-    return type(tensor) not in PLAIN and hasattr(tensor, "_local_tensor")
-
-
-def local(tensor: Any) -> Tensor:
-    return tensor._local_tensor if is_sharded(tensor) else tensor
 
 
 def placed_like(param: Any, tensor: Any) -> bool:
@@ -93,7 +86,5 @@ def _split_axes(tensor: Any) -> tuple[_Axis, ...]:
 
 def _reduced(value: Tensor, op: str, axes: Iterable[_Axis]) -> Tensor:
     for mesh, dim in axes:
-        from torch.distributed import _functional_collectives as collectives
-
-        value = collectives.wait_tensor(collectives.all_reduce(value.to(mesh.device_type), op, (mesh, dim)))
+        value = all_reduce(value.to(mesh.device_type), op, mesh, dim)
     return value

@@ -44,7 +44,8 @@ def without_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def stock_class(optimizer: torch.optim.Optimizer) -> type[torch.optim.Optimizer] | None:
-    return next((cls for cls in RULES if isinstance(optimizer, cls)), None)
+    found = [cls for cls in RULES if isinstance(optimizer, cls)]
+    return found[0] if found else None  # Older releases of Dynamo cannot trace `next` with a default.
 
 
 def run_stock_step(optimizer: torch.optim.Optimizer, groups: list[Group]) -> None:

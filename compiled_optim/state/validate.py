@@ -54,7 +54,7 @@ def why_state_misfits(spec: StateSpec, param: Tensor, state: Any) -> str | None:
         if key in spec.number_keys:
             if isinstance(value, Tensor) and value.numel() != 1:
                 return f"{name} has shape {tuple(value.shape)}, but must be one number"
-            if not isinstance(value, Tensor | numbers.Real):
+            if not isinstance(value, (Tensor, numbers.Real)):
                 return f"{name} is a {type(value).__name__}, not a number"
         elif not isinstance(value, Tensor):
             return f"{name} is a {type(value).__name__}, not a tensor"

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from compiled_optim._torch.tensors import version_of
 from compiled_optim.state.shards import local
 from compiled_optim.storage.masters import reconciled
 
@@ -29,4 +30,4 @@ class MasterWatch:
 
 
 def _mark(param: Tensor, master: Tensor) -> tuple[int, ...]:
-    return param._version, local(param).data_ptr(), master._version, local(master).data_ptr()
+    return version_of(param), local(param).data_ptr(), version_of(master), local(master).data_ptr()

@@ -58,7 +58,7 @@ c10::DispatchKeySet plain_keys;
 
 // An object's header ends in its type, and a tensor's payload follows. native_scan.py confirms both.
 PyObject* type_of(PyObject* object) { return ((PyObject**)((char*)object + OBJECT_HEADER))[-1]; }
-c10::TensorImpl* payload(PyObject* object) { return *(c10::TensorImpl**)((char*)object + OBJECT_HEADER); }
+c10::TensorImpl* payload(PyObject* object) { return *(c10::TensorImpl**)((char*)object + IMPL_OFFSET); }
 
 bool is_tensor(PyObject* object) { return type_of(object) == tensor_type || type_of(object) == parameter_type; }
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from compiled_optim._torch.dynamo import is_being_traced
+from compiled_optim._torch.tensors import impl_offset, version_of
 from compiled_optim.ir.layout import PLAIN
 from compiled_optim.ir.ops import FLOATS
 from compiled_optim.state.scalars import as_scalar, as_scalars, host_value
@@ -60,14 +61,13 @@ def _loading_in(process: int) -> "Future[ctypes.CDLL | str]":
 
 def _load() -> ctypes.CDLL | str:
     sample = torch.empty(1, device="cpu")  # On a new thread, so none of the caller's modes apply.
-    header = object.__basicsize__
-    words = (ctypes.c_void_p * 2).from_address(id(sample) + header - ctypes.sizeof(ctypes.c_void_p))
-    if list(words) != [id(torch.Tensor), sample._cdata]:
+    if (offset := impl_offset(sample)) is None:
         return "this torch lays its tensors out in an unknown way"
-    home = Path(torch.__file__).parent
+    # A conda build keeps its libraries and headers outside the package, and links only the libraries.
+    home = (Path(torch.__file__).parent / "lib" / "libc10.so").resolve().parents[1]
     flags = (
         *("-std=c++20", "-O1", f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10"),
-        f"-DOBJECT_HEADER={header}",
+        *(f"-DOBJECT_HEADER={object.__basicsize__}", f"-DIMPL_OFFSET={offset}"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
     )
     source = resources.files(__package__).joinpath("native_scan.cpp").read_text(encoding="utf-8")
@@ -83,7 +83,31 @@ def _load() -> ctypes.CDLL | str:
     library.scan.restype = ctypes.c_int64
     _constants.append(sample)
     library.initialise(ctypes.py_object(_constants))
-    return library
+    return library if _passes_trial(library) else "the native checks misread this torch's tensors"
+
+
+def _passes_trial(library: ctypes.CDLL) -> bool:
+    """Scan and commit a step whose answers are known. A weight with gaps must then be declined."""
+    memory, count = torch.zeros(8, dtype=torch.float64), torch.tensor(7.0, dtype=torch.float32)
+    weight, average = memory[2:5], torch.zeros(3, dtype=torch.bfloat16)
+    weight.grad, runs = torch.zeros_like(weight), _Runs()
+    arguments = [[weight]], [["average", "step"]], {weight: {"average": average, "step": count}}, [True]
+    row = weight, weight.grad, average
+    versions = list(map(version_of, row))
+    try:
+        if library.scan(*arguments, ctypes.byref(runs)) != 1:
+            return False
+        run = runs[0]
+        found = run.rows, run.taken, *_table("q", run.sizes, 1), *_table("Q", run.addresses, len(row))
+        dtypes = [FLOATS[run.dtypes >> 2 * column & 3] for column in range(len(row))]
+        if found != (1, 7, 3, *(t.data_ptr() for t in row)) or dtypes != [t.dtype for t in row]:
+            return False
+        library.commit(True)
+        writes = [version_of(tensor) - before for tensor, before in zip(row, versions, strict=True)]
+        weight.data = memory[:6:2]
+        return count.item() == 8 and writes == [1, 0, 1] and library.scan(*arguments, ctypes.byref(runs)) < 0
+    finally:
+        library.release()
 
 
 class NativeScan:

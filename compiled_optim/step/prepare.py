@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compiled_optim._torch.tensors import guard
 from compiled_optim.ir import layout
 from compiled_optim.ir.kernel import KernelKey, Row, Scalar
 from compiled_optim.ir.spans import extent
@@ -140,7 +141,7 @@ class Planner:
         if bucket_key not in self._bucket_keys:
             self._bucket_keys.append(bucket_key)
         return _Layout(
-            layout.guard((*row, *numbers)),
+            guard((*row, *numbers)),
             self._bucket_keys.index(bucket_key) if row[0].numel() else None,
             row[0].numel(),
             tuple(map(extent, row)),

@@ -4,10 +4,8 @@ import functools
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from compiled_optim.passes.analysis.modes import isolated
+from compiled_optim._torch.tracing import TorchDispatchMode, is_mutating, isolated, tree_leaves
 from compiled_optim.rules.rule import Rule, call_rule
 
 _ALSO_ELEMENTWISE = ("_to_copy", "clone", "detach", "alias", "zeros_like", "ones_like", "full_like")
@@ -42,7 +40,7 @@ class _OnlyElementwise(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name == "_local_scalar_dense":
             raise TypeError(f"{self._name} reads a tensor's value; use torch.where, or make it a choice")
-        if func._schema.is_mutable and any(result is tensor for tensor in self._inputs):
+        if is_mutating(func) and any(result is tensor for tensor in self._inputs):
             raise TypeError(f"{self._name} must not change its arguments, but calls {name}")
         only_scalars = not any(isinstance(t, torch.Tensor) and t.dim() for t in tree_leaves((args, result)))
         if not (only_scalars or torch.Tag.pointwise in func.tags or name in _ALSO_ELEMENTWISE):

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_arg
 
+from compiled_optim._torch.inductor import compile_aten_graph
+from compiled_optim._torch.tracing import FakeTensorMode, ShapeEnv, isolated, make_fx, symbolic_size
 from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
-from compiled_optim.passes.analysis.modes import isolated
 from compiled_optim.passes.analysis.nodes import op_name, value_of
 from compiled_optim.passes.build import build_kernel
 from compiled_optim.targets.base import Bucket, Launch, Target, flat
@@ -90,12 +89,10 @@ class InductorTarget(Target):
 def multi_tensor_graph(kernel: Kernel, device: torch.device) -> tuple[GraphModule, list[torch.Tensor]]:
     """The body over all slots, `(table, *slot0, *slot1, ...)`, and fake inputs for it."""
     shapes = ShapeEnv(duck_shape=False)
-    with torch._subclasses.FakeTensorMode(shape_env=shapes):
+    with FakeTensorMode(shape_env=shapes):
         inputs = [torch.empty(SLOTS, table_width(kernel), dtype=table_dtype(kernel), device=device)]
         for slot in range(SLOTS):
-            source = torch._dynamo.source.ConstantSource(f"length{slot}")
-            symbol = shapes.create_symbol(_EXAMPLE_LENGTH, source)
-            length = shapes.create_symintnode(symbol, hint=_EXAMPLE_LENGTH, source=source)
+            length = symbolic_size(shapes, f"length{slot}", _EXAMPLE_LENGTH)
             inputs += [
                 torch.empty(length, dtype=value_of(n).dtype, device=device) for n in kernel.operand_nodes
             ]
@@ -129,8 +126,6 @@ def _over_slots(kernel: Kernel, table: torch.Tensor, tensors: Row) -> Row:
 
 
 def _compile(kernel: Kernel, device: torch.device) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
-
     with isolated():
         gm, inputs = multi_tensor_graph(kernel, device)
         options = {
@@ -139,8 +134,7 @@ def _compile(kernel: Kernel, device: torch.device) -> Callable[..., Any]:
             "cpp.dynamic_threads": True,
             "triton.cudagraphs": False,
         }
-        with torch._guards.tracing(torch._guards.TracingContext(torch._guards.detect_fake_mode(inputs))):
-            return compile_fx(gm, inputs, config_patches=options)  # type: ignore[return-value]
+        return compile_aten_graph(gm, inputs, options)
 
 
 def _rounds_midway(kernel: Kernel) -> bool:

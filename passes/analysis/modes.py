@@ -9,7 +9,6 @@ from compiled_optim._torch.tracing import (
     is_any_autocast_enabled,
     set_grad_enabled,
 )
-from compiled_optim._torch.tracing import isolated as isolated
 from compiled_optim.passes.analysis.nodes import value_of
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from compiled_optim._torch.compiling import hiding_floats
+from compiled_optim._torch.dynamo import hiding_floats
 from compiled_optim._torch.inductor import inductor_backend, no_autograd_cache
 from compiled_optim._torch.tracing import set_grad_enabled, tracing_context
 from compiled_optim.frontends.dynamo.fused_launch import FusedLaunch

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from compiled_optim._torch.compiling import compile_apart, complaints, raising_errors
+from compiled_optim._torch.dynamo import compile_apart, complaints, raising_errors
+from compiled_optim._torch.optimizer import keep_schedulers_off, mark_stepped
 from compiled_optim._torch.tensors import version_of
 from compiled_optim.frontends.dynamo.backend import RecordingBackend
 from compiled_optim.frontends.dynamo.clip_in_place import clipping_first
@@ -37,12 +38,12 @@ def make_step(
             return plain(self, *args, **kwargs)  # The caller's own torch.compile takes over.
         if executor is not None and untraceable is not None:
             executor.fall_back(untraceable)
-        self._opt_called = True  # type: ignore[attr-defined]
+        mark_stepped(self)
         is_eager = executor is None or is_disabled() or executor.target == "eager"
         return (plain if is_eager else compiled)(self, *args, **kwargs)
 
     step.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]  # GradScaler reads it.
-    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    keep_schedulers_off(step)
     step.uncompiled = original  # type: ignore[attr-defined]
     return step
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from compiled_optim._torch.tensors import guard
 from compiled_optim.ir import layout
 from compiled_optim.ir.fused import MultiTensorUpdate
 from compiled_optim.ir.kernel import Row, Scalar
@@ -34,7 +35,7 @@ class FusedLaunch(torch.nn.Module):
                     self._executor.fall_back(reason)
                     self.last.clear()
                     return self._fused(scalars, rows)
-                self._known[index] = layout.guard(row), row[0].device, not layout.is_uniform(row)
+                self._known[index] = guard(row), row[0].device, not layout.is_uniform(row)
             if not (size := row[0].numel()):
                 continue
             key = self._known[index][1:]

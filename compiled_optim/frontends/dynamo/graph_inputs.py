@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from compiled_optim.ir.layout import guard, refuse_freed
+from compiled_optim._torch.tensors import guard
+from compiled_optim.ir.layout import refuse_freed
 from compiled_optim.ir.spans import Span, extent, overlapping
 from compiled_optim.passes.analysis.chains import ChainFinder
 from compiled_optim.passes.analysis.nodes import is_input, value_of

@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from compiled_optim._torch.custom_ops import define_host_op
-from compiled_optim._torch.dynamo import tracing_backend
+from compiled_optim._torch.dynamo import guard_scalar, run_while_tracing, tracing_backend
 from compiled_optim._torch.optimizer import mark_stepped
 from compiled_optim.frontends.dynamo.caller import Backend, executor_for
 from compiled_optim.ir import layout
@@ -77,7 +76,7 @@ def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | No
     slices = select(optimizer, spec, groups=groups)
     check_all(slices)
 
-    def norm(grads: list[Tensor], order: float, inverse_scale: Tensor | None) -> Tensor:
+    def norm(grads: list[Tensor], order: float, inverse_scale: Any) -> Tensor:
         return unscaled(_NORM(number, grads, order), inverse_scale)
 
     buffer = None if stepper.max_grad_norm is None else optimizer.grad_norm
@@ -131,12 +130,12 @@ def _constants(part: GroupSlice) -> tuple[Any, ...]:
     return choices, part.params[0].dtype, spec_of(part.optimizer).asked(part.options), tuple(part.scalars)
 
 
-@torch.compiler.assume_constant_result
+@run_while_tracing
 def _capturable_flags(optimizer: Any) -> tuple[bool, ...]:
     return tuple(bool(group.get("capturable")) for group in optimizer.param_groups)
 
 
-@torch.compiler.assume_constant_result
+@run_while_tracing
 def _begin(optimizer: Any) -> tuple[int, bool]:
     """Runs while tracing. Returns the trace's number, and whether the step can be our op."""
     mark_stepped(optimizer)  # Dynamo drops attribute writes on an optimizer.
@@ -156,7 +155,7 @@ def _begin(optimizer: Any) -> tuple[int, bool]:
     return number, all(fits(param) for group in optimizer.param_groups for param in group["params"])
 
 
-@torch.compiler.assume_constant_result
+@run_while_tracing
 def _describe(
     optimizer: Any, number: int, as_op: bool,
     choices: tuple[Any, ...], dtype: torch.dtype, asked: tuple[Any, ...], names: tuple[str, ...],

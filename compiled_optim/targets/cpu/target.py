@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from compiled_optim._torch.tensors import guard
 from compiled_optim.ir import layout
 from compiled_optim.ir.kernel import Kernel, KernelKey
 from compiled_optim.ir.ops import FLOATS
@@ -64,7 +65,7 @@ class CpuTarget(Target):
                 g.is_cpu and not layout.why_unreachable((g,)) and layout.is_uniform((g,)) for g in grads
             ):
                 return super().norm(grads, order)
-            self._dense = len(grads), layout.guard(grads)
+            self._dense = len(grads), guard(grads)
         return torch.scalar_tensor(native_norm(grads), dtype=torch.float64, device="cpu")
 
 

@@ -1,0 +1,23 @@
+"""A DTensor's own shard, and a collective that can be traced."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_sharded(tensor: Any) -> bool:
+    """Whether it is a DTensor. Asked without importing torch.distributed.tensor, which takes a second."""
+    return type(tensor) not in _PLAIN and hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
+def all_reduce(value: Tensor, op: str, mesh: Any, dim: int) -> Tensor:
+    from torch.distributed import _functional_collectives as collectives
+
+    return collectives.wait_tensor(collectives.all_reduce(value, op, (mesh, dim)))

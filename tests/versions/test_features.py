@@ -1,0 +1,82 @@
+"""What a torch lacks degrades alone and says so, and what leans on its internals proves itself first."""
+
+import re
+import types
+
+import pytest
+import torch
+
+import compiled_optim as co
+from compiled_optim import doctor
+from compiled_optim._torch import features
+from compiled_optim.step import native_scan
+from compiled_optim.step.prepare import Planner
+from tests.support.documented import ROOT
+from tests.support.twins import Twins, assert_unchanged, snapshot
+
+
+@pytest.mark.parametrize("feature", features.FEATURES, ids=lambda feature: feature.name)
+def test_the_release_that_a_message_names_agrees_with_the_probe(feature):
+    assert feature.present == (torch.__version__ >= feature.since)
+    assert f"| {feature.since} |" in (ROOT / "docs/versions.md").read_text()
+
+
+@pytest.mark.parametrize("feature", [features.MUON, features.SWAP_IN], ids=lambda feature: feature.name)
+def test_a_name_that_torch_lacks_raises_only_when_called(feature):
+    name = feature.name.removeprefix("torch.optim.")
+    assert (getattr(co, name) is getattr(torch.optim, name, None)) == feature.present
+    stand_in = features.from_torch_optim(feature._replace(present=False))
+    with pytest.raises(NotImplementedError, match=f"lacks {feature.name}, which torch {feature.since} has"):
+        stand_in([torch.ones(2, 2)])
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_training_step_without_a_traced_backward(strict, monkeypatch):
+    missing = features.TRACED_BACKWARD._replace(present=False)
+    monkeypatch.setattr("compiled_optim.frontends.train_step.TRACED_BACKWARD", missing)
+    twins = Twins(strict=strict)
+    train, before = co.compile_train_step(twins.params[0].sum, twins.optimizer), snapshot(twins.optimizer)
+    if strict:
+        with pytest.raises(RuntimeError, match=f"which torch {missing.since} has"):
+            train()
+        return assert_unchanged(twins.optimizer, before)
+    with pytest.warns(co.FallbackWarning, match=f"separate graphs.*which torch {missing.since} has"):
+        train()
+    twins.expected[0].sum().backward()
+    twins.reference.step()
+    twins.check()
+
+
+def test_the_native_checks_work_with_this_torch(monkeypatch):
+    twins = Twins().step(2)
+    monkeypatch.setattr(Planner, "prepare", lambda *_: pytest.fail("declined"))
+    twins.step(2).check()
+
+
+@pytest.mark.parametrize("fault", ["layout", "commit", "scan"])
+def test_native_checks_that_fail_their_trial_step_aside(fault, monkeypatch):
+    load_library = native_scan.load_library
+
+    def faulty(*args):
+        real = load_library(*args)
+        working = {name: getattr(real, name) for name in ("initialise", "scan", "commit", "release")}
+        return types.SimpleNamespace(**{**working, fault: lambda *_: 0})
+
+    if fault == "layout":
+        monkeypatch.setattr(native_scan, "impl_offset", lambda _: None)
+    else:
+        monkeypatch.setattr(native_scan, "load_library", faulty)
+    monkeypatch.setattr(native_scan, "loading", lambda: types.SimpleNamespace(result=native_scan._load))
+    with pytest.warns(co.FallbackWarning, match="checked more slowly in Python: .*this torch"):
+        assert Twins().step(4).check().report.buckets[0].target == "cpu"
+
+
+@pytest.mark.usefixtures("few_slots")
+def test_doctor_prints_each_feature_and_checks_each_target(capsys):
+    assert doctor.doctor() == 0
+    printed = capsys.readouterr().out
+    for feature in features.FEATURES:
+        state = "available" if feature.present else f"missing, .*torch {feature.since} has it"
+        assert re.search(f"^{re.escape(feature.name)}: {state}$", printed, re.MULTILINE), printed
+    for line in ("native checks: available", "cpu +cpu +ok", "inductor +cpu +ok"):
+        assert re.search(f"^{line}", printed, re.MULTILINE), printed
