@@ -22,12 +22,16 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_tru
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+_NO_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
+
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Shield a trace of ours from the caller's default device, autocast, inference mode and compiler."""
     with (
         compile_lock,  # Tracing patches globals, so threads take turns, also with Dynamo's own traces.
+        # Inside an op's own body, the dispatch keys that tracing needs may be switched off.
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), _NO_KEYS),
         tracing_context(None),
         unset_fake_temporarily(),
         no_autocast(),

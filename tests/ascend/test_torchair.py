@@ -1,9 +1,12 @@
-"""Run everything under cases/ in one child process, so that torchair never enters this one."""
+"""Reports each test under cases/ as an item. A child runs them, so that torchair stays out of here."""
 
+import ast
+import fcntl
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -11,13 +14,29 @@ import pytest
 from tests.ascend.fetch_torchair import CHECKOUT, TORCH, VERSION
 
 TIMEOUT_SECONDS = 1200
+CASES = [
+    pytest.param(file, node.name, id=f"{file.stem}.{node.name}")
+    for file in sorted(Path(__file__).with_name("cases").glob("test_*.py"))
+    for node in ast.parse(file.read_text()).body
+    if isinstance(node, ast.FunctionDef) and node.name.startswith("test_")
+]
 
 
-def run_cases(log, report):
+def run_cases(file, log, report):
     """Return the child's exit status, or None if it ran out of time."""
     # Options meant for the outer run, such as -k or -n, must not reach the child.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    command = [sys.executable, "-m", "tests.ascend.run", "-v", "-p", "no:cacheprovider", "--junitxml", report]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.ascend.run",
+        "-v",
+        "-p",
+        "no:cacheprovider",
+        "--junitxml",
+        report,
+        file,
+    ]
     with log.open("w") as output:
         child = subprocess.Popen(
             command, cwd=CHECKOUT, env=environment, stdout=output, stderr=output, start_new_session=True
@@ -33,22 +52,29 @@ def run_cases(log, report):
             child.wait()
 
 
-def count_executed(report):
-    if not report.exists():
-        return 0
-    return sum(case.find("skipped") is None for case in ElementTree.parse(report).iter("testcase"))
+def results_of(file):
+    """The file's cases and output. It is run once, by whichever test process asks first."""
+    log = Path(os.environ["COMPILED_OPTIM_TEST_CACHES"], f"{file.stem}.txt")
+    report = log.with_suffix(".xml")
+    with log.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        # 1 means that some tests failed, which their own items report.
+        if not log.exists() and (status := run_cases(file, log, report)) not in (0, 1):
+            report.unlink(missing_ok=True)
+            log.write_text(f"{log.read_text(errors='replace')}\nExit status (None is a timeout): {status}")
+    cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
+    return cases, log.read_text(errors="replace")
 
 
 @pytest.mark.skipif(VERSION is None, reason=f"torch_npu has no release for torch {TORCH}")
-def test_cases_pass_through_torchair(tmp_path):
-    log, report = tmp_path / "output.txt", tmp_path / "report.xml"
-    status = run_cases(log, report)
-    if status is None:
-        problem = f"were killed after {TIMEOUT_SECONDS} s"
-    elif status != 0:
-        problem = f"exited with status {status}"
-    elif count_executed(report) == 0:
-        problem = "ran no test"
-    else:
-        return
-    pytest.fail(f"The torchair cases {problem}:\n{log.read_text(errors='replace')}", pytrace=False)
+@pytest.mark.parametrize(("file", "name"), CASES)
+def test_through_torchair(file, name):
+    cases, output = results_of(file)
+    own = [case for case in cases if case.get("name").partition("[")[0] == name]
+    if not own:
+        pytest.fail(f"It did not run:\n{output}", pytrace=False)
+    faults = [f"{case.get('name')}\n{f.text}" for case in own for f in case if f.tag in ("failure", "error")]
+    if faults:
+        pytest.fail("\n\n".join(faults), pytrace=False)
+    if all(case.find("skipped") is not None for case in own):
+        pytest.skip(own[0].find("skipped").get("message"))

@@ -1,13 +1,22 @@
 """Whatever a user or a framework does between steps, in any order, gives torch.optim's weights."""
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import compiled_optim as co
 from tests.support.configurations import EVERY_RULE
 from tests.support.twins import Twins, parameters, through_a_file
+from tests.support.ways_in import WAYS, enter
 
 shapes = st.lists(st.lists(st.integers(0, 6), max_size=3), min_size=1, max_size=3)
 places = st.integers(0, 50)
@@ -16,12 +25,18 @@ SMOOTH = [configuration for configuration in EVERY_RULE if configuration[0] not 
 
 
 class Training(RuleBasedStateMachine):
+    way = "compile_step"
+
     @initialize(
         configuration=st.sampled_from(SMOOTH), library=st.sampled_from([co, torch.optim]), shapes=shapes
     )
     def start(self, configuration, library, shapes):
         torch.manual_seed(0)
-        self.twins = Twins(configuration[0], parameters(shapes), library=library, **configuration[1])
+        torch._dynamo.reset()
+        (name, options), way = configuration, WAYS[self.way]
+        library = co if way.options else library  # Not all of torch's classes can be capturable.
+        self.twins = Twins(name, parameters(shapes), library=library, target=None, **options, **way.options)
+        self.twins.run = enter(way, self.twins.optimizer)
 
     def each(self, place):
         for optimizer, params in zip(self.twins.both, (self.twins.params, self.twins.expected), strict=True):
@@ -31,7 +46,7 @@ class Training(RuleBasedStateMachine):
     def step(self, missing, times, plain_layout):
         gradient = (lambda p: torch.randn(p.shape, dtype=p.dtype)) if plain_layout else torch.randn_like
         self.twins.step(times, missing, gradient)
-        assert {bucket.target for bucket in self.twins.report.buckets} <= {"cpu"}
+        assert {bucket.target for bucket in self.twins.report.buckets} <= {WAYS[self.way].runs_on}
 
     @rule(place=places, lr=st.floats(1e-4, 0.05), decay=st.sampled_from([0, 0.1]), as_tensor=st.booleans())
     def schedule(self, place, lr, decay, as_tensor):
@@ -50,7 +65,7 @@ class Training(RuleBasedStateMachine):
         for optimizer, checkpoint in zip(self.twins.both, saved[:: -1 if crossed else 1], strict=True):
             optimizer.load_state_dict(checkpoint)
         for group in self.twins.reference.param_groups:
-            group["foreach"] = False
+            group.update(foreach=False, capturable=False)
 
     @rule(place=places, reversed_strides=st.booleans())
     def replace_data(self, place, reversed_strides):
@@ -91,5 +106,12 @@ def restrided(tensor, reverse):
     return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(order)
 
 
-TestTraining = Training.TestCase
-TestTraining.settings = settings(max_examples=40, stateful_step_count=30)
+@pytest.mark.parametrize("way", WAYS)
+def test_training(way):
+    # Where most changes compile a graph, each example costs seconds.
+    examples, steps = (40, 30) if way == "compile_step" else (3, 12) if WAYS[way].traces else (12, 30)
+    with torch._dynamo.config.patch(recompile_limit=100):
+        machine = type("Training", (Training,), {"way": way})
+        run_state_machine_as_test(
+            machine, settings=settings(max_examples=examples, stateful_step_count=steps)
+        )

@@ -17,6 +17,8 @@ class Way(NamedTuple):
     runs_on: str = "cpu"
     options: dict = {}  # noqa: RUF012
     compiles_step: bool = False
+    # Whether Dynamo sees the tensors, and so compiles again when they change.
+    traces: bool = True
 
 
 def plain(optimizer, scaler):
@@ -87,16 +89,16 @@ def train_step(optimizer, scaler):
 
 CAPTURABLE = {"capturable": True}
 WAYS = {
-    "eager": Way(plain, "eager"),
-    "compile_step": Way(plain, compiles_step=True),
-    "capture": Way(captured, options=CAPTURABLE, compiles_step=True),
+    "eager": Way(plain, "eager", traces=False),
+    "compile_step": Way(plain, compiles_step=True, traces=False),
+    "capture": Way(captured, options=CAPTURABLE, compiles_step=True, traces=False),
     "compile_train_step": Way(train_step, compiles_step=True),
     "capturable inside aot_eager": Way(partial(inside_a_function, "aot_eager"), options=CAPTURABLE),
     "capturable inside inductor": Way(partial(inside_a_function, "inductor"), options=CAPTURABLE),
 }
 for _backend in ("inductor", "aot_eager", "compiled_optim", "unknown"):
     _target = "torch.compile" if _backend == "unknown" else "cpu"
-    WAYS[_backend] = Way(partial(directly, _backend), _target)
+    WAYS[_backend] = Way(partial(directly, _backend), _target, traces=_backend == "unknown")
     WAYS[f"inside {_backend}"] = Way(partial(inside_a_function, _backend), _target)
 
 

@@ -1,6 +1,6 @@
 """`step` inside a function that Dynamo traces: one op over all tensors, or torch ops for another backend.
 
-Dynamo traces the checks and the making of state, and so guards on all that they read. The op takes the
+Dynamo traces the reading of the groups and the making of state, and so guards on both. The op takes the
 tensors and hyperparameters as inputs, and runs the ordinary step on them. All else it finds by a number.
 """
 
@@ -19,6 +19,7 @@ from compiled_optim._torch.optimizer import mark_stepped
 from compiled_optim.frontends.dynamo.caller import Backend, executor_for
 from compiled_optim.ir import layout
 from compiled_optim.state import shards
+from compiled_optim.state.init import adopt
 from compiled_optim.state.spec import StateSpec, spec_of
 from compiled_optim.state.validate import is_new
 from compiled_optim.step.emit import as_tensor, check_all, emit
@@ -74,7 +75,6 @@ def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | No
     number, as_op = _begin(optimizer)
     spec, groups, stepper = spec_of(optimizer), _groups(optimizer), getattr(optimizer, STEPPER)
     slices = select(optimizer, spec, groups=groups)
-    check_all(slices)
 
     def norm(grads: list[Tensor], order: float, inverse_scale: Any) -> Tensor:
         return unscaled(_NORM(number, grads, order), inverse_scale)
@@ -85,6 +85,7 @@ def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | No
     if as_op and slices:
         _emit_op(optimizer, number, slices, scaling)
     else:
+        check_all(slices)
         for part in slices:
             _describe(optimizer, number, False, *_constants(part), tuple(part.indices))
             emit(part, scaling)
@@ -107,10 +108,18 @@ def _emit_op(optimizer: Any, number: int, slices: list[GroupSlice], scaling: Gra
     scalars, grads, written = [], [], []
     for part in slices:
         by_age: dict[bool, list[int]] = {}
-        rows = []
+        rows, usable = [], []
         for place, (param, grad) in enumerate(zip(part.params, part.grads, strict=True)):
-            by_age.setdefault(is_new(part.spec, part.state.get(param, {})), []).append(place)
-            state = part.settle_state(param)
+            # Tracing is slow, so state like some that was usable is left to the op's own checks.
+            state = part.state.get(param, {})
+            form = [(key, value.dtype if isinstance(value, Tensor) else None) for key, value in state.items()]
+            is_first = form not in usable and is_new(part.spec, state)
+            if form not in usable:
+                part.check(param, grad)
+                if (new := part.usable_state(param)) is state:
+                    usable.append(form)
+                state = adopt(part.state, param, new)
+            by_age.setdefault(is_first and bool(part.spec.keys), []).append(place)
             row = shards.local_row((param, grad, *[state[key] for key in part.spec.storage.keys]))
             rows.append((*row, *[state[key] for key in part.spec.number_keys]))
         for is_first, places in by_age.items():
