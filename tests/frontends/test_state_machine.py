@@ -1,5 +1,7 @@
 """Whatever a user or a framework does between steps, in any order, gives torch.optim's weights."""
 
+import sys
+
 import pytest
 import torch
 from hypothesis import settings
@@ -37,6 +39,13 @@ class Training(RuleBasedStateMachine):
         library = co if way.options else library  # Not all of torch's classes can be capturable.
         self.twins = Twins(name, parameters(shapes), library=library, target=None, **options, **way.options)
         self.twins.run = enter(way, self.twins.optimizer)
+        self.step(set(), 1, False)
+
+    def teardown(self):
+        """Whatever was done last must meet a step too."""
+        if hasattr(self, "twins") and sys.exc_info()[0] is None:
+            self.step(set(), 1, False)
+            self.weights_are_torchs()
 
     def each(self, place):
         for optimizer, params in zip(self.twins.both, (self.twins.params, self.twins.expected), strict=True):
