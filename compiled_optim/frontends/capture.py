@@ -15,6 +15,7 @@ from compiled_optim.state.scalars import as_scalars
 from compiled_optim.state.spec import is_capturable, spec_of
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.scaling import GradScaling
+from compiled_optim.step.selection import GroupSlice, select
 from compiled_optim.step.stepper import Stepper, stepper_of
 from compiled_optim.targets.coefficients import upload
 
@@ -38,15 +39,16 @@ class Replay:
     def __init__(self, optimizer: torch.optim.Optimizer, scaler: Any) -> None:
         self._optimizer, self._scaler = optimizer, scaler
         self._held = HeldTensors(optimizer)
-        device = self._held.device
-        self._names = [list(scalars) for scalars in self._scalars()]
-        self._hyperparameters = torch.zeros(sum(map(len, self._names)), dtype=torch.float64, device=device)
+        device, slices = self._held.device, select(optimizer, spec_of(optimizer))
+        count = sum(len(part.scalars) for part in slices)
+        self._hyperparameters = torch.zeros(count, dtype=torch.float64, device=device)
         self._inverse_scale = torch.ones((), dtype=torch.float32, device=device)
         # Set during warm-up and recording, which therefore change nothing.
         self._skip = torch.ones((), dtype=torch.float32, device=device)
         self._overflow = torch.zeros((), dtype=torch.float32, device=device)
-        self._load_hyperparameters()
-        self._launch: Callable[[], None] | None = self._record(device)
+        self._load_hyperparameters(slices)
+        self._launch: Callable[[], None] | None = self._record(slices, device)
+        self._held.adopt(slices)
 
     def __call__(self) -> None:
         if self._launch is None:
@@ -57,14 +59,17 @@ class Replay:
 
     def release(self) -> None:
         """Free the graph and the buffers that it holds. The optimizer can still step as usual."""
-        self._launch, self._held.groups = None, []
+        self._launch, self._held.params = None, {}
 
-    def _record(self, device: torch.device) -> Callable[[], None]:
+    def _record(self, own_slices: list[GroupSlice], device: torch.device) -> Callable[[], None]:
         """The recorded step sees only the held tensors, and reads its hyperparameters from a buffer."""
         buffers = iter(self._hyperparameters.unbind())
-        slices = self._held.slices([{name: next(buffers) for name in names} for names in self._names])
-        grads = [held.grad for held in self._held.updated]
-        counter, counts = spec_of(self._optimizer).counter, [group.counts for group in self._held.groups]
+        slices = [
+            self._held.in_place_of(part, {name: next(buffers) for name in part.scalars})
+            for part in own_slices
+        ]
+        grads = [held.grad for _, held in sorted(self._held.params.items())]
+        counter, counts = spec_of(self._optimizer).counter, self._held.counts
         own, stepper = stepper_of(self._optimizer), Stepper()
         self._executor = executor = own.executor(self._optimizer)
         if not executor.target_for(device).can_be_recorded(device):
@@ -76,39 +81,33 @@ class Replay:
 
         @torch.no_grad()
         def step() -> None:
-            scaling = request.resolve(grads, executor.norm)  # type: ignore[arg-type]
+            scaling = request.resolve(grads, executor.norm)
             stepper.update(slices, scaling, executor)
             counter.advance(counts, scaling.skip)
             overflow.copy_(scaling.skip)  # type: ignore[arg-type]
 
-        launch = record(step, device)
-        self._held.adopt_state()
-        return launch
+        return record(step, device)
 
     @torch.no_grad()
     def _replay(self, optimizer: torch.optim.Optimizer) -> None:
         assert self._launch is not None
-        self._held.check()
+        slices = select(optimizer, spec_of(optimizer))
+        self._held.check(slices)
         inverse_scale, overflowed = self._scaler._begin_step(optimizer) if self._scaler else (None, None)
-        self._load_hyperparameters()
+        self._load_hyperparameters(slices)
         for buffer, value, default in (
             (self._inverse_scale, inverse_scale, 1.0),
             (self._skip, overflowed, 0.0),
         ):
             buffer.fill_(default) if value is None else buffer.copy_(value)
-        self._held.adopt_state()
-        self._held.adopt_gradients()
-        torch.autograd.graph.increment_version([item.param for item in self._held.updated])
+        self._held.adopt(slices)
+        torch.autograd.graph.increment_version([held.param for held in self._held.params.values()])
         self._launch()
         if self._scaler:
             self._scaler._end_step(optimizer, self._overflow.clone())
 
-    def _scalars(self) -> list[dict[str, Any]]:
-        spec = spec_of(self._optimizer)
-        return [as_scalars(spec.rule(group).scalars(group)) for group in self._optimizer.param_groups]
-
-    def _load_hyperparameters(self) -> None:
-        values = [value for scalars in self._scalars() for value in scalars.values()]
+    def _load_hyperparameters(self, slices: list[GroupSlice]) -> None:
+        values = [value for part in slices for value in as_scalars(part.scalars).values()]
         on_host = torch.tensor(
             [0.0 if isinstance(v, Tensor) else v for v in values], dtype=torch.float64, device="cpu"
         )

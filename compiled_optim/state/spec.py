@@ -62,9 +62,6 @@ class OptimizerSpec:
     def options(self, group: Group) -> Group:
         return {**group, **self.fixed}
 
-    def rule(self, group: Group) -> Rule:
-        return self.rule_type.for_group(self.options(group))
-
     def grad(self, param: Tensor) -> Tensor | None:
         return param.grad if self.grad_name == "grad" else getattr(param, self.grad_name, None)
 

@@ -232,3 +232,11 @@ def test_groups_that_share_a_tensor_lr_each_get_the_checkpoints(rates):
     optimizer.load_state_dict(saved.state_dict())
     first, second = (group["lr"] for group in optimizer.param_groups)
     assert (first, second) == rates and first is lr and (second is lr) == (rates[0] == rates[1])
+
+
+@pytest.mark.parametrize("expanded", [False, True])
+def test_gradients_that_shared_memory_at_capture_are_kept_apart(expanded):
+    twins = Twins("SGD", parameters([(4,), (4,)]), capturable=True)
+    twins.params[0].grad = twins.params[1].grad = torch.ones(1).expand(4) if expanded else torch.ones(4)
+    twins.run = co.capture(twins.optimizer)
+    twins.step(2).check()

@@ -149,3 +149,22 @@ def test_disabled_and_bad_arguments(monkeypatch):
     before, training = graphs(), small(max_grad_norm=0.1, scaled=True)
     training.step(torch.randn(4, 3))
     assert training.check().disabled and graphs() == before
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda model, x: (x * (model[0] + model[1])).square().sum(),
+        lambda model, x: (model[0] * model[1]).sum(),
+        lambda model, x: (model[0] * x).sum() + model[1].sum(),
+    ],
+    ids=["one for both", "the other weight", "the batch, and an expanded one"],
+)
+def test_gradients_that_are_not_tensors_of_their_own(loss, accumulate):
+    model = nn.ParameterList(torch.randn(4) for _ in range(2))
+    training, x = Training(model, loss, "SGD", accumulate=accumulate), torch.randn(4)
+    before = x.clone()
+    for _ in range(2 * accumulate):
+        training.step(x)
+    assert training.check() and torch.equal(x, before)

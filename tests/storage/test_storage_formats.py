@@ -207,11 +207,11 @@ def test_unusual_layouts(form, layout):
         return param
 
     values = torch.randn(2, 3, 4, 10).bfloat16()[..., ::2]
-    expected = run(values.clone(memory_format=torch.contiguous_format), 1)
     values = values if layout == "gaps" else values.contiguous(memory_format=torch.channels_last)
-    # Noise goes by position in memory, so fp8 state may round elsewhere. One lost step is 0.1.
-    error = run(values, 2 if layout == "listed twice" else 1).float() - expected.float()
-    assert error.abs().max() < (0.04 if form == "8_bytes" else 1e-6) and error.mean().abs() < 0.005
+    # Rounding noise goes by position in memory, so the plain run has its elements in that order.
+    order = (0, 1, 2, 3) if layout == "gaps" else (0, 2, 3, 1)
+    expected = run(values.permute(order).clone(memory_format=torch.contiguous_format), 1)
+    assert torch.equal(run(values, 2 if layout == "listed twice" else 1).permute(order), expected)
 
 
 @pytest.mark.parametrize("name", [name for name in WITH_A_RULE if not name.startswith("Fused")])
