@@ -17,6 +17,7 @@ from pathlib import Path
 from compiled_optim.targets.base import FallbackWarning, TargetError
 from compiled_optim.targets.cpu import cache
 
+_X86 = platform.machine() in ("x86_64", "AMD64")
 # No fast-math and no contraction: results are IEEE's, whichever lane or thread computes them.
 _FLAGS = (
     *(
@@ -29,8 +30,10 @@ _FLAGS = (
         "-fno-math-errno",
         "-fno-trapping-math",
     ),
-    "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native",
+    "-march=native" if _X86 else "-mcpu=native",
 )
+# torch's own setting for narrower x86 registers holds for our kernels too.
+_NARROWED = {"avx2": ("-mno-avx512f",), "default": ("-mno-sse3",)} if _X86 else {}
 _NO_ROOM = ("No space left on device", "Disk quota exceeded", "File too large", "File size limit exceeded")
 _warned_about: dict[Path, object] = {}
 
@@ -47,7 +50,7 @@ def load_library(
 ) -> ctypes.CDLL:
     if os.name != "posix":
         raise TargetError("the cpu target needs a POSIX system")
-    compiler = _find_compiler()
+    compiler = (*_find_compiler(), *_NARROWED.get(os.environ.get("ATEN_CPU_CAPABILITY", ""), ()))
     recipe = (source, _FLAGS, flags, compiler[1:], _toolchain(compiler), platform.libc_ver())
     name = f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.so"
     root = cache.cache_root()

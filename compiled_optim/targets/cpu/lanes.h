@@ -1,6 +1,6 @@
 // Values of LANES elements, and their loads and stores. It is included once for scalars and once for vectors.
 // The vectors are explicit, because compilers give up on vectorising a long loop of mixed widths without a word.
-// On x86, single instructions stand in for the portable forms, which g++ 12 compiles lane by lane.
+// On x86 and aarch64, single instructions stand in for the portable forms, which g++ 12 compiles lane by lane.
 #define VECTOR_OF(T) T __attribute__((vector_size(LANES * sizeof(T))))
 #define EACH_LANE for (int lane = 0; lane < LANES; ++lane)
 #define MEMORY(T, pointer) (*(T(*)[LANES])(pointer))
@@ -8,6 +8,11 @@
 #define X86 1
 #else
 #define X86 0
+#endif
+#if defined(__aarch64__) && defined(__AARCH64EL__) && LANES > 1
+#define NEON 1
+#else
+#define NEON 0
 #endif
 
 typedef VECTOR_OF(float) Floats;
@@ -45,6 +50,10 @@ template <class V> INLINE V root(V x) {
 #if X86
   if constexpr (sizeof(x[0]) == 4) asm("vsqrtps %1, %0" : "=v"(x) : "v"(x));
   else asm("vsqrtpd %1, %0" : "=v"(x) : "v"(x));
+  return x;
+#elif NEON
+  if constexpr (sizeof(x[0]) == 4) asm("fsqrt %0.4s, %1.4s" : "=w"(x) : "w"(x));
+  else asm("fsqrt %0.2d, %1.2d" : "=w"(x) : "w"(x));
   return x;
 #else
   return each_sqrt(x);
@@ -90,12 +99,20 @@ INLINE Floats from_float8(Ints b) {
   return (Floats)((Bits)(size == 0x7f ? Ints{} + 0x7fc00000 : bits) | ((Bits)b & 0x80) << 24);
 }
 
+// Narrow elements, side by side in the lower half of a NEON register.
+template <class T> INLINE double load_packed(const T* source) { double x = 0; __builtin_memcpy(&x, source, LANES * sizeof(T)); return x; }
+
 template <class T> INLINE Ints load_ints(const T* source) {
   Ints x;
 #if X86
   if constexpr (sizeof(T) == 1) asm("vpmovzxbd %1, %0" : "=v"(x) : "m"(MEMORY(const T, source)));
   else if constexpr (T(-1) < 0) asm("vpmovsxwd %1, %0" : "=v"(x) : "m"(MEMORY(const T, source)));
   else asm("vpmovzxwd %1, %0" : "=v"(x) : "m"(MEMORY(const T, source)));
+#elif NEON
+  double packed = load_packed(source);
+  if constexpr (sizeof(T) == 1) asm("uxtl %0.8h, %0.8b" : "+w"(packed));
+  if constexpr (T(-1) < 0) asm("sxtl %0.4s, %1.4h" : "=w"(x) : "w"(packed));
+  else asm("uxtl %0.4s, %1.4h" : "=w"(x) : "w"(packed));
 #else
   EACH_LANE x[lane] = source[lane];
 #endif
@@ -114,6 +131,11 @@ template <class T> INLINE void store_ints(T* target, Ints x) {
   else asm("vpackusdw %0, %x1, %0" : "+x"(packed) : "x"(x));
   if constexpr (sizeof(T) == 1) asm("vpackuswb %0, %0, %0" : "+x"(packed));
   __builtin_memcpy(target, &packed, LANES * sizeof(T));
+#elif NEON
+  double packed;
+  asm("xtn %0.4h, %1.4s" : "=w"(packed) : "w"(x));
+  if constexpr (sizeof(T) == 1) asm("xtn %0.8b, %0.8h" : "+w"(packed));
+  __builtin_memcpy(target, &packed, LANES * sizeof(T));
 #else
   EACH_LANE target[lane] = x[lane];
 #endif
@@ -127,6 +149,10 @@ INLINE Floats load_float16(const uint16_t* source) {
   Floats x;
   asm("vcvtph2ps %1, %0" : "=v"(x) : "m"(MEMORY(const uint16_t, source)));
   return x;
+#elif NEON
+  Floats x;
+  asm("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(load_packed(source)));
+  return x;
 #else
   return from_float16(load_ints(source));
 #endif
@@ -135,6 +161,10 @@ INLINE Floats load_float16(const uint16_t* source) {
 INLINE void store_float16(uint16_t* target, Floats x) {
 #if X86
   asm("vcvtps2ph $0, %1, %0" : "=m"(MEMORY(uint16_t, target)) : "v"(x));
+#elif NEON
+  double packed;
+  asm("fcvtn %0.4h, %1.4s" : "=w"(packed) : "w"(x));
+  __builtin_memcpy(target, &packed, LANES * sizeof(uint16_t));
 #else
   store_ints(target, to_float16(x));
 #endif
@@ -158,3 +188,4 @@ INLINE Floats load_float8(const uint8_t* source) {
 INLINE Floats through_float16(Floats x) { uint16_t halves[LANES]; store_float16(halves, x); return load_float16(halves); }
 
 #undef X86
+#undef NEON

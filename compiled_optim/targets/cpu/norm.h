@@ -1,11 +1,11 @@
 // The sum of squares of many tensors, in one read.
-// Blocks and the order of additions are fixed, so the result does not depend on the thread count.
+// Blocks and the order of additions are fixed, so the result depends on neither threads nor registers.
 template <class T, class Load> INLINE double sum_block(const T* data, int64_t size, Load load) {
-  const int STEP = 4 * LANES;
-  many::Doubles sums[4] = {};
+  const int STEP = 32;
+  many::Doubles sums[STEP / LANES] = {};
   auto add = [&](const T* source) {
-#pragma GCC unroll 4
-    for (int k = 0; k < 4; ++k) {
+#pragma GCC unroll 16
+    for (int k = 0; k < STEP / LANES; ++k) {
       const auto values = many::convert<many::Doubles>(load(source + k * LANES));
       sums[k] += values * values;
     }
@@ -16,7 +16,10 @@ template <class T, class Load> INLINE double sum_block(const T* data, int64_t si
   __builtin_memcpy(tail, data + i, (size - i) * sizeof(T));
   add(tail);
   double total = 0;
-  for (int lane = 0; lane < LANES; ++lane) total += sums[0][lane] + sums[1][lane] + sums[2][lane] + sums[3][lane];
+  const int N = 8 / LANES;  // Registers to a quarter of the sums.
+  for (int k = 0; k < N; ++k)
+    for (int lane = 0; lane < LANES; ++lane)
+      total += sums[k][lane] + sums[N + k][lane] + sums[2 * N + k][lane] + sums[3 * N + k][lane];
   return total;
 }
 

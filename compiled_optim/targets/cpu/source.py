@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -80,7 +81,8 @@ _SIGNATURE = (
 def print_kernel(kernel: Kernel) -> str:
     nodes = [node for node in kernel.body.graph.nodes if node.op != "output" and not is_scalar(node)]
     widest = max(4, *(value_of(node).dtype.itemsize for node in nodes))
-    return with_runtime("step.h", widest) + "\n".join([*_block(_SIGNATURE, _Printer(kernel).lines()), ""])
+    update = _block(_SIGNATURE, _Printer(kernel).lines())
+    return with_runtime("step.h", widest) + "\n".join([_text("pairs.h"), *update, ""])
 
 
 def with_runtime(header: str, widest: int) -> str:
@@ -118,7 +120,9 @@ class _Printer:
         self._numbers = itertools.count()
         calls = [node for node in kernel.body.graph.nodes if node.op == "call_function"]
         self._scalar_calls = [node for node in calls if is_scalar(node)]
-        self._calls = [node for node in calls if not is_scalar(node)]
+        self._stores = [node for node in calls if op_name(node) == "copy_"]
+        self._calls = [node for node in calls if not is_scalar(node) and node not in self._stores]
+        self._paired = all(value_of(n).dtype in (torch.bfloat16, torch.int16) for n in self._operands)
 
     def lines(self) -> list[str]:
         amax = range(len(self._kernel.amax_nodes))
@@ -146,7 +150,8 @@ class _Printer:
         lines += [self._define(node, self._expression(node)) for node in self._scalar_calls]
 
         declarations = []
-        read = dict.fromkeys(a for node in self._calls for a in node.all_input_nodes if is_scalar(a))
+        readers = (*self._calls, *self._stores)
+        read = dict.fromkeys(a for node in readers for a in node.all_input_nodes if is_scalar(a))
         for index, node in enumerate(read):
             declarations.append(f"many::{_type(node).register} c{index};")
             lines.append(f"c{index} = many::splat<many::{_type(node).register}>({self._names[node]}[0]);")
@@ -158,40 +163,45 @@ class _Printer:
             f"{_type(node).memory}* __restrict t{k} = is_tail ? o{k}.padded() : o{k}.data;"
             for k, node in enumerate(self._operands)
         ]
+        lanes = "lane_numbers() * LANE_STEP" if self._paired else "lane_numbers()"
         lines += [
             "const int64_t count = is_tail ? STRIDE : o0.whole;",
-            "Bits position = (Bits)lane_numbers() + uint32_t(begin + is_tail * o0.whole);",
+            f"Bits position = (Bits){lanes} + uint32_t(begin + is_tail * o0.whole);",
             *_block("for (int64_t i = 0; i < count; i += STRIDE, position += STRIDE)", self._interleaved()),
         ]
-        written = [self._operands.index(node.args[0]) for node in self._calls if op_name(node) == "copy_"]
+        written = [self._operands.index(node.args[0]) for node in self._stores]
         return lines + [f"if (is_tail) o{k}.write_back();" for k in written]
 
     def _interleaved(self) -> list[str]:
         """One vector's chain is longer than the processor can look ahead, so it gets two at once."""
-        bodies = [self._body(f"{part} * LANES") for part in range(2)]
-        return [line for lines in zip(*bodies, strict=True) for line in lines]
+        bodies, names = zip(*((self._body(part), dict(self._names)) for part in range(2)), strict=True)
+        lines = [f"prefetch(t{k} + i);" for k in range(len(self._operands))]
+        lines += [line for pair in zip(*bodies, strict=True) for line in pair]
+        return lines + [line for node in self._stores for line in self._store(node, names)]
 
-    def _body(self, offset: str) -> list[str]:
-        lines = [
-            self._define(n, _type(n).load.format(f"t{k} + i + {offset}"))
-            for k, n in enumerate(self._operands)
-        ]
+    def _body(self, part: int) -> list[str]:
+        lines = []
+        for k, node in enumerate(self._operands):
+            load = _type(node).load.format(f"t{k} + i + {part} * LANES")
+            if self._paired:
+                load = _FROM_BITS.get(value_of(node).dtype, "{0}").format(f"load_part(t{k} + i, {part})")
+            lines.append(self._define(node, load))
         if self._kernel.position_node is not None:
+            offset = f"{part} * {'PART_STEP' if self._paired else 'LANES'}"
             lines.append(self._define(self._kernel.position_node, f"(Ints)(position + {offset})"))
-        node: Any
-        for node in self._calls:
-            if op_name(node) == "copy_":
-                place = f"t{self._operands.index(node.args[0])} + i + {offset}"
-                lines.append(f"{self._store(place, node.args[1])};")
-            else:
-                lines.append(self._define(node, self._expression(node)))
+        lines += [self._define(node, self._expression(node)) for node in self._calls]
         amax = enumerate(self._kernel.amax_nodes)
         return lines + [f"amax{k} = maximum(amax{k}, (Ints){self._names[node]});" for k, node in amax]
 
-    def _store(self, place: str, value: Any) -> str:
+    def _store(self, node: Any, names: Sequence[dict[Node, str]]) -> list[str]:
+        place, value = f"t{self._operands.index(node.args[0])} + i", node.args[1]
+        store = _type(value).store
         if value.target is _BIT_CAST and value_of(value).itemsize < 4:  # Its bits are already there.
-            return f"store_ints(({_type(value.args[0]).memory}*){place}, {self._names[value.args[0]]})"
-        return _type(value).store.format(place, self._names[value])
+            value = value.args[0]
+            place, store = f"({_type(value).memory}*){place}", "store_ints({0}, {1})"
+        if self._paired:
+            return [f"store_parts({place}, {names[0][value]}, {names[1][value]});"]
+        return [f"{store.format(f'{place} + {part} * LANES', names[part][value])};" for part in range(2)]
 
     def _define(self, node: Node, expression: str) -> str:
         self._names[node] = f"v{next(self._numbers)}"

@@ -11,6 +11,11 @@ struct Row {
 // Each round of the loop takes two vectors.
 const int STRIDE = 2 * LANES;
 
+// On Zen 3, the processor's own prefetch falls behind a loop this long. AVX-512 and NEON have not been timed with it.
+template <class T> INLINE void prefetch(const T* source) {
+  if (REGISTER_BYTES == 32) __builtin_prefetch((const char*)source + 1024);
+}
+
 // A piece of one tensor. What is left after its whole rounds goes through `tail`.
 template <class T> struct Operand {
   T* data;
