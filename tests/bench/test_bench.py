@@ -2,6 +2,7 @@ import importlib.util
 import json
 import math
 import os
+import platform
 import subprocess
 import sys
 import tempfile
@@ -11,17 +12,19 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import cli, memory, overhead
-from bench.agreement import check_agreement
-from bench.case import DTYPES, Case
-from bench.cold_start import ColdStart
-from bench.errors import Disagreement
-from bench.fresh_process import run_in_fresh_process
-from bench.optimizers import OPTIMIZERS
-from bench.parameter_sets import PARAMETER_SETS
-from bench.rows import ROWS, Stepper, select_rows
-from bench.tensors import as_parameters, random_gradients, random_weights
-from bench.timing import Timing, time_interleaved
+from bench.overhead import cli as overhead
+from bench.shared import memory
+from bench.shared.agreement import check_agreement
+from bench.shared.case import DTYPES, Case
+from bench.shared.cold_start import ColdStart
+from bench.shared.errors import Disagreement
+from bench.shared.fresh_process import run_in_fresh_process
+from bench.shared.optimizers import OPTIMIZERS
+from bench.shared.parameter_sets import PARAMETER_SETS
+from bench.shared.rows import ROWS, Stepper, select_rows
+from bench.shared.tensors import as_parameters, random_gradients, random_weights
+from bench.shared.timing import Timing, time_interleaved
+from bench.step import cli
 
 ROOT = Path(__file__).parents[2]
 
@@ -35,7 +38,7 @@ def few_tensors(monkeypatch):
 def fixed_times(monkeypatch):
     seconds = {"for-loop": 0.008, "foreach": 0.010, "fused": 0.003, "compiled": 0.004}
     monkeypatch.setattr(
-        "bench.comparison.time_interleaved",
+        "bench.shared.comparison.time_interleaved",
         lambda steps, *_: {name: Timing.of([seconds[name]] * 2) for name in steps},
     )
     monkeypatch.setattr(cli, "measure_bandwidth", lambda device: 1e8)
@@ -93,7 +96,8 @@ def test_command_writes_table_json_and_plot(tmp_path):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_uncompiled_rows_agree(optimizer, dtype):
     case = Case(optimizer, "few", dtype)
-    builders = {name: ROWS[name].build for name in select_rows(case, ["default"]) if name != "compiled"}
+    compiled = ("compiled", "ours-torch-compile")
+    builders = {name: ROWS[name].build for name in select_rows(case, ["default"]) if name not in compiled}
     assert check(case, builders).keys() == builders.keys()
 
 
@@ -159,7 +163,7 @@ def test_command_reports_no_speed_for_a_wrong_row(monkeypatch, tmp_path, capsys)
     [
         (["--params", "gpt5"], "invalid choice: 'gpt5'"),
         (["--rounds", "1"], "must be at least 2"),
-        (["--optimizer", "lion", "--rows", "fused"], "its rows are for-loop, eager, compiled, torch-compile"),
+        (["--optimizer", "lion", "--rows", "fused"], "its rows are for-loop, eager, compiled, ours-torch"),
         (["--optimizer", "adamw", "lion", "--rows", "fused"], "lion gpt2 fp32 on cpu has no row 'fused'"),
         (["--rows", "npu-fused"], "has no row 'npu-fused'"),
         (["--params", "tiny", "--out", __file__], "for --out"),
@@ -178,6 +182,50 @@ def test_command_reports_no_speed_for_a_wrong_row(monkeypatch, tmp_path, capsys)
 def test_bad_arguments_are_explained(arguments, message, capsys):
     assert exit_status(*arguments) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("few_tensors")
+@pytest.mark.parametrize("compiles", [True, False])
+def test_our_class_under_torch_compile_must_reach_our_kernel(compiles, monkeypatch, tmp_path, capsys):
+    assert "ours-torch-compile" in select_rows(Case("adamw", "few", "fp32"), ["default"])
+    monkeypatch.setattr(cli, "measure_bandwidth", lambda device: 1e8)
+    if not compiles:
+        monkeypatch.setattr(torch, "compile", lambda step: step)
+    quick = ["--params", "few", "--rounds", "2", "--no-cold-start", "--out", str(tmp_path)]
+
+    assert exit_status("--rows", "ours-torch-compile", *quick) == (0 if compiles else 2)
+    printed = capsys.readouterr()
+    assert ("ours, torch.compile(opt.step)" in printed.out) == compiles
+    assert ("did not run through a kernel of ours" in printed.err) != compiles
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction sets are x86's")
+def test_instruction_set_reaches_torch_and_the_report(tmp_path):
+    arguments = ["--params", "specks", "--rows", "compiled", "--rounds", "2", "--no-cold-start"]
+    command = [sys.executable, "-m", "bench", *arguments, "--instruction-set", "portable", "--out", tmp_path]
+    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+    assert finished.returncode == 0, finished.stderr
+    machine = json.loads((tmp_path / "adamw-cpu.json").read_text())["machine"]
+    assert (machine["instruction_set"], machine["cpu_capability"]) == ("portable", "DEFAULT")
+
+
+@pytest.mark.parametrize(
+    ("machine", "name", "message"),
+    [
+        ("x86_64", "avx512", "this CPU lacks avx512_f"),
+        ("x86_64", "portable", "torch has already chosen AVX2"),
+        ("aarch64", "avx2", "this CPU is aarch64"),
+    ],
+)
+def test_an_instruction_set_that_cannot_be_had_is_refused(machine, name, message, monkeypatch, capsys):
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "fma3": True})
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    before = dict(os.environ)
+    assert exit_status("--instruction-set", name) == 2
+    assert message in capsys.readouterr().err
+    assert os.environ == before
 
 
 def test_a_case_too_big_for_the_machine_is_refused(monkeypatch, capsys):

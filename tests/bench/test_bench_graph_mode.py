@@ -1,4 +1,4 @@
-from bench import graph_mode
+from bench.graph_mode import cli as graph_mode
 
 
 def test_every_comparison_runs_and_agrees(capsys):

@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
-from bench import memory, precision
-from bench.footprint import bytes_of
-from bench.parameter_sets import PARAMETER_SETS
-from bench.precision_rows import PRECISION_ROWS
+from bench.precision import cli as precision
+from bench.precision.rows import PRECISION_ROWS
+from bench.shared import memory
+from bench.shared.footprint import bytes_of
+from bench.shared.parameter_sets import PARAMETER_SETS
 
 SHAPES = [(64, 768), (33, 17)]
 ELEMENTS = 64 * 768 + 33 * 17

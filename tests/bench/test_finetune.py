@@ -11,20 +11,22 @@ import torch
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import compiled_optim as co
-from bench import finetune, outcomes
-from bench.corpus import read_text
-from bench.training import Training, warm_up_then_cosine
+from bench.finetune import cli as finetune
+from bench.finetune import outcomes
+from bench.finetune.corpus import read_text
+from bench.finetune.training import Training, warm_up_then_cosine
 
 SHORT_RUN = ["--steps", "3", "--batch-size", "1", "--length", "12"]
 
 
 def test_distilgpt2_learns_alike_under_all_three_optimizers(tmp_path):
-    command = [sys.executable, finetune.__file__, *SHORT_RUN, "--fp32-only"]
+    command = [sys.executable, Path(finetune.__file__).parent, *SHORT_RUN, "--fp32-only"]
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
     assert finished.returncode == 0, finished.stderr
     report = json.loads((tmp_path / "bench-results" / "finetune-cpu.json").read_text())
     ours, reference = (report["outcomes"][name] for name in (finetune.OURS, finetune.REFERENCE))
+    assert "-> cpu" in report["explain"]
     assert len(ours["losses"]) == 3
     assert ours["losses"] == pytest.approx(reference["losses"], abs=1e-4)
     assert ours["held_out_after"] < ours["held_out_before"]

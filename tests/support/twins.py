@@ -6,7 +6,7 @@ import io
 import torch
 
 import compiled_optim as co
-from bench.lion import Lion as PlainLion
+from bench.shared.lion import Lion as PlainLion
 
 SHAPES = [(7, 5), (33,), (), (1,), (0, 3), (2, 3, 4)]
 # Rounding accumulates over 100 steps; one wrong term in a formula is at least 1e-3 here.

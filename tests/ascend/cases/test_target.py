@@ -6,7 +6,7 @@ import torchair
 from torch.optim.lr_scheduler import OneCycleLR
 
 import compiled_optim as co
-from bench.parameter_sets import PARAMETER_SETS
+from bench.shared.parameter_sets import PARAMETER_SETS
 from compiled_optim.targets import coefficients
 from compiled_optim.targets.ascend import bridge
 from compiled_optim.targets.ascend import kernel as ascend_kernel

@@ -1,0 +1,1 @@
+"""`python -m bench.finetune`: a real model, trained by our optimizers and by torch's."""

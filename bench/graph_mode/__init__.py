@@ -1,0 +1,1 @@
+"""`python -m bench.graph_mode`: clipping, loss scaling and the whole training step."""

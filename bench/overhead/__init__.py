@@ -1,0 +1,1 @@
+"""`python -m bench.overhead`: host time per tensor, and the first step."""

@@ -1,0 +1,100 @@
+"""AdamW's fixed costs: host time per tensor, and the first step of a new process with a warm kernel cache."""
+
+import argparse
+import statistics
+import tempfile
+from dataclasses import astuple, dataclass
+from functools import partial
+from pathlib import Path
+
+from tqdm import tqdm
+
+from bench.shared.case import Case
+from bench.shared.cold_start import measure_cold_start
+from bench.shared.comparison import Comparison, compare, stage_count
+from bench.shared.devices import DEVICES, open_device
+from bench.shared.errors import exit_status
+from bench.shared.instruction_set import add_instruction_set_option, use_instruction_set
+from bench.shared.machine import describe_machine
+from bench.shared.parameter_sets import PARAMETER_SETS
+from bench.shared.preflight import TARGETS, at_least, prepare_output_folder, require_compiling_enabled
+from bench.shared.progress import stage
+from bench.shared.report import write_report
+from bench.shared.table import align, format_ms
+
+HOST_ROWS = ["foreach", "fused", "compiled"]
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """Seconds beyond allocating the state, each from a new process. The last two are medians."""
+
+    empty_cache_s: float
+    ours_s: float
+    fused_s: float
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.overhead", description=__doc__)
+    add = parser.add_argument
+    add("--params", choices=PARAMETER_SETS, nargs="+", default=["gpt2", "lora"], help="for the first step")
+    add("--repeats", type=at_least(1), default=3, help="new processes per first-step figure")
+    add("--rounds", type=at_least(2), help="timed steps per row, for the host time")
+    add("--device", choices=DEVICES, default="cpu")
+    add_instruction_set_option(parser)
+    add("--target", choices=TARGETS, default="auto")
+    add("--out", type=Path, default=Path("bench-results"), help="folder for the JSON")
+    arguments = parser.parse_args(argv)
+    return exit_status("bench.overhead", lambda: run(arguments))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    use_instruction_set(arguments.instruction_set)
+    require_compiling_enabled()
+    open_device(arguments.device)
+    prepare_output_folder(arguments.out)
+    machine = describe_machine(arguments.device)
+    print(f"{machine}\n", flush=True)
+
+    case_of = partial(Case, "adamw", dtype="fp32", device=arguments.device, target=arguments.target)
+    starts = {}
+    stages = stage_count(HOST_ROWS, cold_start=False) + len(arguments.params)
+    with tqdm(total=stages, unit="stage", leave=False, disable=None) as progress:
+        host = compare(case_of("specks"), HOST_ROWS, arguments.rounds, False, progress)
+        for params in arguments.params:
+            with stage(progress, f"first steps on {params}"):
+                starts[params] = measure_warm_start(case_of(params), arguments.repeats)
+
+    path = arguments.out / f"overhead-{arguments.device}.json"
+    write_report(path, machine=machine, host=host, first_step=starts)
+    print(f"{format_host_time(host)}\n\n{format_warm_starts(starts)}\n\nWrote {path}")
+
+
+def measure_warm_start(case: Case, repeats: int) -> WarmStart:
+    def beyond_allocating(row: str, caches: str | None = None) -> float:
+        start = measure_cold_start(case, row, caches)
+        return start.first_call_s - start.allocation_s
+
+    with tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True) as caches:
+        filling = beyond_allocating("compiled", caches)
+        samples = [
+            (beyond_allocating("compiled", caches), beyond_allocating("fused")) for _ in range(repeats)
+        ]
+    return WarmStart(filling, *map(statistics.median, zip(*samples, strict=True)))
+
+
+def format_host_time(host: Comparison) -> str:
+    tensors = len(host.case.shapes)
+    title = f"Host time: {tensors:,} tensors of {host.case.elements // tensors} elements"
+    lines = [
+        [row.label, f"{row.timing.median_s / tensors * 1e6:.2f}", f"{row.speedup:.2f}x"] for row in host.rows
+    ]
+    return align([[title, "microseconds per tensor", f"vs {host.baseline}"], *lines])
+
+
+def format_warm_starts(starts: dict[str, WarmStart]) -> str:
+    lines = [
+        ["First step beyond allocating state, ms", "ours, empty cache", "ours, warm cache", "torch fused"]
+    ]
+    lines += [[params, *map(format_ms, astuple(start))] for params, start in starts.items()]
+    return align(lines)

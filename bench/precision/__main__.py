@@ -1,0 +1,5 @@
+import sys
+
+from bench.precision.cli import main
+
+sys.exit(main())

@@ -1,0 +1,128 @@
+"""Times and weighs AdamW on 16-bit weights: our storage formats beside torch, torchao and HeavyBall."""
+
+import argparse
+from pathlib import Path
+
+from tqdm import tqdm
+
+from bench.precision.comparison import CHECK_BYTES, PrecisionResult, compare
+from bench.precision.rows import PRECISION_ROWS, import_problem
+from bench.shared.bandwidth import measure_bandwidth
+from bench.shared.case import Case
+from bench.shared.devices import DEVICES, open_device
+from bench.shared.errors import BenchError, exit_status
+from bench.shared.instruction_set import add_instruction_set_option, use_instruction_set
+from bench.shared.machine import describe_machine
+from bench.shared.parameter_sets import PARAMETER_SETS
+from bench.shared.preflight import (
+    TARGETS,
+    at_least,
+    prepare_output_folder,
+    require_compiling_enabled,
+    require_memory,
+)
+from bench.shared.report import write_report
+from bench.shared.table import align, format_ms, format_quartiles
+
+# Our row, the peer that it replaces, and how many times faster it should be.
+RIVALS = [
+    ("master", "torch", 1.3),
+    ("remainder", "torch", 1.3),
+    *(
+        (ours, peer, 1.0)
+        for ours in ("remainder-fp8", "stochastic-fp8")
+        for peer in ("torchao-8bit", "torchao-fp8")
+    ),
+]
+
+LEGEND = """\
+held       bytes per parameter in the weights, gradients and state, counted from the tensors
+must move  bytes per parameter if each is read once and written once; beside an fp32 master the weight is only
+           written. Then that traffic over the median time, as a share of the measured bandwidth
+moves      the same for the passes that the row makes: scaled moments are read twice, with the gradients
+peak       memory that a step takes on top of what is held, and its share of the state
+error      the worst tensor's update against fp32 AdamW's, relative to the update"""
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.precision", description=__doc__)
+    add = parser.add_argument
+    add("--params", choices=PARAMETER_SETS, default="gpt2")
+    add(
+        "--rows", choices=PRECISION_ROWS, nargs="+", metavar="ROW", help=f"any of {', '.join(PRECISION_ROWS)}"
+    )
+    add("--rounds", type=at_least(2), help="timed steps per row (default: more for quicker steps)")
+    add("--device", choices=DEVICES, default="cpu")
+    add_instruction_set_option(parser)
+    add("--target", choices=TARGETS, default="auto", help="for our rows")
+    add("--out", type=Path, default=Path("bench-results"), help="folder for the JSON")
+    arguments = parser.parse_args(argv)
+    return exit_status("bench.precision", lambda: run(arguments))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    use_instruction_set(arguments.instruction_set)
+    require_compiling_enabled()
+    open_device(arguments.device)
+    case = Case("adamw", arguments.params, "bf16", arguments.device, arguments.target)
+    requested = [name for name in PRECISION_ROWS if name in (arguments.rows or PRECISION_ROWS)]
+    left_out = {name: problem for name in requested if (problem := import_problem(PRECISION_ROWS[name]))}
+    for name, problem in left_out.items():
+        print(f"{PRECISION_ROWS[name].label} is left out: {problem}")
+    rows = [name for name in requested if name not in left_out]
+    if not rows:
+        raise BenchError("none of the rows can run")
+    planned = CHECK_BYTES + sum(PRECISION_ROWS[name].planned_bytes for name in rows)
+    require_memory(case, len(rows), planned * case.elements)
+    prepare_output_folder(arguments.out)
+
+    machine, bandwidth = describe_machine(case.device), measure_bandwidth(case.device)
+    print(f"{machine}; measured bandwidth {bandwidth / 1e9:.1f} GB/s\n", flush=True)
+    with tqdm(total=len(rows) + 1, unit="stage", leave=False, disable=None) as progress:
+        results = compare(case, rows, arguments.rounds, progress)
+
+    path = arguments.out / f"precision-{case.device}.json"
+    write_report(
+        path, machine=machine, bandwidth_bytes_per_s=bandwidth, case=case, rows=results, left_out=left_out
+    )
+    print(f"{format_results(case, results, bandwidth)}\n\n{LEGEND}\n")
+    if rivals := format_rivals(results):
+        print(f"{rivals}\n")
+    print(f"Wrote {path}")
+
+
+def format_results(case: Case, results: dict[str, PrecisionResult], bandwidth: float) -> str:
+    def cells(result: PrecisionResult) -> list[str]:
+        def traffic(moved: int | None) -> list[str]:
+            if moved is None:
+                return ["-", "-"]
+            return [f"{moved / case.elements:.1f}", f"{moved / result.timing.median_s / bandwidth:.0%}"]
+
+        peak = result.step_peak_bytes
+        return [
+            result.label,
+            format_ms(result.timing.median_s),
+            format_quartiles(result.timing),
+            f"{result.footprint.total / case.elements:.2f}",
+            *traffic(result.must_move_bytes),
+            *traffic(result.moved_bytes),
+            *(
+                ["-", "-"]
+                if peak is None
+                else [f"{peak / 2**20:.1f}", f"{peak / result.footprint.state:.1%}"]
+            ),
+            f"{result.relative_error:.1%}",
+        ]
+
+    header = [str(case), "step ms", "quartiles", "held", "must move", "of max", "moves", "of max"]
+    return align([[*header, "peak MiB", "share", "error"], *map(cells, results.values())])
+
+
+def format_rivals(results: dict[str, PrecisionResult]) -> str:
+    lines = []
+    for ours, peer, target in RIVALS:
+        if ours in results and peer in results:
+            speed = results[peer].timing.median_s / results[ours].timing.median_s
+            verdict = f"target {target:g}x {'met' if speed >= target else 'missed'}"
+            lines.append([f"{results[ours].label} against {results[peer].label}", f"{speed:.2f}x", verdict])
+    return align(lines)

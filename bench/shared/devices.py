@@ -1,0 +1,38 @@
+"""Opening a device and timing work on it."""
+
+import importlib
+import time
+from collections.abc import Callable
+
+import torch
+
+from bench.shared.errors import BenchError
+
+DEVICES = ("cpu", "cuda", "npu")
+
+
+def open_device(device: str) -> None:
+    if device == "npu":
+        try:
+            importlib.import_module("torch_npu")
+        except ImportError as error:
+            raise BenchError(f"--device npu needs torch_npu and CANN: {error}") from error
+    if not torch.get_device_module(device).is_available():
+        raise BenchError(f"--device {device}: torch {torch.__version__} finds no such device here")
+
+
+def multiplies_bf16(device: str) -> bool:
+    """Without instructions for it, a bf16 matrix product is many times slower than an fp32 one."""
+    if device != "cpu":
+        return torch.get_device_module(device).is_bf16_supported()
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def seconds_taken(work: Callable[[], object], device: str) -> float:
+    """Wall time from an idle device until it is idle again, so launches and kernels both count."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    work()
+    synchronize()
+    return time.perf_counter() - start

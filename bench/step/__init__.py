@@ -1,0 +1,1 @@
+"""`python -m bench`: optimizer steps, eager against compiled."""
