@@ -15,6 +15,7 @@ from compiled_optim.targets.in_place import InPlace, rewrite
 
 # In elements. On a CPU each thread's temporaries should stay in cache; elsewhere only their memory matters.
 _THREAD_PIECE = 1 << 17
+_MOST_THREADS = 16
 _DEVICE_PIECE = 1 << 24
 # Fewer elements than this would not repay the tracing.
 _WORTH_REWRITING = 1 << 19
@@ -22,7 +23,7 @@ _WORTH_REWRITING = 1 << 19
 
 def prepare(bucket: Bucket) -> Launch:
     key, on_cpu = bucket.key, bucket.device.type == "cpu"
-    piece = _THREAD_PIECE * torch.get_num_threads() if on_cpu else _DEVICE_PIECE
+    piece = _THREAD_PIECE * min(torch.get_num_threads(), _MOST_THREADS) if on_cpu else _DEVICE_PIECE
     large = on_cpu and not key.amax and sum(bucket.sizes) >= _WORTH_REWRITING
     plain = large and type(bucket.columns[0][0]) in (torch.Tensor, torch.nn.Parameter)
     rewritten = _rewritten(key) if plain and not is_disabled() else None

@@ -14,7 +14,8 @@ SHAPES = [(5003,), (3, 7), *[(200,)] * 12]
 
 @pytest.fixture
 def compare(monkeypatch):
-    monkeypatch.setattr(eager, "_THREAD_PIECE", 2048 // torch.get_num_threads())
+    monkeypatch.setattr(eager, "_THREAD_PIECE", 2048)
+    monkeypatch.setattr(eager, "_MOST_THREADS", 1)
     found, rewritten = [], eager._rewritten
     monkeypatch.setattr(eager, "_rewritten", lambda key: found.append(rewritten(key)) or found[-1])
 

@@ -1,6 +1,5 @@
 """The `cpu` target gives the same bits whichever registers it uses."""
 
-import os
 import platform
 
 import pytest
@@ -8,48 +7,39 @@ import torch
 
 import compiled_optim as co
 from compiled_optim.targets.cpu import target as cpu
-from tests.support.configurations import FORMATS, build
-from tests.support.twins import parameters, snapshot
-
-NARROWER = {"avx2": "-mno-avx512f", "portable": "-mno-avx"}
+from compiled_optim.targets.cpu.build import load_library
+from tests.support.kernel_cases import gradients_of_every_dtype, run_every_load_and_store
 
 
 def results():
-    every_16_bits = torch.arange(-(2**15), 2**15).to(torch.int16)
-    found = []
-    for dtype in (torch.float16, torch.bfloat16):
-        param = torch.nn.Parameter(every_16_bits.view(dtype).clone())
-        param.grad = param.detach().roll(1)
-        co.compile_step(torch.optim.SGD([param], lr=0.3), strict=True).step()
-        found.append(param)
-    for dtype, options in (
-        FORMATS["8_bytes"],
-        FORMATS["fp16_stochastic"],
-        (torch.float64, {"amsgrad": True}),
-    ):
-        torch.manual_seed(0)
-        params = parameters([(1003,), (5,)], dtype)
-        optimizer = build("AdamW", params, "cpu", **options)
-        for _ in range(3):
-            for param in params:
-                param.grad = torch.randn_like(param) * torch.logspace(-8, 0, len(param)).to(dtype)
-            params[0].grad[0] = float("nan")
-            optimizer.step()
-        found.append(snapshot(optimizer))
-    grads = [
-        torch.randn(1003).to(dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-    ]
+    grads = gradients_of_every_dtype()
     norm = cpu.native_norm(grads)
     assert norm == pytest.approx(torch.cat([grad.double() for grad in grads]).norm().item(), rel=1e-12)
-    return found
+    return run_every_load_and_store(), norm
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
-@pytest.mark.parametrize("registers", NARROWER)
-def test_narrower_registers(registers, monkeypatch):
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the settings are x86's")
+@pytest.mark.parametrize(("capability", "absent"), [("avx2", "__AVX512F__"), ("default", "__SSE3__")])
+def test_narrower_registers(capability, absent, monkeypatch):
     expected = results()
-    monkeypatch.setenv("CXX", f"{os.environ.get('CXX', 'g++')} {NARROWER[registers]}")
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", capability)
     monkeypatch.setattr(cpu, "PROGRAMS", {})
     monkeypatch.setattr(cpu, "_functions", {})
     monkeypatch.setattr(cpu, "_sum_squares", cpu._sum_squares.__wrapped__)
+    load_library(f"#ifdef {absent}\n#error the setting was ignored\n#endif\n")
     torch.testing.assert_close(results(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("with_nans", [False, True])
+def test_bf16_is_rounded_as_torch_rounds(with_nans):
+    """Every value, less a step that leaves ties and near ties. A NaN sends its neighbours another way."""
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
+    grad = torch.cat([values * share for share in (2**-9, 2**-8, -(2**-8), 3 * 2**-8, 0.0039, -0.004)])
+    param = values.repeat(6)
+    if with_nans:
+        grad[::13] = float("nan")
+    param.grad, expected = grad, (param.float() - grad.float()).bfloat16()
+    co.compile_step(torch.optim.SGD([param], lr=1.0), "cpu", strict=True).step()
+    assert torch.equal(
+        param.view(torch.int16), torch.where(expected.isnan(), 0x7FC0, expected.view(torch.int16))
+    )

@@ -22,6 +22,9 @@ typedef VECTOR_OF(int64_t) Longs;
 typedef VECTOR_OF(uint32_t) Bits;
 
 template <class To, class From> INLINE To convert(From x) { return __builtin_convertvector(x, To); }
+#if NEON && LANES == 2
+template <> inline Doubles convert(Floats x) { Doubles wide; asm("fcvtl %0.2d, %1.2s" : "=w"(wide) : "w"(x)); return wide; }
+#endif
 // Subtracting zero keeps the sign of a zero.
 template <class Vector, class T> INLINE Vector splat(T x) { return x - Vector{}; }
 INLINE Ints lane_numbers() { Ints numbers; EACH_LANE numbers[lane] = lane; return numbers; }

@@ -1,0 +1,27 @@
+// call_kernel LIBRARY FUNCTION FILE... maps the files, and calls a kernel on them in place.
+// The first four are the function's tables, and the rest are tensors.
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+int main(int count, char** arguments) {
+  void* library = dlopen(arguments[1], RTLD_NOW);
+  if (!library) return fputs(dlerror(), stderr), 1;
+  void* function = dlsym(library, arguments[2]);
+  void* files[64];
+  for (int k = 0; k < count - 3; ++k) {
+    const int file = open(arguments[3 + k], O_RDWR);
+    files[k] = mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  }
+  if (!strcmp(arguments[2], "step")) {
+    using Step = void(int64_t, int, void*, void*, void*, void*, void*, void*);
+    ((Step*)function)(1, 2, files[0], files + 4, files[1], files[2], nullptr, files[3]);
+  } else {
+    using SumSquares = double(int64_t, int, int64_t, void*, void*, void*, void*);
+    *(double*)files[3] = ((SumSquares*)function)(count - 7, 2, 1 << 18, files[0], files + 4, files[1], files[2]);
+  }
+}
