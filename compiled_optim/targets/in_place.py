@@ -4,6 +4,7 @@ Run as written, each op allocates its result, the results are copied back, and t
 again for every piece of a tensor. On a CPU that takes as long as the arithmetic.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,8 +14,8 @@ from torch.fx import Graph, Node
 from compiled_optim.ir.kernel import KernelKey
 from compiled_optim.ir.ops import UNARY
 from compiled_optim.passes.analysis.modes import isolated
-from compiled_optim.passes.analysis.nodes import is_scalar, op_name, value_of
-from compiled_optim.passes.splice import extract, trace
+from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar, op_name, value_of
+from compiled_optim.passes.splice import call, extract, trace
 
 _WITH_OUT = (*UNARY, "add", "sub", "mul", "div", "lerp", "maximum", "minimum", "where")
 
@@ -31,13 +32,30 @@ def _convert(source: torch.Tensor, dtype: torch.dtype, out: torch.Tensor) -> tor
     return out.copy_(source)
 
 
-def _minus_quotient(start: Any, denominator: Any, numerator: Any, factor: Any, out: Any = None) -> Any:
-    return torch.addcdiv(start, numerator, denominator, value=-factor.float().item(), out=out)
+def _minus_quotient(start: Any, denominator: Any, numerator: Any, factor: Any, out: Any) -> Any:
+    return torch.addcdiv(start, numerator, denominator, value=-factor.item(), out=out)
 
 
-def _product(second: Any, first: Any, factor: Any, out: Any = None) -> Any:
-    """Added to -0, which changes nothing. With a real addend, `addcmul` would skip the product's rounding."""
-    return torch.addcmul(first.new_full((), -0.0), first, second, value=factor.float().item(), out=out)
+# `addcmul` does not round its last product. Adding -0, or multiplying by 1, makes that harmless.
+def _product(second: Any, first: Any, factor: Any, out: Any) -> Any:
+    return torch.addcmul(_constant(-0.0), first, second, value=factor.item(), out=out)
+
+
+def _plus_multiple(start: Any, tensor: Any, factor: Any, out: Any) -> Any:
+    return torch.addcmul(start, tensor, _constant(1.0), value=factor.item(), out=out)
+
+
+@functools.cache
+def _constant(value: float) -> torch.Tensor:
+    return torch.tensor(value, dtype=torch.float32, device="cpu")
+
+
+# Each with the ops that lead to its product with a scalar: an op's name, and which argument comes next.
+_FUSED: dict[Any, tuple[tuple[str, int], ...]] = {
+    _minus_quotient: (("sub", 1), ("div", 0), ("mul", 0)),
+    _product: (("mul", 0), ("mul", 0)),
+    _plus_multiple: (("add", 0), ("mul", 0)),
+}
 
 
 def rewrite(key: KernelKey) -> InPlace:
@@ -45,6 +63,8 @@ def rewrite(key: KernelKey) -> InPlace:
         inputs = [torch.zeros((), dtype=torch.float64) for _ in range(key.scalar_count)]
         inputs += [torch.zeros(2, dtype=dtype) for dtype in (*key.dtypes, *[torch.int32] * key.positioned)]
         gm = trace(key.formula, inputs, functionalise=False)
+        for node in list(gm.graph.nodes):
+            _narrow_scalars(node)
     given = gm.graph.find_nodes(op="placeholder")
     work = [node for node in gm.graph.nodes if node.op in ("call_function", "get_attr")]
     hoisted, rest = [n for n in work if is_scalar(n)], [n for n in work if not is_scalar(n)]
@@ -54,25 +74,41 @@ def rewrite(key: KernelKey) -> InPlace:
     prologue = extract(given[: key.scalar_count], hoisted, coefficients, root=gm)
     body = extract([*coefficients, *given[key.scalar_count :]], rest)
     for node in list(body.graph.nodes):
-        _fuse(node, _minus_quotient, ("sub", 1), ("div", 0))
-        _fuse(node, _product, ("mul", 0))
+        for function, path in _FUSED.items():
+            _fuse(node, function, path)
     scratch = _assign_outputs(body.graph)
     body.recompile()
     return InPlace(prologue.forward, body.forward, scratch)
 
 
-def _fuse(node: Any, function: Callable[..., Any], *path: tuple[str, int]) -> None:
-    """`path` leads to a product with a scalar: each op's name, and which argument is the next."""
-    chain, last = [], node
-    for name, position in (*path, ("mul", 0)):
-        if not isinstance(last, Node) or op_name(last) != name or last.kwargs or len(last.users) != 1:
+def _narrow_scalars(node: Node) -> None:
+    """An fp32 op would cast its fp64 scalar on every call."""
+    if (
+        op_name(node) in ("add", "sub", "mul", "div")
+        and not is_scalar(node)
+        and dtype_of(node) == torch.float32
+    ):
+        for scalar in filter(is_scalar, node.all_input_nodes):
+            with node.graph.inserting_before(node):
+                narrow = call(node.graph, torch.ops.aten._to_copy.default, scalar, dtype=torch.float32)
+            node.replace_input_with(scalar, narrow)
+
+
+def _fuse(node: Any, function: Callable[..., Any], path: tuple[tuple[str, int], ...]) -> None:
+    chain, tensors, last = [], [], node
+    for name, position in path:
+        if not isinstance(last, Node) or op_name(last) != name or last.kwargs:
             return
         chain.append(last)
+        tensors.append(last.args[1 - position])
         last = last.args[position]
-    tensors = [link.args[1 - position] for link, (_, position) in zip(chain, (*path, ("", 0)), strict=True)]
-    if not all(isinstance(a, Node) and _only_read(a) for a in (last, *tensors)) or not is_scalar(last):
+    if not all(isinstance(a, Node) and _only_read(a) for a in (*chain, last, *tensors)) or not is_scalar(
+        last
+    ):
         return
-    if all(value_of(a).dtype == torch.float32 and not is_scalar(a) for a in (node, *tensors)):
+    if any(len(inner.users) > 1 for inner in chain[1:]):
+        return
+    if all(dtype_of(a) == torch.float32 and not is_scalar(a) for a in (node, *tensors)):  # type: ignore[arg-type]
         node.target, node.args = function, (*tensors, last)
         for inner in chain[1:]:
             node.graph.erase_node(inner)
@@ -80,7 +116,7 @@ def _fuse(node: Any, function: Callable[..., Any], *path: tuple[str, int]) -> No
 
 def _with_out(node: Node) -> Any:
     """The function that does the node's op into `out`, if there is one."""
-    if node.target in (_minus_quotient, _product):
+    if node.target in _FUSED:
         return node.target
     if op_name(node) == "_to_copy" and node.kwargs.keys() == {"dtype"}:
         return _convert
@@ -104,7 +140,7 @@ def _assign_outputs(graph: Graph) -> list[torch.dtype]:
 
     def may_overwrite(node: Node, old: Node, copy: Node | None = None) -> bool:
         unread = all(user is copy or order[user] <= order[node] for user in old.users)
-        return node in pending and unread and value_of(node).dtype == value_of(old).dtype
+        return node in pending and unread and dtype_of(node) == dtype_of(old)
 
     # A result goes straight into its operand, and so do the values that only lead up to it.
     outs: dict[Node, Node] = {}

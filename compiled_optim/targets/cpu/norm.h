@@ -17,9 +17,11 @@ template <class T, class Load> INLINE double sum_block(const T* data, int64_t si
   add(tail);
   double total = 0;
   const int N = 8 / LANES;  // Registers to a quarter of the sums.
-  for (int k = 0; k < N; ++k)
-    for (int lane = 0; lane < LANES; ++lane)
-      total += sums[k][lane] + sums[N + k][lane] + sums[2 * N + k][lane] + sums[3 * N + k][lane];
+#pragma GCC unroll 4
+  for (int k = 0; k < N; ++k) {
+    const auto quarters = sums[k] + sums[N + k] + sums[2 * N + k] + sums[3 * N + k];
+    for (int lane = 0; lane < LANES; ++lane) total += quarters[lane];
+  }
   return total;
 }
 
