@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
+from compiled_optim._torch.tracing import isolated
 from compiled_optim.ir.kernel import KernelKey
 from compiled_optim.ir.ops import UNARY
-from compiled_optim.passes.analysis.modes import isolated
 from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar, op_name, value_of
 from compiled_optim.passes.splice import call, extract, trace
 
