@@ -6,6 +6,7 @@ Each op has a fixed cost and makes a pass over memory, so small tensors are join
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -92,7 +93,7 @@ def _cuts(row: Row, piece: int) -> Iterator[Row]:
 def _run_joined(key: KernelKey, update: Callable[..., None], rows: list[Row], buffers: Row) -> None:
     columns = list(zip(*rows, strict=True))
     sizes = [tensor.numel() for tensor in columns[0]]
-    outs = [buffer[: sum(sizes)] for buffer in buffers] or [None] * len(columns)
+    outs: Any = [buffer[: sum(sizes)] for buffer in buffers] or [None] * len(columns)
     joined = [torch.cat(column, out=out) for column, out in zip(columns, outs, strict=True)]
     update(*joined)
     for index in key.writes:
