@@ -122,5 +122,11 @@ def test_norm(emulated):
 
 def test_the_native_scan_compiles(tmp_path):
     source = resources.files("compiled_optim.step") / "native_scan.cpp"
-    flags = ["-std=c++20", "-O0", f"-I{Path(torch.__file__).parent / 'include'}", "-DIMPL_OFFSET=16"]
+    flags = [
+        "-std=c++20",
+        "-O0",
+        f"-I{Path(torch.__file__).parent / 'include'}",
+        "-DOBJECT_HEADER=16",
+        "-DIMPL_OFFSET=16",
+    ]
     assert "\nscan:" in output_of(COMPILER, *FLAGS, *flags, "-S", source, "-o", "-")
