@@ -36,25 +36,20 @@ def _minus_quotient(start: Any, denominator: Any, numerator: Any, factor: Any, o
     return torch.addcdiv(start, numerator, denominator, value=-factor.item(), out=out)
 
 
-# `addcmul` does not round its last product. Adding -0, or multiplying by 1, makes that harmless.
+# `addcmul` does not round its last product. Adding it to -0 makes that harmless.
 def _product(second: Any, first: Any, factor: Any, out: Any) -> Any:
-    return torch.addcmul(_constant(-0.0), first, second, value=factor.item(), out=out)
-
-
-def _plus_multiple(start: Any, tensor: Any, factor: Any, out: Any) -> Any:
-    return torch.addcmul(start, tensor, _constant(1.0), value=factor.item(), out=out)
+    return torch.addcmul(_minus_zero(), first, second, value=factor.item(), out=out)
 
 
 @functools.cache
-def _constant(value: float) -> torch.Tensor:
-    return torch.tensor(value, dtype=torch.float32, device="cpu")
+def _minus_zero() -> torch.Tensor:
+    return torch.tensor(-0.0, dtype=torch.float32, device="cpu")
 
 
 # Each with the ops that lead to its product with a scalar: an op's name, and which argument comes next.
 _FUSED: dict[Any, tuple[tuple[str, int], ...]] = {
     _minus_quotient: (("sub", 1), ("div", 0), ("mul", 0)),
     _product: (("mul", 0), ("mul", 0)),
-    _plus_multiple: (("add", 0), ("mul", 0)),
 }
 
 
