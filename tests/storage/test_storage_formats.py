@@ -212,7 +212,7 @@ def test_unusual_layouts(form, layout):
     order = (0, 1, 2, 3) if layout == "gaps" else (0, 2, 3, 1)
     expected = run(values.permute(order).clone(memory_format=torch.contiguous_format), 1)
     error = run(values, 2 if layout == "listed twice" else 1).permute(order).float() - expected.float()
-    if (form, layout) == ("8_bytes", "listed twice"):  # Each listing has noise of its own. A lost step is 0.1.
+    if (form, layout) == ("8_bytes", "listed twice"):  # Each listing has its own noise. A lost step is 0.1.
         assert error.mean().abs() < 0.01 and error.abs().max() < 0.1
     else:
         assert not error.any()
