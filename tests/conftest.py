@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from compiled_optim._torch.features import FEATURES
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -22,6 +24,18 @@ def pytest_configure(config):
     # Test processes share the cores, and OpenMP threads that spin while waiting starve each other.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     os.environ.pop("COMPILED_OPTIM_DISABLE", None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Skip a test that the library stops, by an error or a warning, for a feature that this torch lacks."""
+    try:
+        return (yield)
+    except Exception as error:
+        for reason in filter(None, (feature.why_missing for feature in FEATURES)):
+            if reason in str(error):
+                pytest.skip(reason)
+        raise
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,6 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException, TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from compiled_optim._torch.features import ISOLATED_RECOMPILES
 
@@ -51,6 +50,12 @@ def run_while_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(ctypes.cast(address, ctypes.py_object).value, *constants)
 
     return lambda owner, *constants: by_address(id(owner), *constants)
+
+
+def specialised(value: Any) -> Any:
+    """The same value. Under Dynamo it becomes a guarded constant, as a dict's key must be."""
+    (constant,) = {value: None}
+    return constant
 
 
 def is_being_traced() -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim._torch.custom_ops import define_host_op
-from compiled_optim._torch.dynamo import guard_scalar, run_while_tracing, tracing_backend
+from compiled_optim._torch.dynamo import run_while_tracing, specialised, tracing_backend
 from compiled_optim._torch.optimizer import mark_stepped
 from compiled_optim.frontends.dynamo.caller import Backend, executor_for
 from compiled_optim.ir import layout
@@ -135,7 +135,7 @@ def _constants(part: GroupSlice) -> tuple[Any, ...]:
     """A slice's spec and scalar names, in values that can leave a trace."""
     rule = part.spec.rule
     values = [getattr(rule, name) for name in rule._choices]
-    choices = tuple([guard_scalar(v) if isinstance(v, (bool, int, float)) else v for v in values])
+    choices = tuple([specialised(v) if isinstance(v, (bool, int, float)) else v for v in values])
     return choices, part.params[0].dtype, spec_of(part.optimizer).asked(part.options), tuple(part.scalars)
 
 
