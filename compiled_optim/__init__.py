@@ -1,7 +1,9 @@
 """PyTorch optimizer steps, traced once per kind of tensor, fused and compiled."""
 
 import sys as _sys
+from types import ModuleType as _ModuleType
 
+from torch import optim as _optim
 from torch.optim import LBFGS, Adafactor, Optimizer, SparseAdam, lr_scheduler, swa_utils
 
 from compiled_optim._torch import features as _features
@@ -71,8 +73,13 @@ __all__ = [
     "swap_in_optimizer_params_and_state",
 ]
 
-# For `from compiled_optim.lr_scheduler import ...`.
-_sys.modules.update({f"{__name__}.lr_scheduler": lr_scheduler, f"{__name__}.swa_utils": swa_utils})
+# Whatever a newer torch adds to torch.optim is here too.
+for _name in _optim.__all__:
+    if _name not in __all__:
+        __all__ += [_name]
+        globals()[_name] = getattr(_optim, _name)
+    if isinstance(globals()[_name], _ModuleType):  # For `from compiled_optim.lr_scheduler import ...`.
+        _sys.modules[f"{__name__}.{_name}"] = globals()[_name]
 
 # Pickles name these by their module, which must outlast any reshuffle of the files.
 for _public in map(globals().__getitem__, __all__):

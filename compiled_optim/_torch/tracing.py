@@ -1,7 +1,9 @@
 """Fake tensors, `make_fx`, and the ops and modes that appear in a traced graph."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -14,12 +16,12 @@ from torch._dynamo.source import ConstantSource
 from torch._guards import detect_fake_mode
 from torch._guards import tracing as tracing_context
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.amp.autocast_mode import _enter_autocast as enter_autocast
 from torch.amp.autocast_mode import _exit_autocast as exit_autocast
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 _NO_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
@@ -27,19 +29,28 @@ _NO_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Shield a trace of ours from the caller's default device, autocast, inference mode and compiler."""
+    """Shield a trace of ours from the caller's default device, modes, autocast and compiler."""
     with (
         compile_lock,  # Tracing patches globals, so threads take turns, also with Dynamo's own traces.
         # Inside an op's own body, the dispatch keys that tracing needs may be switched off.
         torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), _NO_KEYS),
         tracing_context(None),
-        unset_fake_temporarily(),
-        no_autocast(),
+        _disable_current_modes(),
+        # Inside a custom op, the dispatcher may have switched off the keys that functionalisation needs.
+        torch._C._ForceDispatchKeyGuard(*_default_dispatch_keys()),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.device("cpu"),
     ):
         yield
+
+
+@functools.cache
+def _default_dispatch_keys() -> tuple[Any, Any]:
+    """The keys that a new thread includes, and those that it excludes, as it does autocast's."""
+    readers = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(readers[0]).result(), pool.submit(readers[1]).result()
 
 
 def is_mutating(op: OpOverload) -> bool:

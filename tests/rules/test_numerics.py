@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import compiled_optim as co
 from tests.support.configurations import ALL, COVERING, label
+from tests.support.features import schedulers_take_a_1d_lr
 from tests.support.twins import Twins, parameters
 
 pytestmark = pytest.mark.usefixtures("few_slots")
@@ -108,9 +109,12 @@ def test_eager_cuts_large_tensors_without_changing_the_result():
     Twins(params=parameters([(700, 401)]), target="eager").step(3).check()
 
 
-def test_tensor_hyperparameters():
+@pytest.mark.parametrize("shape", [(), (1,)], ids=str)
+def test_tensor_hyperparameters(shape):
+    if shape and not schedulers_take_a_1d_lr():
+        pytest.skip("this torch's schedulers take only a 0-d tensor for the lr")
     betas = (torch.tensor(0.8, dtype=torch.float64), torch.tensor(0.99, dtype=torch.float64))
-    twins = Twins(lr=torch.tensor([0.01]), betas=betas)
+    twins = Twins(lr=torch.full(shape, 0.01), betas=betas)
     twins.schedule(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=10).step(10).check()
 
 

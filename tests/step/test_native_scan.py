@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import compiled_optim as co
+from compiled_optim._torch.features import GRAD_DTYPE
 from compiled_optim.step import native_scan
 from compiled_optim.step.prepare import Planner
+from tests.support.features import needs
 from tests.support.twins import Twins, parameters
 
 
@@ -37,7 +39,9 @@ def test_python_checks_serve_when_the_scan_cannot_be_built(monkeypatch):
     assert len(caught) == 1 and twins.report.buckets[0].target == "cpu"
 
 
-@pytest.mark.parametrize("grad_dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "grad_dtype", [torch.bfloat16, pytest.param(torch.float32, marks=needs(GRAD_DTYPE))], ids=str
+)
 def test_a_nan_with_every_bit_set_stays_nan_in_bf16(grad_dtype, monkeypatch):
     param = torch.nn.Parameter(torch.ones(65, dtype=torch.bfloat16))
     param.grad_dtype = grad_dtype

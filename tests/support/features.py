@@ -18,3 +18,11 @@ def inductor_writes_complex_tensors():
     except torch._dynamo.exc.BackendCompilerFailed:
         return False
     return True
+
+
+def schedulers_take_a_1d_lr():
+    try:
+        torch.optim.lr_scheduler.CosineAnnealingLR(torch.optim.SGD([torch.ones(1)], torch.ones(1)), T_max=2)
+    except RuntimeError:
+        return False
+    return True
