@@ -12,7 +12,7 @@ from compiled_optim._torch import features
 from compiled_optim.step import native_scan
 from compiled_optim.step.prepare import Planner
 from tests.support.documented import ROOT
-from tests.support.twins import Twins, assert_unchanged, snapshot
+from tests.support.twins import Twins, assert_unchanged, parameters, snapshot
 
 
 @pytest.mark.parametrize("feature", features.FEATURES, ids=lambda feature: feature.name)
@@ -45,6 +45,23 @@ def test_a_training_step_without_a_traced_backward(strict, monkeypatch):
     twins.expected[0].sum().backward()
     twins.reference.step()
     twins.check()
+
+
+def test_a_kernel_is_first_traced_from_inside_a_compiled_graph():
+    """Newer releases watch a graph's first run through a dispatch mode, which a trace must not see."""
+
+    class DescentRule(co.Rule):
+        def update(self, param, grad, *, lr):
+            return (param - lr * grad,)
+
+    class Descent(co.RuleOptimizer):
+        rule = DescentRule
+
+    (param,) = parameters([(5,)])
+    optimizer, param.grad, expected = Descent([param], {"lr": 0.5}), torch.ones(5), param.detach() - 0.5
+    torch.compile(lambda: optimizer.step(), fullgraph=True)()
+    torch.testing.assert_close(param.detach(), expected)
+    assert co.explain(optimizer).buckets[0].target == "cpu"
 
 
 def test_the_native_checks_work_with_this_torch(monkeypatch):
