@@ -36,10 +36,11 @@ def init_or_convert_state(
     for key in (MASTER, *(scale_key(key) for key in (*spec.rule.state_keys, MASTER))):
         if key in new and key not in spec.keys:
             del new[key]
-    return state if _same_entries(new, state) else new
+    return state if same_entries(new, state) else new
 
 
-def _same_entries(new: State, old: State) -> bool:
+def same_entries(new: State, old: State) -> bool:
+    """Stands in for `new is old`, which older releases of Dynamo cannot trace."""
     return len(new) == len(old) and all(value is old.get(key) for key, value in new.items())
 
 
@@ -48,7 +49,7 @@ def adopt(states: Any, param: Tensor, state: State) -> State:
     if not state and param not in states:
         return state
     own = states[param]
-    if not _same_entries(state, own):  # Older releases of Dynamo cannot trace `is` on dicts.
+    if not same_entries(state, own):
         own.clear()
         own.update(state)
     return own

@@ -51,12 +51,12 @@ def global_norm(grads: list[Any], norm: Callable[[list[Tensor]], Tensor], order:
     """`norm` over all ranks' shards, with each replica counted once. For `inf` it is an upper bound."""
     if not any(is_sharded(grad) for grad in grads):
         return norm(grads)
-    by_sharding: dict[tuple[_Axis, ...], list[Tensor]] = {}
-    for grad in map(_summed, grads):
-        by_sharding.setdefault(_split_axes(grad), []).append(local(grad))
-    parts = []
-    for axes, tensors in by_sharding.items():
-        part = norm(tensors)
+    # Lists, since older releases of Dynamo cannot hash a mesh.
+    left, parts = [(_split_axes(grad), local(grad)) for grad in map(_summed, grads)], []
+    while left:
+        axes = left[0][0]
+        part = norm([tensor for own, tensor in left if own == axes])
+        left = [(own, tensor) for own, tensor in left if own != axes]
         # Ranks may have summed in different precisions, and not every device can reduce fp64.
         on_host = all(mesh.device_type == "cpu" for mesh, _ in axes) and part.is_cpu
         part = part.to(torch.float64 if on_host else torch.float32)

@@ -93,11 +93,29 @@ class Ranks:
         return [results[pipe] for pipe in self._pipes]
 
 
+def _teach_gloo_to_average():
+    """FSDP2 asks its collectives for a mean. Where gloo has none, it sums or raises."""
+    mean = torch.zeros(1)
+    dist.reduce_scatter_tensor(mean, torch.ones(WORLD), dist.ReduceOp.AVG)
+    if mean.item() == 1:
+        return
+
+    def averaging(collective, *args, op=dist.ReduceOp.SUM, group=None, **kwargs):
+        if op != dist.ReduceOp.AVG:
+            return collective(*args, op=op, group=group, **kwargs)
+        collective(*args, group=group, **kwargs)
+        (args[0] if args else kwargs["output"]).div_(dist.get_world_size(group))
+
+    for name in ("reduce_scatter_tensor", "all_reduce"):
+        setattr(dist, name, functools.partial(averaging, getattr(dist, name)))
+
+
 def _serve(rank, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = next(n for _, n in socket.if_nameindex() if n in ("lo", "lo0"))
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=SECONDS)
     dist.init_process_group("gloo", f"file://{store}", timeout, WORLD, rank)
+    _teach_gloo_to_average()
     while True:
         try:
             module, name, arguments = pipe.recv()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from compiled_optim.state.shards import global_norm, is_sharded
+from compiled_optim.state.shards import global_norm, is_sharded, local
 from compiled_optim.step.scaling import norm_buffer
 
 
@@ -41,7 +41,9 @@ def _clip(optimizer: torch.optim.Optimizer, max_norm: float) -> None:
     # A scaler leaves the unscaling to a fused optimizer.
     if (scale := getattr(optimizer, "grad_scale", None)) is not None:
         total = total / scale
-    # A foreach op refuses a list that mixes meshes, or DTensors and plain tensors.
-    foreach = False if any(map(is_sharded, grads)) else None
-    torch.nn.utils.clip_grads_with_norm_(params, max_norm, total, foreach)
+    plain = [param for param in params if not is_sharded(param.grad)]
+    torch.nn.utils.clip_grads_with_norm_(plain, max_norm, total)
+    # Shard by shard, since older releases lose an in-place write to a Partial DTensor.
+    for shard in map(local, filter(is_sharded, grads)):
+        shard.mul_((max_norm / (total + 1e-6)).clamp(max=1.0).to(shard.device))
     norm_buffer(optimizer).copy_(total)

@@ -19,7 +19,7 @@ from compiled_optim._torch.optimizer import mark_stepped
 from compiled_optim.frontends.dynamo.caller import Backend, executor_for
 from compiled_optim.ir import layout
 from compiled_optim.state import shards
-from compiled_optim.state.init import adopt
+from compiled_optim.state.init import adopt, same_entries
 from compiled_optim.state.spec import StateSpec, spec_of
 from compiled_optim.state.validate import is_new
 from compiled_optim.step.emit import as_tensor, check_all, emit
@@ -116,7 +116,7 @@ def _emit_op(optimizer: Any, number: int, slices: list[GroupSlice], scaling: Gra
             is_first = form not in usable and is_new(part.spec, state)
             if form not in usable:
                 part.check(param, grad)
-                if (new := part.usable_state(param)) is state:
+                if same_entries(new := part.usable_state(param), state):
                     usable.append(form)
                 state = adopt(part.state, param, new)
             by_age.setdefault(is_first and bool(part.spec.keys), []).append(place)
