@@ -22,6 +22,7 @@ import compiled_optim as co
 WORLD = 2
 # Generous, since one rank may wait while the other compiles on a busy machine.
 SECONDS = 180
+SKIPPED = "skipped"
 
 
 def on_two_ranks(test):
@@ -88,6 +89,8 @@ class Ranks:
                     failure, results[pipe] = pipe.recv()
                 except EOFError:
                     failure = "The process died"
+                if failure == SKIPPED:
+                    pytest.skip(results[pipe])
                 if failure:
                     pytest.fail(f"On rank {self._pipes.index(pipe)}:\n{failure}", pytrace=False)
         return [results[pipe] for pipe in self._pipes]
@@ -128,5 +131,7 @@ def _serve(rank, store, pipe):
             with warnings.catch_warnings():
                 warnings.simplefilter("error", co.FallbackWarning)
                 pipe.send((None, function(**arguments)))
+        except pytest.skip.Exception as skip:
+            pipe.send((SKIPPED, skip.msg))
         except BaseException:  # pytest's own failures are not Exceptions.
             pipe.send((traceback.format_exc(), None))
