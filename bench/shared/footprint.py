@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
 
 import torch
+from typing_extensions import Self
 
 
 @dataclass(frozen=True)

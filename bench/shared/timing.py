@@ -5,7 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+
+from typing_extensions import Self
 
 from bench.shared.devices import seconds_taken
 
