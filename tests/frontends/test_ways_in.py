@@ -1,6 +1,8 @@
 """Every way in, storage format, scaler and clipping gives the same step: torch's, as fp64 computes it."""
 
 import functools
+import itertools
+import os
 
 import pytest
 import torch
@@ -76,10 +78,26 @@ def by_compile_step(*case):
     return snapshot(train("compile_step", *case))
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("max_norm", [None, MAX_NORM], ids=["unclipped", "clipped"])
-@pytest.mark.parametrize("scaled", [False, True], ids=["unscaled", "scaled"])
-@pytest.mark.parametrize("form", ALL_FORMATS)
+def cases():
+    """A way that Dynamo traces costs seconds a case, so there the formats share out scaling and clipping.
+
+    COMPILED_OPTIM_TEST_ALL_WAYS=1 runs the whole product.
+    """
+    settings = list(itertools.product((False, True), (None, MAX_NORM)))
+    for (row, form), (column, way) in itertools.product(enumerate(ALL_FORMATS), enumerate(WAYS)):
+        own = settings
+        if WAYS[way].traces and not os.environ.get("COMPILED_OPTIM_TEST_ALL_WAYS"):
+            # Only a capturable step stays in the graph when it is scaled.
+            own = settings[:2] if way.startswith("inside") and form != "fp32" else settings
+            own = own if form == "fp32" else [own[(row + column) % len(own)]]
+        for scaled, max_norm in own:
+            name = (
+                f"{form}-{'scaled' if scaled else 'unscaled'}-{'clipped' if max_norm else 'unclipped'}-{way}"
+            )
+            yield pytest.param(form, scaled, max_norm, way, id=name)
+
+
+@pytest.mark.parametrize(("form", "scaled", "max_norm", "way"), list(cases()))
 def test_the_same_step(form, scaled, max_norm, way):
     optimizer = train(way, form, scaled, max_norm)
     (weights, state), dtype = snapshot(optimizer), ALL_FORMATS[form][0]

@@ -47,6 +47,7 @@ def test_signatures():
         **{"bias_correction": True, "adam_w_mode": True, "capturable": False, "master_weights": False},
         **dict.fromkeys(("master_weight_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), torch.float32),
         **{"use_decoupled_grad": False, "store_param_remainders": False, "set_grad_none": None},
+        "fused": None,
     }
     assert described(co.FusedAdam) == [(k, k in keywords, v) for k, v in {**positional, **keywords}.items()]
     assert described(co.FusedSGD)[1:] == [
@@ -55,6 +56,7 @@ def test_signatures():
             ("wd_after_momentum", True, False),
             ("materialize_master_grads", True, True),
             ("set_grad_none", True, None),
+            ("fused", True, None),
         ],
     ]
     assert list(inspect.signature(co.FusedAdam.step).parameters) == ["self", "closure", "grad_scaler"]

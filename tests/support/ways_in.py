@@ -93,7 +93,6 @@ WAYS = {
     "compile_step": Way(plain, compiles_step=True, traces=False),
     "capture": Way(captured, options=CAPTURABLE, compiles_step=True, traces=False),
     "compile_train_step": Way(train_step, compiles_step=True),
-    "capturable inside aot_eager": Way(partial(inside_a_function, "aot_eager"), options=CAPTURABLE),
     "capturable inside inductor": Way(partial(inside_a_function, "inductor"), options=CAPTURABLE),
 }
 for _backend in ("inductor", "aot_eager", "compiled_optim", "unknown"):

@@ -18,6 +18,7 @@ from compiled_optim._torch.dynamo import run_while_tracing, specialised, tracing
 from compiled_optim._torch.optimizer import mark_stepped
 from compiled_optim.frontends.dynamo.caller import Backend, executor_for
 from compiled_optim.ir import layout
+from compiled_optim.ir.cann_ops import COPY_AFTER
 from compiled_optim.state import shards
 from compiled_optim.state.init import adopt, same_entries
 from compiled_optim.state.spec import StateSpec, spec_of
@@ -29,6 +30,7 @@ from compiled_optim.step.report import BucketReport, Report, merged
 from compiled_optim.step.scaling import GradScaling, ScalingRequest, emit_norm, unscaled
 from compiled_optim.step.selection import GroupSlice, select
 from compiled_optim.step.stepper import STEPPER, Stepper, stepper_of
+from compiled_optim.storage.storage import scale_key
 from compiled_optim.targets.caller import CallerTarget
 
 
@@ -118,6 +120,9 @@ def _emit_op(optimizer: Any, number: int, slices: list[GroupSlice], scaling: Gra
                 part.check(param, grad)
                 if same_entries(new := part.usable_state(param), state):
                     usable.append(form)
+                for key in map(scale_key, part.spec.storage.scaled):
+                    # Inductor works out a bit cast twice, and lets the op write to the copy that it drops.
+                    new[key] = new[key] if new[key] is state.get(key) else COPY_AFTER(new[key], [])
                 state = adopt(part.state, param, new)
             by_age.setdefault(is_first and bool(part.spec.keys), []).append(place)
             row = shards.local_row((param, grad, *[state[key] for key in part.spec.storage.keys]))
