@@ -1,0 +1,1 @@
+"""The `triton` target. Importing it does not import Triton."""

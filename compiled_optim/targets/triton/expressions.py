@@ -1,0 +1,153 @@
+"""Prints a graph's ops as lines of Triton. Every identifier is generated."""
+
+import ctypes
+import itertools
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from compiled_optim.passes.analysis.nodes import op_name, value_of
+from compiled_optim.targets import operators
+from compiled_optim.targets.base import TargetError
+from compiled_optim.targets.operators import BIT_CAST, COMPARISONS, arguments_of
+
+
+class Type(NamedTuple):
+    """In registers, a narrow float is an fp32 value that is rounded when it is widened or stored."""
+
+    register: str
+    memory: str
+    load: str = "{0}"
+    store: str = "{0}"
+
+    def pointer(self, address: str) -> str:
+        return f"({address}).to(tl.pointer_type({self.memory}))"
+
+
+def _coded(name: str, memory: str) -> Type:
+    return Type("tl.float32", memory, f"from_{name}({{0}})", f"to_{name}({{0}})")
+
+
+def _integer(memory: str) -> Type:
+    return Type("tl.int32", memory, "{0}.to(tl.int32)", f"{{0}}.to({memory})")
+
+
+TYPES = {
+    torch.float64: Type("tl.float64", "tl.float64"),
+    torch.float32: Type("tl.float32", "tl.float32"),
+    torch.bfloat16: _coded("bfloat16", "tl.int16"),
+    torch.float16: _coded("float16", "tl.int16"),
+    torch.float8_e4m3fn: _coded("float8", "tl.uint8"),
+    torch.int32: Type("tl.int32", "tl.int32"),
+    torch.int16: _integer("tl.int16"),
+    torch.uint8: _integer("tl.uint8"),
+    torch.bool: Type("tl.int1", "tl.int32", "({0} != 0)", "{0}.to(tl.int32)"),
+}
+_EXPRESSIONS = {
+    **operators.EXPRESSIONS,
+    **{name: f"{{0}} {symbol} {{1}}" for name, symbol in COMPARISONS.items()},
+    "neg": "{0} * -1",  # Triton's minus is 0 - x, which loses the sign of a zero.
+    "abs": "tl.abs({0})",
+    "floor": "tl.floor({0})",
+    "where": "tl.where({0}, {1}, {2})",
+    "sqrt": "tl.sqrt({0})",
+    "rsqrt": "1 / tl.sqrt({0})",
+    "reciprocal": "1 / {0}",
+}
+# In fp32, Triton's own division and root are approximate.
+_IN_FP32 = {
+    **_EXPRESSIONS,
+    "div": "tl.div_rn({0}, {1})",
+    "sqrt": "tl.sqrt_rn({0})",
+    "rsqrt": "tl.div_rn(tl.full([], 1, tl.float32), tl.sqrt_rn({0}))",
+    "reciprocal": "tl.div_rn(tl.full([], 1, tl.float32), {0})",
+}
+
+
+def type_of(node: Node) -> Type:
+    if (dtype := value_of(node).dtype) not in TYPES:
+        raise TargetError(f"the triton target has no code for {dtype}")
+    return TYPES[dtype]
+
+
+def block(opening: str, lines: Sequence[str]) -> list[str]:
+    return [f"{opening}:", *(f"    {line}" for line in lines)]
+
+
+def function(name: str, parameters: Sequence[str], lines: Sequence[str]) -> list[str]:
+    """A kernel that is compiled once, whatever the values and the alignment of its arguments."""
+    names = list(parameters)
+    decorator = f"@triton.jit(do_not_specialize={names}, do_not_specialize_on_alignment={names})"
+    return ["", decorator, *block(f"def {name}({', '.join(names)})", lines)]
+
+
+def module(*functions: list[str]) -> str:
+    imports = ["import triton", "import triton.language as tl", f"from {__package__}.functions import *"]
+    return "\n".join([*imports, *itertools.chain(*functions), ""])
+
+
+class Printer:
+    """Collects the lines of one function. `shape` is that of its constants."""
+
+    def __init__(self, shape: str = "[]") -> None:
+        self.lines: list[str] = []
+        self.names: dict[Node, str] = {}
+        self._shape, self._numbers = shape, itertools.count()
+
+    def let(self, expression: str) -> str:
+        name = f"v{next(self._numbers)}"
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def define(self, node: Node, expression: str | None = None) -> None:
+        self.names[node] = self.let(expression or self._expression(node))
+
+    def take(self) -> list[str]:
+        lines, self.lines = self.lines, []
+        return lines
+
+    def inline(self, gm: GraphModule, inputs: Sequence[str]) -> list[str]:
+        """Print a graph that writes nothing, and return the names of its results."""
+        self.names.update(zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in gm.graph.nodes:
+            if node.op not in ("placeholder", "output"):
+                self.define(node)
+        results: Any = gm.graph.output_node().args[0]
+        return [self.names[node] for node in results]
+
+    def stored(self, value: Any) -> str:
+        """A value as it is kept in memory."""
+        if value.target is BIT_CAST and value_of(value).itemsize < 4:  # Its bits are already there.
+            return f"{self.names[value.args[0]]}.to({type_of(value).memory})"
+        return type_of(value).store.format(self.names[value])
+
+    def _expression(self, node: Any) -> str:
+        name, dtype, own = op_name(node), value_of(node).dtype, type_of(node)
+        if name == "scalar_tensor":
+            return self._constant(node.args[0], own.register)
+        if name == "_to_copy":
+            source = node.args[0]
+            value, found = self.names[source], type_of(source)
+            if value_of(source).is_floating_point() and source.op != "placeholder":
+                value = found.load.format(found.store.format(value))
+            return f"{value} != 0" if dtype == torch.bool else f"{value}.to({own.register})"
+        if node.target is BIT_CAST and dtype.itemsize == value_of(node.args[0]).itemsize:
+            if dtype.itemsize < 4:
+                return own.load.format(self.stored(node))
+            return f"{self.names[node.args[0]]}.to({own.register}, bitcast=True)"
+        expressions = _IN_FP32 if own.register == "tl.float32" else _EXPRESSIONS
+        arguments = arguments_of(node, self.names, expressions, "triton")
+        return expressions[name].format(*arguments)
+
+    def _constant(self, value: float, register: str) -> str:
+        """A float is given by its bits: Triton would round a literal to fp32, or drop a zero's sign."""
+        if register == "tl.float64":
+            integer, (bits,) = "tl.int64", struct.unpack("q", struct.pack("d", value))
+        elif register == "tl.float32":
+            integer, (bits,) = "tl.int32", struct.unpack("i", bytes(ctypes.c_float(value)))
+        else:
+            return f"tl.full({self._shape}, {int(value)}, {register})"
+        return f"tl.full({self._shape}, {bits}, {integer}).to({register}, bitcast=True)"
