@@ -1,7 +1,7 @@
 """From an update to its kernel: trace it once on a stand-in tensor and run the passes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from compiled_optim._torch.tracing import isolated
 from compiled_optim.ir.fused import MultiTensorUpdate
 from compiled_optim.ir.kernel import Kernel, KernelKey
 from compiled_optim.passes.analysis.nodes import is_scalar
+from compiled_optim.passes.kernel.canonicalise import canonicalise
 from compiled_optim.passes.pipeline import KERNEL_PASSES, Pass, run_passes
 from compiled_optim.passes.splice import extract, inline, trace
 
@@ -37,6 +38,15 @@ def build_kernel(update: KernelKey, passes: Sequence[Pass] = KERNEL_PASSES) -> K
         reports,
         update.positioned,
     )
+
+
+@functools.cache
+def build_scalar_graph(formula: Callable[..., Any], dtypes: tuple[torch.dtype, ...]) -> GraphModule:
+    """A pure function of 0-d tensors, in the ops that kernels are made of."""
+    with isolated():
+        gm = trace(formula, [torch.zeros((), dtype=dtype) for dtype in dtypes])
+        run_passes(gm, (canonicalise,))
+    return gm
 
 
 def _body(

@@ -81,7 +81,7 @@ class Replay:
 
         @torch.no_grad()
         def step() -> None:
-            scaling = request.resolve(grads, executor.norm)
+            scaling = executor.resolve(request, grads)
             stepper.update(slices, scaling, executor)
             counter.advance(counts, scaling.skip)
             overflow.copy_(scaling.skip)  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
 """A kind of update before and after compilation."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -41,10 +41,30 @@ class KernelKey:
     positioned: bool = False
     # The formula returns this many fp32 tensors, none negative or NaN, and a launch returns their maxima.
     amax: int = 0
+    # For trying the kernel out: by position, a value for each scalar that not just any fraction suits.
+    examples: dict[int, float] = field(default_factory=dict, compare=False)
 
     def __str__(self) -> str:
         names = dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in self.dtypes)
         return f"{self.formula} on {'/'.join(names)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Advance:
+    """Scalar state that a kernel reads from a device's memory and moves on by one step, such as counts.
+
+    `formula(*scalars, *amax)` returns each cell's next value. If there is a `measure`, `amax` is what that
+    kernel finds, and the formula also returns the update's last scalars, one for each amax.
+    """
+
+    formula: Callable[..., Any]
+    # For each one-element tensor of a row: which of the update's scalars it holds, and its dtype.
+    cells: tuple[tuple[int, torch.dtype], ...]
+    measure: KernelKey | None = None
+
+    @property
+    def measured(self) -> int:
+        return self.measure.amax if self.measure else 0
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,10 @@ def call_rule(rule: Rule, method: str, scalars: dict[str, Any], *tensors: Tensor
     return getattr(rule, method)(*tensors, **{name: known[name] for name in rule._keywords[method]})
 
 
+def advance_reads(rule: Rule, name: str) -> bool:
+    return name in rule._keywords["advance"]
+
+
 def _keywords_of(function: Any) -> tuple[str, ...]:
     parameters = inspect.signature(function).parameters.values() if function else ()
     return tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)

@@ -33,6 +33,11 @@ class StateSpec:
     def keys(self) -> tuple[str, ...]:
         return (*self.storage.keys, *self.number_keys)
 
+    def device_numbers(self, options: Group) -> int:
+        """How many of `number_keys`, from the end, are made on the weight's device and not on the host."""
+        on_device = options.get("fused") or options.get("capturable")
+        return len(self.number_keys if on_device else self.storage.scaled)
+
     def trusting_master(self) -> "StateSpec":
         """Without the per-element comparison of an fp32 master with its weight."""
         if self.storage.master != Format(torch.float32):

@@ -13,7 +13,7 @@ from compiled_optim.step.formula import amax_key
 from compiled_optim.step.leftovers import update_leftovers
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.report import BucketReport, GraphReport, Report, merged
-from compiled_optim.step.scaling import emit_norm, unscaled
+from compiled_optim.step.scaling import GradScaling, ScalingRequest, emit_norm, unscaled
 from compiled_optim.targets.base import (
     Bucket,
     FallbackWarning,
@@ -24,6 +24,10 @@ from compiled_optim.targets.base import (
     summary,
 )
 from compiled_optim.targets.registry import AUTOMATIC, TARGETS, check_choice
+
+
+class StalePlan(Exception):
+    """The plan needs a target that has just been replaced. Nothing is written, and a new plan will run."""
 
 
 class Executor:
@@ -38,8 +42,9 @@ class Executor:
         self._eager = self._targets["eager"]
         self.fallback = fallback or self._eager
         self._failed: set[tuple[KernelKey | None, torch.device]] = set()
-        # Kernels that have run on a target that takes addresses.
-        self.addressable: set[tuple[KernelKey, torch.device]] = set()
+        self._successors: dict[torch.device, Target] = {}
+        # For each device whose target takes addresses, the kernels that have run there.
+        self.addressable: dict[torch.device, set[KernelKey]] = {}
 
         self.compilations = 0
         self._fallbacks: list[str] = []
@@ -50,6 +55,8 @@ class Executor:
     def target_for(self, device: torch.device) -> Target:
         if is_disabled():
             return self._eager
+        if self._successors and device in self._successors:
+            return self._successors[device]
         name = AUTOMATIC.get(device.type, "") if self.target == "auto" else self.target
         return self._targets.get(name, self.fallback)
 
@@ -80,6 +87,16 @@ class Executor:
         for original, copy in write_backs:
             original.copy_(copy)
 
+    def resolve(self, request: ScalingRequest, grads: list[Tensor]) -> GradScaling:
+        """Read the gradients once, for clipping and the overflow check."""
+        if grads and (target := self.target_for(grads[0].device)).queues_launches and not is_being_traced():
+            try:
+                if scaling := request.resolve_on(target, grads):
+                    return scaling
+            except TargetError as error:
+                self._give_up(target, None, grads[0].device, str(error), error)
+        return request.resolve(grads, self.norm)
+
     def norm(self, grads: list[Tensor], order: float, inverse_scale: Tensor | None = None) -> Tensor:
         """A `LocalNorm` on the gradients' target."""
         if is_being_traced():
@@ -89,7 +106,7 @@ class Executor:
         try:
             norm = target.norm(grads, order)
         except TargetError as error:
-            norm = self._give_up(None, device, str(error), error).norm(grads, order)
+            norm = self._give_up(target, None, device, str(error), error).norm(grads, order)
         return unscaled(norm, inverse_scale)
 
     def _prepare(self, bucket: Bucket) -> tuple[Target, Launch]:
@@ -104,15 +121,29 @@ class Executor:
         except Exception as error:  # Compilers fail in many ways, and none has written anything.
             is_plain = isinstance(error, TargetError)
             cause = str(error) if is_plain else f"the {target.name} target failed: {summary(error)}"
-            target = self._give_up(*known, cause, error)
+            failed, target = target, self._give_up(target, *known, cause, error)
+            if bucket.advance or not bucket.columns:
+                raise StalePlan from error
+            if failed.successor:
+                return self._prepare(bucket)
             launch = target.prepare(bucket)
         self.compilations += launch.compilations
         if target.takes_addresses and bucket.columns:
-            self.addressable.add(known)
+            self.addressable.setdefault(bucket.device, set()).add(bucket.key)
         return target, launch
 
-    def _give_up(self, key: KernelKey | None, device: torch.device, cause: str, error: Exception) -> Target:
-        """Hand a kernel, or with no key the norm, to the fallback from now on."""
+    def _give_up(
+        self, target: Target, key: KernelKey | None, device: torch.device, cause: str, error: Exception
+    ) -> Target:
+        """Hand a kernel, or with no key the norm, to the fallback from now on. Or the device to a successor."""
+        if target.successor is not None:
+            if self.strict and self.target == target.name:
+                raise RuntimeError(
+                    f"strict=True, and the {target.name} target cannot run: {cause}"
+                ) from error
+            self.note(f"using the {target.successor} target for {device}: {cause}")
+            self.addressable.pop(device, None)
+            return self._successors.setdefault(device, self._targets[target.successor])
         if self.fallback is self._eager:
             self.fall_back(cause, error)
         else:

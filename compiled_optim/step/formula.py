@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from compiled_optim.ir.kernel import KernelKey
+from compiled_optim.ir.kernel import Advance, KernelKey
 from compiled_optim.rules.rule import call_rule
 from compiled_optim.state.spec import StateSpec
 from compiled_optim.step.purity import require_elementwise
 from compiled_optim.storage.formats import widened
 from compiled_optim.storage.noise import Noise
-from compiled_optim.storage.storage import new_scale_name
+from compiled_optim.storage.storage import new_scale_name, scale_key
 
 Scalars = dict[str, Tensor]
 
@@ -82,7 +82,12 @@ def kernel_key(
     require_elementwise(spec.rule, (*shared_scalars, *spec.row_scalars))
     names = (*shared_scalars, *spec.row_scalars, *map(new_scale_name, spec.storage.scaled))
     writes = (0, *range(2, len(dtypes)))
-    return KernelKey(RuleFormula(spec, names), len(names), dtypes, writes, spec.storage.stochastic)
+    scales = [name(key) for key in spec.storage.scaled for name in (scale_key, new_scale_name)]
+    special = {"skip": 0.0, "steps_taken": 7.0, "seed": 3.0, **dict.fromkeys(scales, 0.5)}
+    examples = {index: special[name] for index, name in enumerate(names) if name in special}
+    return KernelKey(
+        RuleFormula(spec, names), len(names), dtypes, writes, spec.storage.stochastic, 0, examples
+    )
 
 
 @functools.cache
@@ -92,4 +97,38 @@ def amax_key(key: KernelKey) -> KernelKey:
     assert isinstance(formula, RuleFormula)
     amax = len(formula.spec.storage.scaled)
     names = formula.scalar_names[:-amax]
-    return KernelKey(RuleFormula(formula.spec, names, True), len(names), key.dtypes, (), amax=amax)
+    return KernelKey(
+        RuleFormula(formula.spec, names, True), len(names), key.dtypes, (), False, amax, key.examples
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class AdvanceFormula:
+    """The next values of the scalars named in `changed`, and then the new scales once more."""
+
+    spec: StateSpec
+    scalar_names: tuple[str, ...]
+    changed: tuple[str, ...]
+
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        rule, scaled = self.spec.rule, self.spec.storage.scaled
+        scalars = dict(zip(self.scalar_names, inputs, strict=False))
+        new = {"steps_taken": scalars["steps_taken"] + 1} if "steps_taken" in self.changed else {}
+        if any(key in self.changed for key in rule.number_keys):
+            new.update(zip(rule.number_keys, call_rule(rule, "advance", scalars), strict=True))
+        for (key, kept), amax in zip(scaled.items(), inputs[len(scalars) :], strict=True):
+            new[scale_key(key)] = kept.scale_for(amax).double()
+        new = {name: unless_skipped(scalars.get("skip"), scalars[name], new[name]) for name in self.changed}
+        return (*new.values(), *(new[scale_key(key)] for key in scaled))
+
+
+@functools.cache
+def advance_of(key: KernelKey, dtypes: tuple[torch.dtype, ...]) -> Advance:
+    """How a kernel advances the last of its spec's `number_keys`, which have these dtypes."""
+    formula = key.formula
+    assert isinstance(formula, RuleFormula)
+    spec, scaled = formula.spec, len(formula.spec.storage.scaled)
+    names = formula.scalar_names[: key.scalar_count - scaled]
+    changed = tuple("steps_taken" if name == "step" else name for name in spec.number_keys[-len(dtypes) :])
+    cells = tuple(zip(map(names.index, changed), dtypes, strict=True))
+    return Advance(AdvanceFormula(spec, names, changed), cells, amax_key(key) if scaled else None)

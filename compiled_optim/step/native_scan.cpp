@@ -1,5 +1,5 @@
 // Checks every tensor of a step and collects its address, in one pass.
-// It accepts only plain, dense CPU tensors with state in place. It declines anything else, and
+// It accepts only plain, dense tensors on the given devices, with state in place. It declines anything else, and
 // prepare.py then finds out what to do.
 #include <c10/core/TensorImpl.h>
 
@@ -12,6 +12,7 @@ PyObject* PyDict_GetItemWithError(PyObject*, PyObject*);
 PyObject* PyList_GetItem(PyObject*, intptr_t);
 PyObject* PyObject_GetAttr(PyObject*, PyObject*);
 intptr_t PyList_Size(PyObject*);
+long PyLong_AsLong(PyObject*);
 int PyDict_Next(PyObject*, intptr_t*, PyObject**, PyObject**);
 void Py_IncRef(PyObject*);
 void Py_DecRef(PyObject*);
@@ -19,15 +20,15 @@ void Py_DecRef(PyObject*);
 
 namespace {
 
-// Rows of one group with equal dtypes and step count. Mirrored by _Run in native_scan.py.
+// Rows of one group with equal device, dtypes and step count. Mirrored by _Run in native_scan.py.
 struct Run {
-  int64_t group, dtypes, rows;
+  int64_t group, device, dtypes, rows;
   double taken;
   int64_t *sizes, *ends;
   void** addresses;
 };
 struct Row {
-  int64_t group, dtypes;
+  int64_t group, device, dtypes;
   double taken;
   int64_t size, first, width;
 };
@@ -42,6 +43,7 @@ struct Count {
 };
 struct Scan {
   intptr_t position;
+  std::vector<c10::TensorImpl*> samples;
   std::vector<PyObject*> held;
   std::vector<Row> rows;
   std::vector<Span> spans, clear_spans;
@@ -54,7 +56,7 @@ struct Scan {
 thread_local Scan current;
 
 PyObject *none, *grad_name, *dict_type, *tensor_type, *parameter_type;
-c10::DispatchKeySet plain_keys;
+c10::TensorImpl* host_sample;
 
 // An object's header ends in its type, and a tensor's payload follows. native_scan.py confirms both.
 PyObject* type_of(PyObject* object) { return ((PyObject**)((char*)object + OBJECT_HEADER))[-1]; }
@@ -66,10 +68,14 @@ void prefetch(const void* start, size_t bytes) {
   for (size_t offset = 0; offset < bytes + 63; offset += 64) __builtin_prefetch((const char*)start + offset);
 }
 
-// The key set rules out other devices, sparse and nested tensors, wrappers and lazy negation.
-c10::TensorImpl* plain(PyObject* object) {
+// The key set rules out other types of device, sparse and nested tensors, wrappers and lazy negation.
+bool is_like(c10::TensorImpl* tensor, c10::TensorImpl* sample) {
+  return tensor->key_set() == sample->key_set() && (sample == host_sample || tensor->device() == sample->device());
+}
+
+c10::TensorImpl* plain(PyObject* object, c10::TensorImpl* sample) {
   c10::TensorImpl* tensor = payload(object);
-  if (tensor->key_set() != plain_keys || !tensor->is_non_overlapping_and_dense()) return nullptr;
+  if (!is_like(tensor, sample) || !tensor->is_non_overlapping_and_dense()) return nullptr;
   const size_t needed = (tensor->storage_offset() + tensor->numel()) * tensor->itemsize();
   return tensor->numel() == 0 || tensor->storage().nbytes() >= needed ? tensor : nullptr;
 }
@@ -103,31 +109,36 @@ PyObject* state_of(Scan& scan, PyObject* states, PyObject* param) {
   return state;
 }
 
+// Without `param` it is a cell: one number, which the kernel advances.
 bool add_operand(Scan& scan, Row& row, PyObject* object, c10::TensorImpl* param, bool written) {
-  c10::TensorImpl* tensor = plain(object);
-  if (!tensor || dtype_code(tensor) < 0 || !lies_like(tensor, param)) return false;
+  c10::TensorImpl* tensor = plain(object, scan.samples[row.device]);
+  if (!tensor || dtype_code(tensor) < (param ? 0 : 2)) return false;
+  if (param ? !lies_like(tensor, param) : tensor->numel() != 1 || !row.size) return false;
   const auto start = uintptr_t(written ? tensor->mutable_data() : tensor->data());
-  scan.spans.push_back({start, start + row.size * tensor->itemsize(), written});
+  scan.spans.push_back({start, start + tensor->numel() * tensor->itemsize(), written});
   if (written) scan.written.push_back(tensor);
   row.dtypes |= int64_t(dtype_code(tensor)) << 2 * row.width++;
   return true;
 }
 
 bool add_count(Scan& scan, Row& row, PyObject* object) {
-  c10::TensorImpl* count = plain(object);
+  c10::TensorImpl* count = plain(object, host_sample);
   if (!count || count->numel() != 1 || dtype_code(count) < 2) return false;
   row.taken = dtype_code(count) == 2 ? *(float*)count->mutable_data() : *(double*)count->mutable_data();
   scan.counts.push_back({count, row.taken});
   return row.taken == row.taken;  // NaN would break the sort.
 }
 
-// `objects` are the weight, the gradient and the state, with the step count last if `counted`.
-bool add_row(Scan& scan, int64_t group, PyObject** objects, intptr_t width, bool counted) {
-  c10::TensorImpl* param = plain(objects[0]);
-  if (!param) return false;
-  Row row = {group, 0, 1, param->numel(), int64_t(scan.spans.size()), 0};
+// `objects` are the weight, the gradient and the state, which ends in `cells` cells or, for -1, a count on the host.
+bool add_row(Scan& scan, int64_t group, PyObject** objects, intptr_t width, long cells) {
+  c10::TensorImpl* param = payload(objects[0]);
+  size_t device = 0;
+  while (device < scan.samples.size() && !is_like(param, scan.samples[device])) ++device;
+  if (device == scan.samples.size()) return false;
+  Row row = {group, int64_t(device), 0, 1, param->numel(), int64_t(scan.spans.size()), 0};
   for (intptr_t k = 0; k < width; ++k)
-    if (!(counted && k == width - 1 ? add_count(scan, row, objects[k]) : add_operand(scan, row, objects[k], param, k != 1)))
+    if (!(cells < 0 && k == width - 1 ? add_count(scan, row, objects[k])
+                                      : add_operand(scan, row, objects[k], k < width - cells ? param : nullptr, k != 1)))
       return false;
   if (row.size) scan.rows.push_back(row);
   return true;
@@ -137,7 +148,7 @@ bool add_row(Scan& scan, int64_t group, PyObject** objects, intptr_t width, bool
 // So a few rows go through each link together, and their misses overlap.
 const intptr_t CHUNK = 16;
 
-bool add_chunk(Scan& scan, int64_t group, PyObject* params, intptr_t first, PyObject* states, PyObject* keys, bool counted) {
+bool add_chunk(Scan& scan, int64_t group, PyObject* params, intptr_t first, PyObject* states, PyObject* keys, long cells) {
   const intptr_t count = std::min(CHUNK, PyList_Size(params) - first), width = 2 + PyList_Size(keys);
   PyObject *given[CHUNK], *state[CHUNK];
   for (intptr_t i = 0; i < count; ++i) prefetch(given[i] = PyList_GetItem(params, first + i), 1);
@@ -170,12 +181,13 @@ bool add_chunk(Scan& scan, int64_t group, PyObject* params, intptr_t first, PyOb
   }
   for (intptr_t i = 0; i < rows * width; ++i) prefetch(payload(objects[i])->unsafe_storage().unsafeGetStorageImpl(), 64);
   for (intptr_t row = 0; row < rows; ++row)
-    if (!add_row(scan, group, &objects[row * width], width, counted)) return false;
+    if (!add_row(scan, group, &objects[row * width], width, cells)) return false;
   return true;
 }
 
 bool before(const Row& a, const Row& b) {
-  return a.group != b.group ? a.group < b.group : a.dtypes != b.dtypes ? a.dtypes < b.dtypes : a.taken < b.taken;
+  if (a.group != b.group) return a.group < b.group;
+  return a.device != b.device ? a.device < b.device : a.dtypes != b.dtypes ? a.dtypes < b.dtypes : a.taken < b.taken;
 }
 
 void make_runs(Scan& scan) {
@@ -189,7 +201,7 @@ void make_runs(Scan& scan) {
     for (; last < rows.size() && !before(rows[first], rows[last]); ++last)
       scan.ends[last] = elements += scan.sizes[last] = rows[last].size;
     const Row& row = rows[first];
-    scan.runs.push_back({row.group, row.dtypes, int64_t(last - first), row.taken, &scan.sizes[first], &scan.ends[first], addresses});
+    scan.runs.push_back({row.group, row.device, row.dtypes, int64_t(last - first), row.taken, &scan.sizes[first], &scan.ends[first], addresses});
     for (int64_t column = 0; column < row.width; ++column)
       for (size_t r = first; r < last; ++r) *addresses++ = (void*)scan.spans[rows[r].first + column].start;
   }
@@ -217,19 +229,23 @@ bool shares_written_memory(Scan& scan) {
 extern "C" void initialise(PyObject* constants) {
   PyObject** names[] = {&none, &grad_name, &dict_type, &tensor_type, &parameter_type};
   for (int index = 0; index < 5; ++index) *names[index] = PyList_GetItem(constants, index);
-  plain_keys = payload(PyList_GetItem(constants, 5))->key_set();
+  host_sample = payload(PyList_GetItem(constants, 5));
 }
 
+// `samples` has a plain tensor for each device that is accepted.
 // Returns the number of runs, or -1 to decline. Either way, `release` must follow.
-extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, PyObject* counted, Run** runs) {
+extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, PyObject* cells, PyObject* samples, Run** runs) {
   Scan& s = current;
   s.rows.clear(), s.spans.clear(), s.counts.clear(), s.written.clear(), s.runs.clear();
   s.position = 0;
   try {
+    s.samples.clear();
+    for (intptr_t device = 0; device < PyList_Size(samples); ++device)
+      s.samples.push_back(payload(PyList_GetItem(samples, device)));
     for (intptr_t group = 0; group < PyList_Size(params); ++group)
       for (intptr_t first = 0; first < PyList_Size(PyList_GetItem(params, group)); first += CHUNK)
         if (!add_chunk(s, group, PyList_GetItem(params, group), first, states, PyList_GetItem(keys, group),
-                       PyList_GetItem(counted, group) != none))
+                       PyLong_AsLong(PyList_GetItem(cells, group))))
           return -1;
     if (shares_written_memory(s)) return -1;
     make_runs(s);

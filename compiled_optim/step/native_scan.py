@@ -22,14 +22,14 @@ from compiled_optim.ir.ops import FLOATS
 from compiled_optim.state.scalars import as_scalar, as_scalars, host_value
 from compiled_optim.state.spec import OptimizerSpec
 from compiled_optim.step.execute import Executor
-from compiled_optim.step.formula import kernel_key
+from compiled_optim.step.formula import advance_of, kernel_key
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.storage.storage import MASTER
 from compiled_optim.targets.base import Bucket, TargetError, is_disabled
 from compiled_optim.targets.cpu.build import load_library
 
-# Above this many elements per tensor, checks in Python are under 2% of a step: not worth building the scan.
+# Above this many elements per CPU tensor, checks in Python are under 2% of a step: not worth building the scan.
 _LARGE = 1 << 18
 _CPU = torch.device("cpu")
 _constants: list[object] = [None, "grad", dict, torch.Tensor, torch.nn.Parameter]
@@ -37,7 +37,7 @@ _constants: list[object] = [None, "grad", dict, torch.Tensor, torch.nn.Parameter
 
 class _Run(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("group", "dtypes", "rows")),
+        *((name, ctypes.c_int64) for name in ("group", "device", "dtypes", "rows")),
         ("taken", ctypes.c_double),
         *((name, ctypes.c_void_p) for name in ("sizes", "ends", "addresses")),
     )
@@ -78,7 +78,7 @@ def _load() -> ctypes.CDLL | str:
         )
     except TargetError as error:
         return str(error)
-    objects = [ctypes.py_object] * 4
+    objects = [ctypes.py_object] * 5
     library.scan.argtypes = (*objects, ctypes.c_void_p)
     library.scan.restype = ctypes.c_int64
     _constants.append(sample)
@@ -86,12 +86,25 @@ def _load() -> ctypes.CDLL | str:
     return library if _passes_trial(library) else "the native checks misread this torch's tensors"
 
 
+@functools.cache
+def _samples(*devices: torch.device) -> list[Any]:
+    """A plain tensor on each device, for the scan to compare others with."""
+    with torch.inference_mode(False):
+        return [_constants[5] if own == _CPU else torch.empty(0, device=own) for own in devices]
+
+
 def _passes_trial(library: ctypes.CDLL) -> bool:
     """Scan and commit a step whose answers are known. A weight with gaps must then be declined."""
     memory, count = torch.zeros(8, dtype=torch.float64), torch.tensor(7.0, dtype=torch.float32)
     weight, average = memory[2:5], torch.zeros(3, dtype=torch.bfloat16)
     weight.grad, runs = torch.zeros_like(weight), _Runs()
-    arguments = [[weight]], [["average", "step"]], {weight: {"average": average, "step": count}}, [True]
+    arguments = (
+        [[weight]],
+        [["average", "step"]],
+        {weight: {"average": average, "step": count}},
+        [-1],
+        _samples(_CPU),
+    )
     row = weight, weight.grad, average
     versions = list(map(version_of, row))
     try:
@@ -133,38 +146,53 @@ class NativeScan:
         groups = [group for group in optimizer.param_groups if group["params"]]
         params = [list(group["params"]) for group in groups]
         specs = [spec.state_spec(group, own[0].dtype) for group, own in zip(groups, params, strict=True)]
-        for kept, own in zip(specs, params, strict=True):
+        devices, cells = list(executor.addressable), []
+        targets = list(map(executor.target_for, devices))
+        advances = all(target.advances_scalars for target in targets)
+        for group, kept, own in zip(groups, specs, params, strict=True):
             has_stale_master = kept.storage.master is None and MASTER in optimizer.state.get(own[0], ())
-            if has_stale_master or len(kept.row_scalars) > 1:
+            # Either the kernel advances all scalar state, or there is only a count, on the host.
+            in_kernel = advances and kept.device_numbers(spec.options(group)) == len(kept.number_keys)
+            if has_stale_master or kept.storage.stochastic or (len(kept.row_scalars) > 1 and not in_kernel):
                 return None
+            cells.append(len(kept.number_keys) if in_kernel else -kept.counted)
         library: Any = self._library
-        keys, counted, runs = [list(s.keys) for s in specs], [s.counted or None for s in specs], _Runs()
-        if (count := library.scan(params, keys, optimizer.state, counted, ctypes.byref(runs))) < 0:
+        keys, runs = [list(kept.keys) for kept in specs], _Runs()
+        count = library.scan(params, keys, optimizer.state, cells, _samples(*devices), ctypes.byref(runs))
+        if count < 0:
             return None
 
-        plan = Plan(scaling, counts=[lambda skip: library.commit(skip is None or not host_value(skip))])
+        plan = Plan(scaling)
+        plan.counts.append(
+            lambda skip: library.commit(skip is None or -1 not in cells or not host_value(skip))
+        )
         for run in runs[:count]:
-            group, kept, rows = groups[run.group], specs[run.group], run.rows
-            dtypes = tuple(
-                [FLOATS[run.dtypes >> 2 * column & 3] for column in range(2 + len(kept.storage.keys))]
-            )
+            group, kept, device, rows = groups[run.group], specs[run.group], devices[run.device], run.rows
+            width, numbers = 2 + len(kept.storage.keys), max(cells[run.group], 0)
+            dtypes = tuple([FLOATS[run.dtypes >> 2 * column & 3] for column in range(width + numbers)])
             if dtypes[0] != params[run.group][0].dtype and spec.state_spec(group, dtypes[0]) != kept:
                 return None
             scalars = as_scalars({**kept.rule.scalars(group), **scaling.scalars})
-            key = kernel_key(kept, tuple(scalars), dtypes)
+            key = kernel_key(kept, tuple(scalars), dtypes[:width])
             # A kernel that has run before also shows that the state needs no conversion.
-            if (key, _CPU) not in executor.addressable:
+            if key not in executor.addressable[device]:
                 return None
             taken = spec.counter.steps_taken(group)
             values = *scalars.values(), run.taken if taken is None else as_scalar("step", taken)
+            values += (0.0,) * (len(kept.row_scalars) - 1)
             bucket = Bucket(
-                key, _CPU, [], _table("q", run.sizes, rows), [values], array("i", bytes(4 * rows))
+                key, device, [], _table("q", run.sizes, rows), [values], array("i", bytes(4 * rows))
             )
             bucket.ends, bucket.addresses = (
                 _table("q", run.ends, rows),
-                _table("Q", run.addresses, rows * len(dtypes)),
+                _table("Q", run.addresses, rows * width),
             )
+            if numbers:
+                bucket.advance = advance_of(key, dtypes[width:])
+                bucket.cells = _table("Q", run.addresses + 8 * rows * width, rows * numbers)
             plan.buckets.append(bucket)
+        if count > 1 and any(target.queues_launches for target in targets):
+            plan.buckets = _by_kernel(plan.buckets)
         return plan
 
     def release(self) -> None:
@@ -177,11 +205,10 @@ class NativeScan:
         if executor not in self._considered:
             self._considered.add(executor)
             params = [param for group in optimizer.param_groups for param in group["params"]]
-            fit = (
-                all(type(p) in PLAIN and p.is_cpu for p in params)
-                and executor.target_for(_CPU).takes_addresses
-            )
-            if fit and sum(p.numel() for p in params) < _LARGE * len(params):
+            targets = list(map(executor.target_for, {param.device for param in params}))
+            fit = all(type(p) in PLAIN for p in params) and all(own.takes_addresses for own in targets)
+            is_queued = any(own.queues_launches for own in targets)
+            if fit and (is_queued or sum(p.numel() for p in params) < _LARGE * len(params)):
                 self._is_loading = bool(loading())
         elif self._is_loading and executor.addressable:
             if isinstance(result := loading().result(), str):
@@ -190,6 +217,34 @@ class NativeScan:
                 self._library = result
             self._is_loading = False
         return self._library is not None
+
+
+def _by_kernel(runs: list[Bucket]) -> list[Bucket]:
+    """Join the runs that one launch can serve. Each has one set of scalars."""
+    alike: dict[tuple[Any, ...], list[Bucket]] = {}
+    for run in runs:
+        alike.setdefault((run.key, run.device, run.advance), []).append(run)
+    buckets = []
+    for (key, device, advance), parts in alike.items():
+        bucket = Bucket(key, device, [], array("q"), [], array("i"), advance=advance)
+        for index, part in enumerate(parts):
+            bucket.sizes += part.sizes
+            bucket.scalar_sets += part.scalar_sets
+            bucket.set_of_row += array("i", [index]) * len(part.sizes)
+        bucket.addresses = _side_by_side([part.addresses for part in parts], len(key.dtypes))
+        bucket.cells = _side_by_side([part.cells for part in parts], len(advance.cells) if advance else 0)
+        buckets.append(bucket)
+    return buckets
+
+
+def _side_by_side(tables: list["array[int]"], columns: int) -> "array[int]":
+    """One table with the rows of all these, which are stored column after column."""
+    joined = array("Q")
+    for column in range(columns):
+        for table in tables:
+            rows = len(table) // columns
+            joined += table[column * rows : (column + 1) * rows]
+    return joined
 
 
 def _table(code: str, address: int, count: int) -> "array[int]":

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.kernel import Scalar
-from compiled_optim.rules.rule import Rule, call_rule
+from compiled_optim.rules.rule import Rule, advance_reads, call_rule
 from compiled_optim.state.init import State, adopt
 from compiled_optim.state.scalars import ScalarState
 from compiled_optim.step.formula import unless_skipped
@@ -41,6 +41,10 @@ class Plan:
         self, rule: Rule, shared: dict[str, Scalar], taken: Sequence[Any], state: dict[str, ScalarState]
     ) -> None:
         """Work out the next values of the rule's `number_keys`, for all of a group's rows at once."""
+        # A clip factor on a device must not draw state that is on the host there and back.
+        shared = {
+            name: value for name, value in shared.items() if name == "skip" or advance_reads(rule, name)
+        }
         values = [*shared.values(), taken[0], *(own.values[0] for own in state.values())]
         device = next(
             (v.device for v in values if isinstance(v, Tensor) and not v.is_cpu), torch.device("cpu")

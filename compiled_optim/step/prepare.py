@@ -5,19 +5,19 @@ The work goes a column at a time, in `map` and comprehensions, since for small t
 
 import dataclasses
 from collections.abc import Callable, Container, Sequence
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from typing import Any, NamedTuple
 
 import torch
 
 from compiled_optim._torch.tensors import guard
 from compiled_optim.ir import layout
-from compiled_optim.ir.kernel import KernelKey, Row, Scalar
+from compiled_optim.ir.kernel import Advance, KernelKey, Row, Scalar
 from compiled_optim.ir.spans import extent
 from compiled_optim.state import shards
 from compiled_optim.state.scalars import ScalarState, as_scalar, as_scalars, cell_type
 from compiled_optim.state.validate import is_new
-from compiled_optim.step.formula import kernel_key
+from compiled_optim.step.formula import advance_of, kernel_key
 from compiled_optim.step.overlap import Extents, OverlapCheck
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.scaling import GradScaling
@@ -45,6 +45,9 @@ class CheckedRows(NamedTuple):
     # 0.0 where the state is new, else 1.0.
     has_stepped: Sequence[float]
 
+    def only(self, chosen: list[bool]) -> "CheckedRows":
+        return CheckedRows(_only(chosen, *self.columns), *_only(chosen, *self[1:]))
+
 
 _UNKNOWN = _Layout(lambda *tensors: False)
 _NO_STATE: dict[str, Any] = {}
@@ -55,7 +58,7 @@ class Planner:
 
     def __init__(self) -> None:
         # Numbered, because hashing a key for each tensor is slow.
-        self._bucket_keys: list[tuple[KernelKey, torch.device, bool]] = []
+        self._bucket_keys: list[tuple[KernelKey, torch.device, bool, Advance | None]] = []
         self._layouts: dict[tuple[Any, ...], dict[int, _Layout]] = {}
         self._overlap = OverlapCheck()
 
@@ -70,24 +73,39 @@ class Planner:
         plan, extents = Plan(scaling), Extents()
         buckets: dict[int, Bucket] = {}
         for part in slices:
-            if part.spec.storage.master and not target_for(part.params[0].device).compares_masters:
+            target = target_for(part.params[0].device)
+            if part.spec.storage.master and not target.compares_masters:
                 part = dataclasses.replace(part, spec=part.spec.trusting_master())
             scalars = as_scalars({**part.scalars, **scaling.scalars})
-            rows = self.check(part, tuple(scalars), plan, shared)
+            rows = self.check(
+                part, tuple(scalars), plan, shared, target_for if target.advances_scalars else None
+            )
             if rows.layouts:
                 self._sort(part, scalars, rows, plan, buckets, extents)
         plan.buckets = list(buckets.values())
+        for bucket in plan.buckets:
+            if bucket.advance and min(bucket.cells) < layout.LARGEST_OFFSET:
+                layout.refuse_freed(chain.from_iterable(bucket.cell_columns), bucket.cells)
         if not shared and (found := self._overlap.shared(extents)):
             return self.prepare(slices, scaling, target_for, found)
         return plan
 
     def check(
-        self, part: GroupSlice, scalar_names: tuple[str, ...], plan: Plan, shared: Container[int] = ()
+        self,
+        part: GroupSlice,
+        scalar_names: tuple[str, ...],
+        plan: Plan,
+        shared: Container[int] = (),
+        target_for: Callable[[torch.device], Target] | None = None,
     ) -> CheckedRows:
-        """The rows that a kernel can take. The plan gets the others, and any state that had to be made."""
+        """The rows that a kernel can take. The plan gets the others, and any state that had to be made.
+
+        With `target_for`, scalar state is left to the kernels of those targets that can advance it.
+        """
         spec, params = part.spec, part.params
         width = 2 + len(spec.storage.keys)
-        known = self._layouts.setdefault((spec, *scalar_names), {})
+        cells = spec.device_numbers(part.options) if target_for else 0
+        known = self._layouts.setdefault((spec, cells, *scalar_names), {})
         states = list(map(part.state.get, params, repeat(_NO_STATE)))
         columns = [
             list(params),
@@ -126,18 +144,19 @@ class Planner:
             for column, tensor in zip(columns, (*row, *numbers), strict=True):
                 column[index] = tensor
             key = kernel_key(spec, scalar_names, tuple(map(layout.real_dtype, row)))
-            layouts[index] = known[part.indices[index]] = self._layout(key, row, numbers)
+            advances = cells and target_for and target_for(row[0].device).advances_scalars
+            advance = _advance(key, row[0].device, numbers[-cells:]) if advances else None
+            layouts[index] = known[part.indices[index]] = self._layout(key, row, numbers, advance)
 
         if not spec.storage.reconciles:
             plan.trusted += [
                 (p, state[MASTER]) for p, state in compress(zip(params, states, strict=True), fit)
             ]
-        if all(fit):
-            return CheckedRows(columns, layouts, part.indices, has_stepped)
-        return CheckedRows(_only(fit, *columns), *_only(fit, layouts, part.indices, has_stepped))
+        rows = CheckedRows(columns, layouts, part.indices, has_stepped)
+        return rows if all(fit) else rows.only(fit)
 
-    def _layout(self, key: KernelKey, row: Row, numbers: Row) -> _Layout:
-        bucket_key = key, row[0].device, not layout.is_uniform(row)
+    def _layout(self, key: KernelKey, row: Row, numbers: Row, advance: Advance | None) -> _Layout:
+        bucket_key = key, row[0].device, not layout.is_uniform(row), advance
         if bucket_key not in self._bucket_keys:
             self._bucket_keys.append(bucket_key)
         return _Layout(
@@ -158,51 +177,67 @@ class Planner:
         extents: Extents,
     ) -> None:
         """Add each row to its bucket, with its scalars."""
-        row_scalars, shared = _row_scalars(part, scalars, rows, plan), tuple(scalars.values())
+        shared = tuple(scalars.values())
         numbers, scaled = dict.fromkeys([own.bucket for own in rows.layouts]), part.spec.storage.scaled
         for number in numbers:
+            chosen = rows if len(numbers) == 1 else rows.only([own.bucket == number for own in rows.layouts])
             if number is None:
+                _row_scalars(part, scalars, chosen, plan, 0)
                 continue
-            chosen: list[Any] = [rows.layouts, row_scalars, *rows.columns]
-            if len(numbers) > 1:
-                chosen = _only([own.bucket == number for own in rows.layouts], *chosen)
-            layouts, own_scalars, *columns = chosen
+            columns, layouts = chosen[:2]
             bucket = buckets.get(number) or buckets.setdefault(
                 number, Bucket.empty(*self._bucket_keys[number])
             )
+            cells = len(bucket.cell_columns)
+            own_scalars = _row_scalars(part, scalars, chosen, plan, cells)
             for column, more in zip(bucket.columns, columns, strict=False):
+                column += more
+            for column, more in zip(bucket.cell_columns, columns[-cells:], strict=False):
                 column += more
             bucket.sizes += [own.size for own in layouts]
             extents.setdefault(bucket, []).extend([own.extents for own in layouts])
             sets = {values: i for i, values in enumerate(dict.fromkeys(own_scalars), len(bucket.scalar_sets))}
             bucket.scalar_sets += [shared + values for values in sets]
             bucket.set_of_row += map(sets.__getitem__, own_scalars)
-            if scaled:
+            if scaled and not cells:
                 scales = plan.scales.setdefault(bucket, [(kept, []) for kept in scaled.values()])
                 for (_, column), key in zip(scales, scaled, strict=True):
                     column += columns[2 + part.spec.keys.index(scale_key(key))]
 
 
+def _advance(key: KernelKey, device: torch.device, cells: Row) -> Advance | None:
+    """None unless a kernel on `device` can reach all these numbers at their addresses."""
+    for cell in cells:
+        is_plain = type(cell) is torch.Tensor and not cell.is_neg() and not layout.why_unreachable((cell,))
+        if not is_plain or cell.device != device or cell.dtype not in (torch.float32, torch.float64):
+            return None
+    return advance_of(key, tuple([cell.dtype for cell in cells]))
+
+
 def _row_scalars(
-    part: GroupSlice, shared: dict[str, Scalar], rows: CheckedRows, plan: Plan
+    part: GroupSlice, shared: dict[str, Scalar], rows: CheckedRows, plan: Plan, cells: int
 ) -> list[tuple[Scalar, ...]]:
-    """Each row's values of `StateSpec.row_scalars`. The plan learns how the scalar state will change."""
+    """Each row's values of `StateSpec.row_scalars`. The plan learns how the scalar state will change.
+
+    The last `cells` of that state are left to the kernel.
+    """
     spec, cell_types = part.spec, {own.cell_types for own in rows.layouts}
     state = {
         key: ScalarState(rows.columns[2 + spec.keys.index(key)], {types[index] for types in cell_types})
-        for index, key in enumerate(spec.number_keys)
+        for index, key in enumerate(spec.number_keys[: len(spec.number_keys) - cells])
     }
     taken: Sequence[Scalar] = rows.has_stepped
-    if spec.counted:
+    if "step" in state:
         counts = state.pop("step")
         plan.counts.append(counts.count_step)
         taken = counts.values
     elif part.steps_taken is not None:
         taken = [as_scalar("step", part.steps_taken)] * len(taken)
-    if spec.rule.number_keys:
+    if spec.rule.number_keys and state:
         plan.advance_scalar_state(spec.rule, shared, taken, state)
     seeds = [map(float, rows.indices)] if spec.storage.stochastic else []
-    return list(zip(taken, *(own.values for own in state.values()), *seeds, strict=True))
+    unread = [[0.0] * len(taken)] * (len(spec.row_scalars) - 1 - len(state) - len(seeds))
+    return list(zip(taken, *(own.values for own in state.values()), *unread, *seeds, strict=True))
 
 
 def _only(chosen: list[bool], *columns: Sequence[Any]) -> list[list[Any]]:

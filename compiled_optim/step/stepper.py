@@ -9,7 +9,7 @@ from torch import Tensor
 from compiled_optim._torch.dynamo import is_being_traced
 from compiled_optim.state.spec import spec_of
 from compiled_optim.step.emit import check_all, emit
-from compiled_optim.step.execute import Executor
+from compiled_optim.step.execute import Executor, StalePlan
 from compiled_optim.step.leftovers import torchs_step
 from compiled_optim.step.master_watch import MasterWatch
 from compiled_optim.step.native_scan import NativeScan
@@ -61,7 +61,7 @@ class Stepper:
             return GradScaling(skip=overflowed)
         with torch.no_grad():
             grads = spec_of(optimizer).grads(optimizer.param_groups)
-            return self.request(optimizer, inverse_scale, overflowed).resolve(grads, executor.norm)
+            return executor.resolve(self.request(optimizer, inverse_scale, overflowed), grads)
 
     def step(self, optimizer: Any, scaling: GradScaling, executor: Executor) -> None:
         """Update every parameter that has a gradient."""
@@ -73,6 +73,8 @@ class Stepper:
             if plan := self._scan.prepare(optimizer, spec, scaling, executor):
                 executor.run(plan)
                 plan.commit()
+        except StalePlan:
+            plan = None
         finally:
             self._scan.release()
         if not plan:
@@ -96,7 +98,10 @@ class Stepper:
         plan = self.planner.prepare(slices, scaling, executor.target_for)
         plan.new_state += new_state
         self.master_watch.reconcile_changed(plan.trusted)
-        executor.run(plan)
+        try:
+            executor.run(plan)
+        except StalePlan:
+            return self.update(slices, scaling, executor, new_state)
         plan.commit()
         self.master_watch.remember(plan.trusted)
 

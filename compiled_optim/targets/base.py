@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir import layout
-from compiled_optim.ir.kernel import Kernel, KernelKey, Row, Scalar
+from compiled_optim.ir.kernel import Advance, Kernel, KernelKey, Row, Scalar
 
 
 class TargetError(RuntimeError):
@@ -42,10 +42,16 @@ class Bucket:
     set_of_row: MutableSequence[int] = field(default_factory=list)
     # Whether the rows are complex, or their strides differ, so that `stage` has to be called.
     staged: bool = False
+    # Only for a target that `advances_scalars`. A set's values for its cells mean nothing.
+    advance: Advance | None = None
+    cell_columns: Sequence[list[Tensor]] = ()
 
     @classmethod
-    def empty(cls, key: KernelKey, device: torch.device, staged: bool) -> "Bucket":
-        return cls(key, device, [[] for _ in key.dtypes], staged=staged)
+    def empty(
+        cls, key: KernelKey, device: torch.device, staged: bool, advance: Advance | None = None
+    ) -> "Bucket":
+        cells: Any = [[] for _ in advance.cells] if advance else ()
+        return cls(key, device, [[] for _ in key.dtypes], staged=staged, advance=advance, cell_columns=cells)
 
     @property
     def rows(self) -> Iterator[Row]:
@@ -54,10 +60,12 @@ class Bucket:
     @cached_property
     def addresses(self) -> "array[int]":
         """Each tensor's address, column after column."""
-        addresses = array("Q")
-        for column in self.columns:
-            addresses.fromlist(list(map(Tensor.data_ptr, column)))
-        return addresses
+        return _addresses(self.columns)
+
+    @cached_property
+    def cells(self) -> "array[int]":
+        """The addresses of `cell_columns`, likewise."""
+        return _addresses(self.cell_columns)
 
     @cached_property
     def ends(self) -> "array[int]":
@@ -105,6 +113,12 @@ class Target:
     compares_masters = True
     # Whether the update belongs in the model's own graph, which `graph_backend` then compiles.
     joins_graphs = False
+    # Whether its kernels carry out a bucket's `advance`. If not, the plan sees to counts and scalar state.
+    advances_scalars = False
+    # Whether a device runs behind the host, so that each launch and each check in Python delays it.
+    queues_launches = False
+    # The target that takes a device over if this one fails there. Without one, only that kernel falls back.
+    successor: str | None = None
 
     def __init__(self, compiler_config: Any = None) -> None:
         self.compiler_config = compiler_config
@@ -130,6 +144,16 @@ class Target:
             norms.append(torch.stack(torch._foreach_norm(tensors, order, dtype=wide)).to(grads[0].device))
         return torch.linalg.vector_norm(torch.cat(norms), order)
 
+    def norm_into(
+        self,
+        grads: list[Tensor],
+        finish: Callable[..., Any],
+        scalars: Sequence[Scalar],
+        outputs: list[Tensor],
+    ) -> bool:
+        """Store `finish(L2 norm, *scalars)` in `outputs` with no torch op, or return False and do nothing."""
+        return False
+
     def can_be_recorded(self, device: torch.device) -> bool:
         """Whether its launches may be part of a CUDA or NPU graph."""
         return True
@@ -151,6 +175,13 @@ def summary(error: Exception) -> str:
 def flat(tensor: Tensor) -> Tensor:
     """A bucket's tensor as a 1-D view in memory order."""
     return tensor if tensor.stride() == (1,) else tensor.as_strided((tensor.numel(),), (1,))
+
+
+def _addresses(columns: Sequence[list[Tensor]]) -> "array[int]":
+    addresses = array("Q")
+    for column in columns:
+        addresses.fromlist(list(map(Tensor.data_ptr, column)))
+    return addresses
 
 
 def _as_tensor(value: Scalar, device: torch.device) -> Tensor:

@@ -14,7 +14,7 @@ ARITHMETIC = {"add": "+", "sub": "-", "mul": "*"}
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _INFIX = {
     **ARITHMETIC,
-    **{"div": "/", "logical_and": "&", "logical_or": "|"},
+    **{"div": "/", "logical_and": "&", "logical_or": "|", "bitwise_or": "|", "__or__": "|"},
     **{"bitwise_and": "&", "__and__": "&", "bitwise_right_shift": ">>", "__rshift__": ">>"},
 }
 # Each language defines the functions that these call.
@@ -26,6 +26,7 @@ EXPRESSIONS = {
     "maximum": "maximum({0}, {1})",
     "minimum": "minimum({0}, {1})",
     "logical_not": "~{0}",
+    "bitwise_not": "~{0}",
     "clone": "{0}",
     "copy": "{1}",
 }

@@ -8,6 +8,7 @@ from compiled_optim.targets.ascend.target import AscendTarget
 from compiled_optim.targets.base import Target, is_disabled
 from compiled_optim.targets.cpu.target import CpuTarget
 from compiled_optim.targets.inductor import InductorTarget
+from compiled_optim.targets.triton.target import TritonTarget
 
 
 class EagerTarget(Target):
@@ -15,8 +16,10 @@ class EagerTarget(Target):
     prepare = staticmethod(eager.prepare)
 
 
-TARGETS: dict[str, type[Target]] = {t.name: t for t in (CpuTarget, InductorTarget, AscendTarget, EagerTarget)}
-AUTOMATIC = {"cpu": "cpu", "cuda": "inductor", "xpu": "inductor", "npu": "ascend"}
+TARGETS: dict[str, type[Target]] = {
+    t.name: t for t in (CpuTarget, TritonTarget, InductorTarget, AscendTarget, EagerTarget)
+}
+AUTOMATIC = {"cpu": "cpu", "cuda": "triton", "xpu": "inductor", "npu": "ascend"}
 
 
 def check_choice(name: str, compiler_config: Any) -> None:

@@ -74,7 +74,9 @@ class NormProgram:
         table, row_of_block, blocks = tables.rows(queue, NORM_BLOCK, rows.sizes, rows.kinds, rows.addresses)
         partial = queue.empty(blocks, _F64)
         squares = self._squares.bind(queue, blocks, table, len(rows.sizes), row_of_block, partial)
-        finish = self._finish.bind(queue, 1, partial, blocks, tables.scalars(queue, [scalars], held), *outputs)
+        finish = self._finish.bind(
+            queue, 1, partial, blocks, tables.scalars(queue, [scalars], held), *outputs
+        )
         squares()
         finish()
 

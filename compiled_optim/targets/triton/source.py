@@ -163,7 +163,9 @@ def print_norm(finish: GraphModule) -> str:
     for k in range(given):
         inputs.append(printer.let(f"read_scalar(scalars + one + {k}, scalars + one + {given + k}, one == 0)"))
     outputs = {f"out{k}": value for k, value in enumerate(printer.inline(finish, inputs))}
-    printer.lines += [f"tl.store({o} + one, {value}.to({o}.dtype.element_ty))" for o, value in outputs.items()]
+    printer.lines += [
+        f"tl.store({o} + one, {value}.to({o}.dtype.element_ty))" for o, value in outputs.items()
+    ]
     return module(squares, function("finish", ("partial", "blocks", "scalars", *outputs), printer.lines))
 
 

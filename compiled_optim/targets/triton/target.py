@@ -46,7 +46,11 @@ class TritonTarget(Target):
         return norm if self.norm_into(grads, _itself, (), [norm]) else super().norm(grads, order)
 
     def norm_into(
-        self, grads: list[Tensor], finish: Callable[..., Any], scalars: Sequence[Scalar], outputs: list[Tensor]
+        self,
+        grads: list[Tensor],
+        finish: Callable[..., Any],
+        scalars: Sequence[Scalar],
+        outputs: list[Tensor],
     ) -> bool:
         device = grads[0].device
         if self._dense is None or len(grads) != len(self._dense[0].sizes) or not self._dense[1](*grads):
