@@ -53,6 +53,7 @@ def _targets() -> Iterator[tuple[str, str]]:
     yield from (("cpu", "cpu"), ("inductor", "cpu"))
     if accelerator is not None:
         yield "inductor", accelerator.type
+    yield "triton", "cuda" if accelerator is not None and accelerator.type == "cuda" else "cpu"
     yield "ascend", "npu" if accelerator is not None and accelerator.type == "npu" else "cpu"
 
 
@@ -62,7 +63,7 @@ def _check(target: str, device: str) -> tuple[str, str]:
         try:
             errors = [_train(name, target, device) - _train(name, None, device) for name in _OPTIMIZERS]
         except Exception as error:
-            return "unavailable", summary(error)
+            return "MISMATCH" if "failed its check" in str(error) else "unavailable", summary(error)
     worst = torch.cat(errors).abs().max().item()
     notes = [str(warning.message) for warning in caught if warning.category is FallbackWarning]
     # A CANN op that fails its own check is worked around, but it is still a mismatch.

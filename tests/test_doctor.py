@@ -21,6 +21,7 @@ def test_command_line():
         r"torch 2\.",
         r"cpu +cpu +ok",
         r"inductor +cpu +ok",
+        r"triton +(cpu +unavailable.*Triton|cuda +ok)",
         r"ascend +cpu +unavailable.*pip install",
     ):
         assert re.search(f"^{line}", done.stdout, re.MULTILINE), done.stdout

@@ -43,17 +43,18 @@ def is_interpreted() -> bool:
 @functools.cache
 def _require_reach(kind: str) -> None:
     """Kernels follow raw addresses, so tensors in any other memory would crash the process."""
-    if is_interpreted():
-        if kind != "cpu":
-            raise TargetError(f"TRITON_INTERPRET is set, and the interpreter cannot reach {kind} tensors")
-        return
+    triton = load_triton()
     try:
-        with _private_cache():  # The driver compiles a helper.
-            served = load_triton().runtime.driver.active.get_active_torch_device().type
+        if is_interpreted():
+            served = "cpu"
+        else:
+            with _private_cache():  # The driver compiles a helper.
+                served = triton.runtime.driver.active.get_active_torch_device().type
     except Exception as error:
-        raise TargetError(f"Triton has no working driver for {kind} tensors: {summary(error)}") from error
+        raise TargetError(f"Triton does not work here, as without a GPU: {summary(error)}") from error
     if served != kind:
-        raise TargetError(f"Triton runs on {served} here, and cannot reach {kind} tensors")
+        where = "in its interpreter, as TRITON_INTERPRET asks" if is_interpreted() else f"on {served}"
+        raise TargetError(f"Triton runs {where}, and cannot reach {kind} tensors")
 
 
 class Queue:

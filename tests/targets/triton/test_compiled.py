@@ -1,0 +1,70 @@
+"""Every kind of kernel, compiled for GPUs that are not here, with the options that a launch would use."""
+
+import re
+
+import pytest
+import torch
+
+import compiled_optim as co
+from tests.support.configurations import EVERY_RULE, FORMATS
+from tests.support.twins import give_gradients, parameters
+from tests.targets.triton.driver import GPUS, stand_in
+from tests.targets.triton.workers import compiled
+
+KINDS = {
+    **{f"{name}-{index}": (name, torch.float32, own) for index, (name, own) in enumerate(EVERY_RULE)},
+    **{storage: ("AdamW", *FORMATS[storage]) for storage in FORMATS},
+    "fp64": ("AdamW", torch.float64, {}),
+}
+
+
+def assembly(monkeypatch, gpu, name, dtype, options, max_norm=None):
+    """Each function that a step loads, by its name."""
+    import triton
+
+    kernels, compile_kernel = [], triton.compiler.compile
+    stand_in(monkeypatch, gpu)
+    monkeypatch.setattr(triton.compiler, "compile", lambda *a, **k: _kept(kernels, compile_kernel(*a, **k)))
+    params = parameters([(5,)], dtype)
+    give_gradients(params)
+    co.compile_step(getattr(co, name)(params, fused=True, **options), "triton", max_norm, True).step()
+    return {kernel.name: kernel.asm["amdgcn" if gpu == "gfx942" else "ptx"] for kernel in kernels}
+
+
+def _kept(kernels, kernel):
+    kernels.append(kernel)
+    return kernel
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("kind", KINDS)
+@compiled
+def test_code(kind, gpu, monkeypatch):
+    name, dtype, options = KINDS[kind]
+    code = assembly(monkeypatch, gpu, name, dtype, options)
+    body = code["body"]
+    if gpu == "gfx942":
+        assert "global_load_dwordx4" in body and "global_store_dwordx4" in body
+        assert re.search(r"private_segment_fixed_size: +0\n", body), "registers are spilled"
+        assert (dtype == torch.float64) == bool(re.search(r"\bv_\w+_f64", body))
+        return
+    wide = r"(v4\.b32|v2\.b64)"
+    assert re.search(rf"ld\.global\.{wide}", body) and re.search(rf"st\.global\.{wide}", body)
+    assert (dtype == torch.float64) == (".f64" in body)
+    for text in (body, code.get("measure_body", "")):
+        assert not re.findall(r"div\.full|\.approx|\.ftz|fma\.|e4m3|\.local", text)
+    # Without a rounding mode, ptxas may contract them.
+    assert not re.findall(r"\b(?:add|sub|mul)\.f(?:32|64)", body)
+    if name == "AdamW" and dtype != torch.float64:
+        assert "div.rn.f32" in body and "sqrt.rn.f32" in body
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@compiled
+def test_the_norm(gpu, monkeypatch):
+    code = assembly(monkeypatch, gpu, "SGD", torch.float32, {}, 1.0)
+    assert set(code) == {"squares", "finish", "prologue", "body"}
+    assert ("global_load_dwordx4" if gpu == "gfx942" else "ld.global.v4.b32") in code["squares"]
+    assert not re.search(r"\batom\.|global_atomic", code["squares"] + code["finish"]), (
+        "the order must be fixed"
+    )

@@ -1,0 +1,234 @@
+"""The `triton` target under Triton's interpreter, against the `cpu` target."""
+
+import math
+import warnings
+
+import pytest
+import torch
+
+import compiled_optim as co
+from compiled_optim import doctor
+from compiled_optim.ir.kernel import KernelKey
+from compiled_optim.state import scalars
+from compiled_optim.step.prepare import Planner
+from compiled_optim.targets import inductor
+from compiled_optim.targets.base import Bucket
+from compiled_optim.targets.triton import expressions, target
+from compiled_optim.targets.triton.source import BLOCK, LANES, NORM_BLOCK
+from tests.support.configurations import EVERY_RULE, FORMATS, FP8, label
+from tests.support.torch_ops import TorchOps
+from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
+from tests.targets.triton.workers import interpreted
+
+
+def awkward(dtype):
+    """A whole block with a tail, a misaligned view, an empty tensor and a 0-d one."""
+    misaligned = torch.nn.Parameter(torch.randn(40).to(dtype)[1:])
+    return [*parameters([(BLOCK + 3,)], dtype), misaligned, *parameters([(0, 3), ()], dtype)]
+
+
+def trained(on, name, dtype=torch.float32, max_norm=None, scaled=False, steps=3, params=awkward, **options):
+    """The weights and state after some steps. In the second a gradient is missing, or overflows."""
+    torch.manual_seed(0)
+    params = params(dtype)
+    optimizer = co.compile_step(getattr(co, name)(params, **{"lr": 0.01, **options}), on, max_norm, True)
+    scaler = co.GradScaler("cpu", init_scale=4.0, enabled=scaled)
+    for step in range(steps):
+        scaler.scale(torch.ones(()))
+        give_gradients(params)
+        if step == 1 and scaled:
+            params[0].grad[-1] = math.inf
+        elif step == 1:
+            params[1].grad = None
+        scaler.step(optimizer)
+        scaler.update()
+    assert {bucket.target for bucket in co.explain(optimizer).buckets} == {on}
+    state = [{key: _bits(value) for key, value in optimizer.state[p].items()} for p in params]
+    groups = [group.get("step", 0) for group in optimizer.param_groups]
+    return params, state, groups, getattr(optimizer, "grad_norm", 0), scaler.get_scale()
+
+
+def _bits(tensor):
+    return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
+
+
+def assert_same(*args, **options):
+    found, expected = (trained(on, *args, **options) for on in ("triton", "cpu"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("name", "options"), EVERY_RULE, ids=label)
+@interpreted
+def test_every_rule(name, options):
+    assert_same(name, steps=7 if name in ("RAdam", "ASGD") else 3, fused=True, **options)
+
+
+@pytest.mark.parametrize("storage", FORMATS)
+@interpreted
+def test_every_storage_format(storage):
+    dtype, options = FORMATS[storage]
+    assert_same("AdamW", dtype, **options)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "NAdam", "ASGD"])
+@interpreted
+def test_clipping_with_counts_on_the_host(name):
+    assert_same(name, max_norm=0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("NAdam", {"max_norm": 0.5}),
+        ("FusedAdam", {}),
+        ("AdamW", {"dtype": torch.bfloat16, "master_weights": "remainder", "state_dtype": FP8}),
+    ],
+)
+@interpreted
+def test_an_overflow_skips_the_step_inside_the_kernel(name, options, monkeypatch):
+    expected = trained("cpu", name, scaled=True, capturable=True, **options)
+    # As on a GPU, a scalar in a tensor stays there.
+    monkeypatch.setattr(scalars, "as_scalar", lambda _, v: v if isinstance(v, torch.Tensor) else float(v))
+    found = trained("triton", name, scaled=True, capturable=True, **options)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@interpreted
+def test_fp64():
+    Twins("RAdam", parameters(dtype=torch.float64), target="triton").step(7).check()
+
+
+@interpreted
+def test_the_scan_joins_groups_and_leaves_counts_to_the_kernel(monkeypatch):
+    twins = Twins("NAdam", parameters([(3,)] * LANES), target="triton", fused=True)
+    twins.add_group(parameters([(5,), (2, 3)]), lr=0.1)
+    twins.step()
+    monkeypatch.setattr(Planner, "prepare", lambda *_: pytest.fail("declined"))
+    twins.step(missing=range(1, LANES - 1)).step(missing=range(2, LANES)).check()
+
+
+@interpreted
+def test_scalars_on_the_device_need_no_torch_op(monkeypatch):
+    monkeypatch.setattr(scalars, "as_scalar", lambda _, v: v if isinstance(v, torch.Tensor) else float(v))
+    params, lr = parameters([(5,), (3,)]), torch.tensor(0.1)
+    optimizer = co.compile_step(co.ASGD(params, lr=lr, capturable=True), "triton", 1.0, True)
+    give_gradients(params)
+    optimizer.step()
+    optimizer.step()
+    lr.fill_(0.5)
+    with TorchOps() as ops:
+        optimizer.step()
+    assert set(ops.names) <= {"_to_copy"} and len(ops.names) <= 1, ops.names  # The upload of the addresses.
+    state = optimizer.state[params[0]]
+    assert state["step"] == 3 and state["eta"].item() == pytest.approx(0.5 / (1 + 1.5e-4) ** 0.75)
+
+
+@interpreted
+def test_the_norm_of_mixed_and_misaligned_gradients():
+    grads = [torch.randn(NORM_BLOCK + BLOCK + 1), torch.randn(BLOCK + 2)[1:], torch.empty(0)]
+    grads += [torch.randn(BLOCK + 1).to(dtype) for dtype in (torch.float16, torch.bfloat16, torch.float64)]
+    grads.append(torch.full((3,), 1e30))
+    for some in (grads[:-1], grads):
+        expected = torch.cat([grad.double() for grad in some]).norm()
+        torch.testing.assert_close(target.TritonTarget().norm(some, 2), expected, rtol=1e-14, atol=0)
+
+
+def _apply(function, dtype, *operands):
+    """`function` over the operands, as a kernel of its own."""
+
+    def formula(out, *inputs):
+        out.copy_(function(*inputs))
+
+    row = [torch.empty_like(operands[0], dtype=dtype), *operands]
+    key = KernelKey(formula, 0, tuple(t.dtype for t in row), (0,))
+    bucket = Bucket(key, torch.device("cpu"), [[t] for t in row], [row[0].numel()], [()], [0])
+    target.TritonTarget().prepare(bucket).run()
+    return row[0]
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "pow"])
+@interpreted
+def test_transcendental_functions(name):
+    sizes = torch.tensor(
+        [0, 1e-300, 1e-17, 1e-9, 0.3, 0.5, 1, 2, 3, 20.5, 800, math.inf], dtype=torch.float64
+    )
+    values = torch.cat([sizes, -sizes, torch.tensor([math.nan], dtype=torch.float64)])
+    operands = torch.cartesian_prod(values, values).T.contiguous() if name == "pow" else [values]
+    found, expected = _apply(getattr(torch, name), torch.float64, *operands), getattr(torch, name)(*operands)
+    torch.testing.assert_close(
+        found, expected, rtol=2e-13 if name == "pow" else 1e-15, atol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FP8], ids=str)
+@interpreted
+def test_narrow_floats_are_widened_and_rounded_as_torch_does(dtype):
+    codes = torch.arange(256, dtype=torch.uint8) if dtype == FP8 else torch.arange(-(2**15), 2**15).short()
+    exact = {"rtol": 0, "atol": 0, "equal_nan": True}
+    wide = codes.view(dtype).float()
+    torch.testing.assert_close(_apply(torch.Tensor.float, torch.float32, codes.view(dtype)), wide, **exact)
+    finite = wide[wide.isfinite()].sort().values
+    ties = finite[:-1] / 2 + finite[1:] / 2
+    values = torch.cat([wide, ties, ties.nextafter(ties * 0)])
+    found = _apply(lambda x: x.to(dtype), dtype, values)
+    torch.testing.assert_close(found.float(), values.to(dtype).float(), **exact)
+
+
+@interpreted
+def test_the_backends_chains():
+    twins = Twins("RMSprop", parameters([(7, 5), (33,)]), target=None, library=torch.optim, momentum=0.5)
+    twins.run = torch.compile(twins.optimizer.step, backend="compiled_optim", options={"target": "triton"})
+    twins.step(3).check()
+    assert any(str(key).startswith("chain") for key, *_ in target.PROGRAMS)
+
+
+@interpreted
+def test_a_captured_step():
+    twins = Twins("NAdam", parameters([(7, 5), (33,)]), target="triton", capturable=True)
+    give_gradients(twins.params)
+    twins.run = co.capture(twins.optimizer)
+    assert twins.step(3).check().report.buckets[0].target == "triton"
+
+
+def _break_subtraction(monkeypatch):
+    monkeypatch.setitem(expressions._IN_FP32, "sub", "{0} + {1}")
+    monkeypatch.setattr(target, "PROGRAMS", {})
+
+
+@interpreted
+def test_a_wrong_kernel_never_touches_a_weight(monkeypatch):
+    _break_subtraction(monkeypatch)
+    monkeypatch.setattr(inductor, "SLOTS", 2)
+    # With an lr of 0, the step itself could not show the fault.
+    twins = Twins("Adagrad", target="triton", lr=0.0, fused=True)
+    before = snapshot(twins.optimizer)
+    with pytest.raises(RuntimeError, match=r"strict=True.*failed its check"):
+        twins.step()
+    assert_unchanged(twins.optimizer, before)
+    assert doctor._check("triton", "cpu")[0] == "MISMATCH"
+
+    twins = Twins("Adagrad", target="triton", strict=False, fused=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", co.FallbackWarning)
+        twins.step(3).check()
+    (message,) = [str(own.message) for own in caught if own.category is co.FallbackWarning]
+    assert "using the inductor target" in message and twins.report.buckets[0].target == "inductor"
+
+
+@interpreted
+def test_a_wrong_norm_is_noticed(monkeypatch):
+    monkeypatch.setitem(expressions._EXPRESSIONS, "reciprocal", "{0}")
+    monkeypatch.setattr(target, "PROGRAMS", {})
+    with pytest.raises(RuntimeError, match="the gradient norm failed its check"):
+        Twins(target="triton", max_grad_norm=1.0).step()
+
+
+@interpreted
+def test_the_interpreter_is_never_given_another_devices_addresses():
+    with pytest.raises(RuntimeError, match="cannot reach meta tensors"):
+        Twins(params=parameters(device="meta"), target="triton").step()
+
+
+@interpreted
+def test_doctor_checks_it():
+    assert ("triton", "cpu") in doctor._targets() and doctor._check("triton", "cpu")[0] == "ok"
