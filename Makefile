@@ -13,12 +13,21 @@ CONDA := $(if $(wildcard $(VENV)/conda-meta),CONDA_PREFIX=$(abspath $(VENV)))
 PYTEST := $(CONDA) OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal
 with_version = TORCH=torch==$${version%/*} PYTHON=python$${version\#*/} VENV=$(ENVS)/$${version%/*}
 
-.PHONY: test suite quick test-versions test-oldest lint bench finetune
+.PHONY: test suite quick test-versions test-oldest lint bench finetune triton gpu
 
 test: lint suite
 
-suite: $(VENV)/.has-test $(VENV)/.has-bench $(VENV)/.has-finetune $(VENV)/.has-frameworks
+suite: $(VENV)/.has-test $(VENV)/.has-bench $(VENV)/.has-finetune $(VENV)/.has-frameworks triton
 	$(PYTEST) $(ARGS)
+
+# In .triton/, where only the tests of that target look.
+triton: | $(BIN)/python
+	test "$$(uname)" != Linux || $(BIN)/python -m tests.targets.triton.install
+
+# With the machine's own Python and packages. The two limits add up to under 8 minutes.
+gpu:
+	timeout 290 $(PYTHON) -m pytest -q tests/targets/test_cuda.py; tests=$$?; \
+	timeout 180 $(PYTHON) -m bench.gpu $(ARGS) && exit $$tests
 
 quick: $(VENV)/.has-test
 	$(PYTEST) tests/versions $(ARGS)

@@ -36,7 +36,7 @@ def compile_step(
     """Make `optimizer.step` run compiled, in place, and return the optimizer.
 
     Args:
-        target: "auto" picks by device. "cpu", "inductor", "ascend" and "eager" are used whatever the device.
+        target: "auto" picks by device. "cpu", "triton", "inductor", "ascend" and "eager" are used as asked.
         max_grad_norm: clip the gradients' global L2 norm in the step, and keep it in `optimizer.grad_norm`.
         strict: raise, before anything is written, where the step would otherwise warn and run eagerly.
         compiler_config: a `torchair.CompilerConfig` for the `ascend` target.

@@ -135,7 +135,7 @@ class Executor:
     def _give_up(
         self, target: Target, key: KernelKey | None, device: torch.device, cause: str, error: Exception
     ) -> Target:
-        """Hand a kernel, or with no key the norm, to the fallback from now on. Or the device to a successor."""
+        """Hand the device to a successor, or else the kernel (with no key, the norm) to the fallback."""
         if target.successor is not None:
             if self.strict and self.target == target.name:
                 raise RuntimeError(

@@ -29,7 +29,7 @@ from compiled_optim.storage.storage import MASTER
 from compiled_optim.targets.base import Bucket, TargetError, is_disabled
 from compiled_optim.targets.cpu.build import load_library
 
-# Above this many elements per CPU tensor, checks in Python are under 2% of a step: not worth building the scan.
+# Above this many elements per tensor, checks in Python are under 2% of a CPU step, which needs no scan.
 _LARGE = 1 << 18
 _CPU = torch.device("cpu")
 _constants: list[object] = [None, "grad", dict, torch.Tensor, torch.nn.Parameter]

@@ -70,7 +70,7 @@ class ScalingRequest:
 
 @dataclass(frozen=True)
 class _FromNorm:
-    """From the scaled gradients' norm: the true norm and the factor if clipping, and the skip if unscaling."""
+    """From the scaled norm: the true norm and the factor if clipping, and the skip if unscaling."""
 
     names: tuple[str, ...]
 

@@ -38,6 +38,8 @@ _FOREACH = (
     "minimum",
     "copy_",
 )
+# Inductor writes an expression of some 30 ops to a temporary, with a launch of its own for each tensor.
+_NO_TEMPORARIES = {f"realize_{limit}_threshold": 1000 for limit in ("opcount", "reads", "acc_reads")}
 
 _programs: dict[tuple[KernelKey, torch.device, int], Callable[..., Any]] = {}
 
@@ -133,6 +135,8 @@ def _compile(kernel: Kernel, device: torch.device) -> Callable[..., Any]:
             "combo_kernel_foreach_dynamic_shapes": True,
             "cpp.dynamic_threads": True,
             "triton.cudagraphs": False,
+            # Stochastic rounding's noise feeds so many ops that inlining it all would not end.
+            **({} if kernel.positioned else _NO_TEMPORARIES),
         }
         return compile_aten_graph(gm, inputs, options)
 

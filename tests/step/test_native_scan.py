@@ -1,5 +1,6 @@
 """The native checks take ordinary steps, and decline the rest to Python's."""
 
+import ctypes
 import types
 
 import pytest
@@ -55,3 +56,27 @@ def test_a_nan_with_every_bit_set_stays_nan_in_bf16(grad_dtype, monkeypatch):
         optimizer.param_groups[0]["lr"] = lr
         optimizer.step()
         assert param.isnan().all()
+
+
+def test_the_scan_takes_the_devices_that_it_is_given():
+    library, runs = native_scan.loading().result(), native_scan._Runs()
+    # Meta tensors have their offsets for addresses.
+    weight, grad, average, step = torch.empty(64, device="meta")[8:].split([3, 3, 3, 1, 46])[:4]
+    weight.grad = grad
+
+    def scan(step, cells, *devices):
+        state, samples = (
+            {weight: {"m": average, "step": step}},
+            native_scan._samples(*map(torch.device, devices)),
+        )
+        try:
+            return library.scan([[weight]], [["m", "step"]], state, [cells], samples, ctypes.byref(runs))
+        finally:
+            library.release()
+
+    assert scan(step, 1, "cpu", "meta") == 1
+    assert (runs[0].device, *native_scan._table("Q", runs[0].addresses, 4)) == (1, 32, 44, 56, 68)
+    assert scan(torch.tensor(4.0), -1, "meta") == 1 and runs[0].taken == 4
+    assert scan(step, 1, "cpu") < 0
+    assert scan(step, -1, "meta") < 0, "the host cannot read this count"
+    assert scan(torch.tensor(4.0), 1, "meta") < 0, "the kernel cannot reach this count"

@@ -13,7 +13,7 @@ from compiled_optim.ir.ops import FLOATS
 from compiled_optim.passes.build import build_kernel, build_scalar_graph
 from compiled_optim.targets.base import Bucket
 from compiled_optim.targets.triton.runtime import Function, Queue, load_source
-from compiled_optim.targets.triton.source import BLOCK, LANES, NORM_BLOCK, WARPS, print_norm, print_update
+from compiled_optim.targets.triton.source import BLOCK, LANES, NORM_BLOCK, THREADS, print_norm, print_update
 from compiled_optim.targets.triton.tables import Tables
 
 _I32, _I64, _F64 = torch.int32, torch.int64, torch.float64
@@ -28,8 +28,8 @@ class UpdateProgram:
         code = vars(load_source(self.source))
         self._passes = [
             (
-                Function(code[f"{prefix}prologue"], 1, _I64, 2, _I64, _I64, _I32),
-                Function(code[f"{prefix}body"], WARPS, _I64, 2, _I32, _I64, _I32),
+                Function(code[f"{prefix}prologue"], LANES, _I64, 2, _I64, _I64, _I32),
+                Function(code[f"{prefix}body"], THREADS, _I64, 2, _I32, _I64, _I32),
             )
             for prefix in keys
         ]
@@ -64,8 +64,8 @@ class NormProgram:
 
     def __init__(self, finish: Callable[..., Any], scalars: int, outputs: tuple[torch.dtype, ...]) -> None:
         code = load_source(print_norm(build_scalar_graph(finish, (_F64,) * (1 + scalars))))
-        self._squares = Function(code.squares, WARPS, _I64, 2, _I32, _F64)
-        self._finish = Function(code.finish, WARPS, _F64, 2, _I64, *outputs)
+        self._squares = Function(code.squares, THREADS, _I64, 2, _I32, _F64)
+        self._finish = Function(code.finish, THREADS, _F64, 2, _I64, *outputs)
 
     def run(
         self, queue: Queue, tables: Tables, rows: "NormRows", scalars: Sequence[Scalar], outputs: list[Tensor]

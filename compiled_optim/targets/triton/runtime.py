@@ -94,18 +94,18 @@ class Queue:
 class Function:
     """One kernel, compiled and loaded for the current device, so that a launch has nothing left to fail."""
 
-    def __init__(self, kernel: Any, warps: int, *examples: torch.dtype | int) -> None:
+    def __init__(self, kernel: Any, threads: int, *examples: torch.dtype | int) -> None:
         self._kernel = kernel
         self.most_programs = 2**31 - 1
         if is_interpreted():
             return
         target = load_triton().runtime.driver.active.get_current_target()
         # As on the cpu target, nothing is contracted and subnormals are kept: results are IEEE's.
-        options = {"num_warps": warps, "enable_fp_fusion": False}
+        options = {"num_warps": threads // target.warp_size, "enable_fp_fusion": False}
         if target.backend == "cuda":
             options["enable_reflect_ftz"] = False
         else:  # HIP counts a launch's threads in 32 bits.
-            self.most_programs = (2**32 - 1) // (warps * target.warp_size)
+            self.most_programs = (2**32 - 1) // threads
         with _private_cache():
             self._kernel = kernel.warmup(*examples, grid=(1,), **options)
             self._kernel[1, 1, 1]  # Loads it, and builds its launcher.
@@ -128,7 +128,7 @@ def _interpret(launch: Callable[..., None], arguments: tuple[Any, ...]) -> None:
 
 @functools.cache
 def load_source(source: str) -> Any:
-    """Generated source as a module. Triton reads a function's text through `linecache`, so no file is made."""
+    """Generated source as a module. Triton reads its text through `linecache`, so no file is made."""
     load_triton()
     name = f"compiled_optim_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     loaded, filename = types.ModuleType(name), f"<{name}>"

@@ -18,11 +18,10 @@ from compiled_optim.targets.triton.expressions import TYPES, Printer, Type, bloc
 from compiled_optim.targets.triton.tables import ADDRESSES, FIRST_BLOCK, SIZE, TAG
 
 # Eight elements a thread make 128-bit loads of 16-bit tensors.
-BLOCK, WARPS = 2048, 8
-# One warp of the prologue, with no thread to spare on either vendor, so each count has one reader.
+BLOCK, THREADS = 2048, 256
+# The prologue's threads. No thread of any kernel repeats another's lane, so what is written has one reader.
 LANES = 64
 NORM_BLOCK = 8 * BLOCK
-_THREADS = 32 * WARPS
 # Which tensor a program has, and how much of it.
 _FIND_BLOCK = """\
 index = tl.load(row_of_block + tl.program_id(0))
@@ -105,8 +104,8 @@ def _body(name: str, kernel: Kernel) -> list[str]:
     lines = printer.take()
     whole = [f"lane = tl.arange(0, {BLOCK})", *_elements(printer, kernel, addresses, "lane", None)]
     # One element a thread, or this branch would set the register count of the whole kernel.
-    part = [f"at = done + tl.arange(0, {_THREADS})", "live = at < left"]
-    part += [*_elements(printer, kernel, addresses, "at", "live"), f"done += {_THREADS}"]
+    part = [f"at = done + tl.arange(0, {THREADS})", "live = at < left"]
+    part += [*_elements(printer, kernel, addresses, "at", "live"), f"done += {THREADS}"]
     lines += block(f"if (left == {BLOCK}) & ((({' | '.join(addresses)}) & 15) == 0)", whole)
     lines += block("else", ["done = left * 0", *block("while done < left", part)])
     return function(name, ("table", "rows", "row_of_block", "work", "amax"), lines)

@@ -44,7 +44,9 @@ def test_code(kind, gpu, monkeypatch):
     code = assembly(monkeypatch, gpu, name, dtype, options)
     body = code["body"]
     if gpu == "gfx942":
-        assert "global_load_dwordx4" in body and "global_store_dwordx4" in body
+        assert re.search("(global|buffer)_load_dwordx4", body) and re.search(
+            "(global|buffer)_store_dwordx4", body
+        )
         assert re.search(r"private_segment_fixed_size: +0\n", body), "registers are spilled"
         assert (dtype == torch.float64) == bool(re.search(r"\bv_\w+_f64", body))
         return
@@ -64,7 +66,7 @@ def test_code(kind, gpu, monkeypatch):
 def test_the_norm(gpu, monkeypatch):
     code = assembly(monkeypatch, gpu, "SGD", torch.float32, {}, 1.0)
     assert set(code) == {"squares", "finish", "prologue", "body"}
-    assert ("global_load_dwordx4" if gpu == "gfx942" else "ld.global.v4.b32") in code["squares"]
+    assert re.search(r"(global|buffer)_load_dwordx4|ld\.global\.v4\.b32", code["squares"])
     assert not re.search(r"\batom\.|global_atomic", code["squares"] + code["finish"]), (
         "the order must be fixed"
     )

@@ -13,43 +13,13 @@ from compiled_optim.state import scalars
 from compiled_optim.step.prepare import Planner
 from compiled_optim.targets import inductor
 from compiled_optim.targets.base import Bucket
-from compiled_optim.targets.triton import expressions, target
+from compiled_optim.targets.triton import expressions, tables, target
 from compiled_optim.targets.triton.source import BLOCK, LANES, NORM_BLOCK
 from tests.support.configurations import EVERY_RULE, FORMATS, FP8, label
 from tests.support.torch_ops import TorchOps
 from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
+from tests.targets.triton.training import trained
 from tests.targets.triton.workers import interpreted
-
-
-def awkward(dtype):
-    """A whole block with a tail, a misaligned view, an empty tensor and a 0-d one."""
-    misaligned = torch.nn.Parameter(torch.randn(40).to(dtype)[1:])
-    return [*parameters([(BLOCK + 3,)], dtype), misaligned, *parameters([(0, 3), ()], dtype)]
-
-
-def trained(on, name, dtype=torch.float32, max_norm=None, scaled=False, steps=3, params=awkward, **options):
-    """The weights and state after some steps. In the second a gradient is missing, or overflows."""
-    torch.manual_seed(0)
-    params = params(dtype)
-    optimizer = co.compile_step(getattr(co, name)(params, **{"lr": 0.01, **options}), on, max_norm, True)
-    scaler = co.GradScaler("cpu", init_scale=4.0, enabled=scaled)
-    for step in range(steps):
-        scaler.scale(torch.ones(()))
-        give_gradients(params)
-        if step == 1 and scaled:
-            params[0].grad[-1] = math.inf
-        elif step == 1:
-            params[1].grad = None
-        scaler.step(optimizer)
-        scaler.update()
-    assert {bucket.target for bucket in co.explain(optimizer).buckets} == {on}
-    state = [{key: _bits(value) for key, value in optimizer.state[p].items()} for p in params]
-    groups = [group.get("step", 0) for group in optimizer.param_groups]
-    return params, state, groups, getattr(optimizer, "grad_norm", 0), scaler.get_scale()
-
-
-def _bits(tensor):
-    return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
 
 
 def assert_same(*args, **options):
@@ -131,6 +101,26 @@ def test_the_norm_of_mixed_and_misaligned_gradients():
     for some in (grads[:-1], grads):
         expected = torch.cat([grad.double() for grad in some]).norm()
         torch.testing.assert_close(target.TritonTarget().norm(some, 2), expected, rtol=1e-14, atol=0)
+
+
+@interpreted
+def test_elements_beyond_32_bits(monkeypatch):
+    """Only the last two programs of the launch run, and only their pages are ever touched."""
+    size, rows = 2**31 + BLOCK + 5, tables.Tables.rows
+
+    def last_blocks(*args):
+        table, row_of_block, blocks = rows(*args)
+        if blocks < 2**20:
+            return table, row_of_block, blocks
+        table[tables.FIRST_BLOCK] -= blocks - 2
+        return table, row_of_block, 2
+
+    monkeypatch.setattr(tables.Tables, "rows", last_blocks)
+    param = torch.nn.Parameter(torch.empty(size, dtype=torch.bfloat16))
+    param.grad = torch.empty_like(param)
+    param.data[2**31 - 1 :], param.grad[2**31 - 1 :] = 3, 2
+    co.compile_step(co.SGD([param], lr=1.0), "triton", strict=True).step()
+    assert param[2**31 - 1] == 3 and (param[2**31 :] == 1).all()
 
 
 def _apply(function, dtype, *operands):

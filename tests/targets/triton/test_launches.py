@@ -65,6 +65,7 @@ def test_scaled_state_takes_four_launches_and_no_torch_op(monkeypatch):
         40, dtype=torch.bfloat16, fused=True, master_weights="remainder", state_dtype=FP8
     )
     optimizer.step()
+    optimizer.step()
     with TorchOps() as ops:
         assert driver.launches(optimizer.step) == ["measure_prologue", "measure_body", *UPDATE]
     assert not ops.names, ops.names
@@ -149,7 +150,7 @@ def test_long_tensors(monkeypatch):
     TritonTarget().prepare(_bucket(torch.device("cpu"), size)).run()
     assert driver.calls[1].programs == size // BLOCK + 1 and driver.calls[1].arguments[0][0] == size
     with pytest.raises(TargetError, match="more than one launch can have"):
-        TritonTarget().prepare(_bucket(torch.device("cpu"), 2**34))
+        TritonTarget().prepare(_bucket(torch.device("cpu"), 2**35))
 
 
 @compiled

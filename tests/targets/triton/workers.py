@@ -1,4 +1,4 @@
-"""Decorators that run a test in a process that has Triton, which is interpreted or compiled from its import on.
+"""Decorators that run a test in a process that has Triton, where it interprets or compiles.
 
 The test's arguments are pickled, so it takes no fixture but `monkeypatch`.
 """
