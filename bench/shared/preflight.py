@@ -9,7 +9,7 @@ from bench.shared import memory
 from bench.shared.case import Case
 from bench.shared.errors import BenchError
 
-TARGETS = ("auto", "cpu", "inductor", "ascend", "eager")
+TARGETS = ("auto", "cpu", "triton", "inductor", "ascend", "eager")
 
 
 def at_least(minimum: int) -> Callable[[str], int]:

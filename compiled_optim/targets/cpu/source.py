@@ -12,6 +12,7 @@ from torch.fx import Node
 from compiled_optim.ir.kernel import Kernel
 from compiled_optim.passes.analysis.nodes import is_scalar, op_name, value_of
 from compiled_optim.targets.base import TargetError
+from compiled_optim.targets.operators import ARITHMETIC, BIT_CAST, COMPARISONS, EXPRESSIONS, arguments_of
 
 
 class _Type(NamedTuple):
@@ -42,32 +43,17 @@ _TYPES = {
     torch.int32: _Type("Ints"),
     torch.bool: _Type("Ints"),
 }
-_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*"}
-_INFIX = {
-    **_ARITHMETIC,
-    **{"div": "/", "logical_and": "&", "logical_or": "|"},
-    **{"bitwise_and": "&", "__and__": "&", "bitwise_right_shift": ">>", "__rshift__": ">>"},
-}
-_COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _EXPRESSIONS = {
-    **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX.items()},
-    **{name: f"mask_of({{0}} {symbol} {{1}})" for name, symbol in _COMPARISONS.items()},
-    **{name: f"each_{name}({{0}})" for name in ("exp", "expm1", "log", "log1p", "tanh", "floor")},
+    **EXPRESSIONS,
+    **{name: f"mask_of({{0}} {symbol} {{1}})" for name, symbol in COMPARISONS.items()},
     "neg": "-{0}",
     "abs": "magnitude({0})",
-    "sign": "sign({0})",
+    "floor": "each_floor({0})",
     "sqrt": "root({0})",
     "rsqrt": "1 / root({0})",
     "reciprocal": "1 / {0}",
-    "pow": "each_pow({0}, {1})",
-    "maximum": "maximum({0}, {1})",
-    "minimum": "minimum({0}, {1})",
-    "logical_not": "~{0}",
     "where": "select({0}, {1}, {2})",
-    "clone": "{0}",
-    "copy": "{1}",
 }
-_BIT_CAST = torch.ops.aten.view.dtype
 _FROM_BITS = {
     torch.bfloat16: "from_bfloat16({0})",
     torch.float16: "from_float16({0})",
@@ -196,7 +182,7 @@ class _Printer:
     def _store(self, node: Any, names: Sequence[dict[Node, str]]) -> list[str]:
         place, value = f"t{self._operands.index(node.args[0])} + i", node.args[1]
         store = _type(value).store
-        if value.target is _BIT_CAST and value_of(value).itemsize < 4:  # Its bits are already there.
+        if value.target is BIT_CAST and value_of(value).itemsize < 4:  # Its bits are already there.
             value = value.args[0]
             place, store = f"({_type(value).memory}*){place}", "store_ints({0}, {1})"
         if self._paired:
@@ -219,13 +205,10 @@ class _Printer:
                 else _type(source).rounded.format(self._names[source])
             )
             return self._converted(value, value_of(source).dtype, node)
-        if node.target is _BIT_CAST and dtype.itemsize == value_of(node.args[0]).itemsize:
+        if node.target is BIT_CAST and dtype.itemsize == value_of(node.args[0]).itemsize:
             return _FROM_BITS.get(dtype, f"({register}){{0}}").format(self._names[node.args[0]])
-        has_float_constant = any(not isinstance(a, Node | int) for a in node.args)
-        if name not in _EXPRESSIONS or has_float_constant or node.kwargs.keys() - {"memory_format"}:
-            raise TargetError(f"the cpu target has no code for {node.target}")
-        arguments = [self._names[a] if isinstance(a, Node) else f"({int(a)})" for a in node.args]
-        if dtype == torch.int32 and name in _ARITHMETIC:
+        arguments = arguments_of(node, self._names, _EXPRESSIONS, "cpu")
+        if dtype == torch.int32 and name in ARITHMETIC:
             # Unsigned, so that the bits of a NaN, whose result is discarded, cannot overflow.
             return f"(Ints)({_EXPRESSIONS[name].format(*(f'(Bits)({a} + Ints{{}})' for a in arguments))})"
         return _EXPRESSIONS[name].format(*arguments)

@@ -26,7 +26,9 @@ def main():
         "torch fused=True, Python only": lambda p: torch.optim.AdamW(p, fused=True),
         "triton, fused=True": lambda p: co.compile_step(co.AdamW(p, fused=True), "triton", None, True),
         "triton, counts on the host": lambda p: co.compile_step(co.AdamW(p), "triton", None, True),
-        "triton, fused=True, clipped": lambda p: co.compile_step(co.AdamW(p, fused=True), "triton", 1.0, True),
+        "triton, fused=True, clipped": lambda p: co.compile_step(
+            co.AdamW(p, fused=True), "triton", 1.0, True
+        ),
         "cpu target, with its kernel": lambda p: co.compile_step(co.AdamW(p), "cpu", None, True),
     }
     with pytest.MonkeyPatch.context() as monkeypatch:

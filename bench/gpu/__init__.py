@@ -1,0 +1,1 @@
+"""`make gpu`: AdamW on a GPU against its goals."""
