@@ -210,8 +210,10 @@ class _Printer:
         arguments = arguments_of(node, self._names, _EXPRESSIONS, "cpu")
         if dtype == torch.int32 and name in ARITHMETIC:
             # Unsigned, so that the bits of a NaN, whose result is discarded, cannot overflow.
-            return f"(Ints)({_EXPRESSIONS[name].format(*(f'(Bits)({a} + Ints{{}})' for a in arguments))})"
-        return _EXPRESSIONS[name].format(*arguments)
+            return (
+                f"(Ints)({_EXPRESSIONS[str(name)].format(*(f'(Bits)({a} + Ints{{}})' for a in arguments))})"
+            )
+        return _EXPRESSIONS[str(name)].format(*arguments)
 
     def _converted(self, value: str, source: torch.dtype, node: Node) -> str:
         if value_of(node).dtype == torch.bool:

@@ -140,7 +140,7 @@ class Printer:
             return f"{self.names[node.args[0]]}.to({own.register}, bitcast=True)"
         expressions = _IN_FP32 if own.register == "tl.float32" else _EXPRESSIONS
         arguments = arguments_of(node, self.names, expressions, "triton")
-        return expressions[name].format(*arguments)
+        return expressions[str(name)].format(*arguments)
 
     def _constant(self, value: float, register: str) -> str:
         """A float is given by its bits: Triton would round a literal to fp32, or drop a zero's sign."""

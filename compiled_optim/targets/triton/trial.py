@@ -35,7 +35,7 @@ def try_update(program: UpdateProgram, queue: Queue, key: KernelKey, advance: Ad
         for position, dtype in (advance.cells if advance else ())
     ]
     # One row takes its scalars by value, and the other by address.
-    sets = [tuple(values), tuple(_scalars(values, queue.device))]
+    sets: list[Any] = [tuple(values), tuple(_scalars(values, queue.device))]
     columns = [[tensor[row] for row in _ROWS] for tensor in found]
     bucket = Bucket(key, queue.device, columns, [row.stop - row.start for row in _ROWS], sets, [0, 1])
     bucket.advance, bucket.cells = advance, array("Q", [c.data_ptr() for own in cells for c in own.unbind()])
