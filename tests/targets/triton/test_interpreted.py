@@ -9,16 +9,15 @@ import torch
 import compiled_optim as co
 from compiled_optim import doctor
 from compiled_optim.ir.kernel import KernelKey
-from compiled_optim.state import scalars
 from compiled_optim.step.prepare import Planner
 from compiled_optim.targets import inductor
 from compiled_optim.targets.base import Bucket
 from compiled_optim.targets.triton import expressions, tables, target
 from compiled_optim.targets.triton.source import BLOCK, LANES, NORM_BLOCK
 from tests.support.configurations import EVERY_RULE, FORMATS, FP8, label
-from tests.support.torch_ops import TorchOps
+from tests.support.host_reads import HostReads
 from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
-from tests.targets.triton.training import trained
+from tests.targets.triton.training import keep_scalars_in_tensors, trained
 from tests.targets.triton.workers import interpreted
 
 
@@ -57,8 +56,7 @@ def test_clipping_with_counts_on_the_host(name):
 @interpreted
 def test_an_overflow_skips_the_step_inside_the_kernel(name, options, monkeypatch):
     expected = trained("cpu", name, scaled=True, capturable=True, **options)
-    # As on a GPU, a scalar in a tensor stays there.
-    monkeypatch.setattr(scalars, "as_scalar", lambda _, v: v if isinstance(v, torch.Tensor) else float(v))
+    keep_scalars_in_tensors(monkeypatch)
     found = trained("triton", name, scaled=True, capturable=True, **options)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
@@ -78,17 +76,17 @@ def test_the_scan_joins_groups_and_leaves_counts_to_the_kernel(monkeypatch):
 
 
 @interpreted
-def test_scalars_on_the_device_need_no_torch_op(monkeypatch):
-    monkeypatch.setattr(scalars, "as_scalar", lambda _, v: v if isinstance(v, torch.Tensor) else float(v))
+def test_scalars_on_the_device_are_read_there(monkeypatch):
+    keep_scalars_in_tensors(monkeypatch)
     params, lr = parameters([(5,), (3,)]), torch.tensor(0.1)
     optimizer = co.compile_step(co.ASGD(params, lr=lr, capturable=True), "triton", 1.0, True)
     give_gradients(params)
     optimizer.step()
     optimizer.step()
     lr.fill_(0.5)
-    with TorchOps() as ops:
+    with HostReads() as reads:
         optimizer.step()
-    assert set(ops.names) <= {"_to_copy"} and len(ops.names) <= 1, ops.names  # The upload of the addresses.
+    assert reads.count == 0
     state = optimizer.state[params[0]]
     assert state["step"] == 3 and state["eta"].item() == pytest.approx(0.5 / (1 + 1.5e-4) ** 0.75)
 

@@ -19,6 +19,7 @@ from tests.support.configurations import FP8
 from tests.support.torch_ops import TorchOps
 from tests.support.twins import assert_unchanged, give_gradients, parameters, snapshot
 from tests.targets.triton.driver import stand_in
+from tests.targets.triton.training import keep_scalars_in_tensors
 from tests.targets.triton.workers import compiled
 
 UPDATE = ["prologue", "body"]
@@ -50,7 +51,8 @@ def test_two_launches_for_any_number_of_tensors(fused, monkeypatch):
 @compiled
 def test_clipping_adds_two_launches_and_no_torch_op(name, monkeypatch):
     driver = stand_in(monkeypatch)
-    optimizer = optimizer_of(40, name, 1.0, fused=True)
+    keep_scalars_in_tensors(monkeypatch)
+    optimizer = optimizer_of(40, name, 1.0, fused=True, lr=torch.tensor(0.1))
     optimizer.step()
     optimizer.step()
     with TorchOps() as ops:

@@ -5,6 +5,7 @@ import math
 import torch
 
 import compiled_optim as co
+from compiled_optim.state import scalars
 from compiled_optim.targets.triton.source import BLOCK
 from tests.support.configurations import FP8
 
@@ -31,6 +32,11 @@ def trained(target, name, dtype=torch.float32, max_norm=None, scaled=False, step
     state = [{key: _bits(value) for key, value in optimizer.state[p].items()} for p in params]
     groups = [group.get("step", 0) for group in optimizer.param_groups]
     return params, state, groups, getattr(optimizer, "grad_norm", 0), scaler.get_scale()
+
+
+def keep_scalars_in_tensors(monkeypatch):
+    """As on a GPU, the host does not read a scalar that is in a tensor."""
+    monkeypatch.setattr(scalars, "as_scalar", lambda _, v: v if isinstance(v, torch.Tensor) else float(v))
 
 
 def _bits(tensor):
