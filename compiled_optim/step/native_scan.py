@@ -86,7 +86,6 @@ def _load() -> ctypes.CDLL | str:
     return library if _passes_trial(library) else "the native checks misread this torch's tensors"
 
 
-@functools.cache
 def _samples(*devices: torch.device) -> list[Any]:
     """A plain tensor on each device, for the scan to compare others with."""
     with torch.inference_mode(False):
@@ -128,6 +127,7 @@ class NativeScan:
         self._library: ctypes.CDLL | None = None
         self._is_loading = False
         self._considered: set[Executor] = set()
+        self._reach: dict[tuple[Any, ...], tuple[list[Any], bool, bool]] = {}
 
     def prepare(
         self, optimizer: Any, spec: OptimizerSpec, scaling: GradScaling, executor: Executor
@@ -146,9 +146,8 @@ class NativeScan:
         groups = [group for group in optimizer.param_groups if group["params"]]
         params = [list(group["params"]) for group in groups]
         specs = [spec.state_spec(group, own[0].dtype) for group, own in zip(groups, params, strict=True)]
-        devices, cells = list(executor.addressable), []
-        targets = list(map(executor.target_for, devices))
-        advances = all(target.advances_scalars for target in targets)
+        devices, cells = tuple(executor.addressable), []
+        samples, advances, is_queued = self._reach.get((executor, devices)) or self._learn(executor, devices)
         for group, kept, own in zip(groups, specs, params, strict=True):
             has_stale_master = kept.storage.master is None and MASTER in optimizer.state.get(own[0], ())
             # Either the kernel advances all scalar state, or there is only a count, on the host.
@@ -158,7 +157,7 @@ class NativeScan:
             cells.append(len(kept.number_keys) if in_kernel else -kept.counted)
         library: Any = self._library
         keys, runs = [list(kept.keys) for kept in specs], _Runs()
-        count = library.scan(params, keys, optimizer.state, cells, _samples(*devices), ctypes.byref(runs))
+        count = library.scan(params, keys, optimizer.state, cells, samples, ctypes.byref(runs))
         if count < 0:
             return None
 
@@ -179,7 +178,6 @@ class NativeScan:
                 return None
             taken = spec.counter.steps_taken(group)
             values = *scalars.values(), run.taken if taken is None else as_scalar("step", taken)
-            values += (0.0,) * (len(kept.row_scalars) - 1)
             bucket = Bucket(
                 key, device, [], _table("q", run.sizes, rows), [values], array("i", bytes(4 * rows))
             )
@@ -188,10 +186,11 @@ class NativeScan:
                 _table("Q", run.addresses, rows * width),
             )
             if numbers:
+                bucket.scalar_sets = [values + (0.0,) * (len(kept.row_scalars) - 1)]
                 bucket.advance = advance_of(key, dtypes[width:])
                 bucket.cells = _table("Q", run.addresses + 8 * rows * width, rows * numbers)
             plan.buckets.append(bucket)
-        if count > 1 and any(target.queues_launches for target in targets):
+        if count > 1 and is_queued:
             plan.buckets = _by_kernel(plan.buckets)
         return plan
 
@@ -199,6 +198,12 @@ class NativeScan:
         """Let go of the tensors that the last scan saw."""
         if self._library is not None:
             self._library.release()
+
+    def _learn(self, executor: Executor, devices: tuple[torch.device, ...]) -> tuple[list[Any], bool, bool]:
+        """Their samples, whether all their targets advance scalars, and whether any queues launches."""
+        targets = list(map(executor.target_for, devices))
+        declared = all(own.advances_scalars for own in targets), any(own.queues_launches for own in targets)
+        return self._reach.setdefault((executor, devices), (_samples(*devices), *declared))
 
     def _load(self, optimizer: Any, executor: Executor) -> bool:
         """One step starts the build, if it is worth it, and a later one waits for it."""
