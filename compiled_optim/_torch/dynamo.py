@@ -60,6 +60,8 @@ def specialised(value: Any) -> Any:
 
 def is_being_traced() -> bool:
     """Whether make_fx or fake tensors are active, which see only torch's own ops."""
+    if not (torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()):
+        return False
     return get_proxy_mode() is not None or torch._guards.active_fake_mode() is not None
 
 

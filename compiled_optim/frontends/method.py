@@ -28,6 +28,7 @@ from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.stepper import stepper_of
 
 Closure = Callable[[], Any] | None
+_has_accelerator = functools.cache(torch.accelerator.is_available)
 _with_hooks = torch.optim.Optimizer.profile_hook_step
 _traced_with_hooks = _with_hooks(traced.step)
 _post_hooks = _with_hooks(lambda optimizer: None)
@@ -117,7 +118,7 @@ def _update(executor: Executor, scaling: GradScaling | None, optimizer: Any, clo
     if closure is not None:
         with torch.enable_grad():
             loss = closure()
-    if torch.accelerator.is_available() and "capturable" in optimizer.defaults and stock_class(optimizer):
+    if _has_accelerator() and "capturable" in optimizer.defaults and stock_class(optimizer):
         check_capture(optimizer)
     with torch.no_grad():
         if _passes_torchs_scaler(optimizer):

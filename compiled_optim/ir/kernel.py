@@ -44,6 +44,13 @@ class KernelKey:
     # For trying the kernel out: by position, a value for each scalar that not just any fraction suits.
     examples: dict[int, float] = field(default_factory=dict, compare=False)
 
+    def __post_init__(self) -> None:
+        # Each step looks its keys up, and hashing a formula anew costs as much as updating a small tensor.
+        vars(self)["_hash"] = hash((self.formula, self.dtypes))
+
+    def __hash__(self) -> int:
+        return vars(self)["_hash"]
+
     def __str__(self) -> str:
         names = dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in self.dtypes)
         return f"{self.formula} on {'/'.join(names)}"

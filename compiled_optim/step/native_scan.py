@@ -152,7 +152,7 @@ class NativeScan:
             has_stale_master = kept.storage.master is None and MASTER in optimizer.state.get(own[0], ())
             # Either the kernel advances all scalar state, or there is only a count, on the host.
             in_kernel = advances and kept.device_numbers(spec.options(group)) == len(kept.number_keys)
-            if has_stale_master or kept.storage.stochastic or (len(kept.row_scalars) > 1 and not in_kernel):
+            if has_stale_master or (len(kept.row_scalars) > 1 and (not in_kernel or kept.storage.stochastic)):
                 return None
             cells.append(len(kept.number_keys) if in_kernel else -kept.counted)
         library: Any = self._library
