@@ -79,12 +79,14 @@ def explain(optimizer: torch.optim.Optimizer) -> Report:
     """How the last step ran: its buckets, their targets and passes, compilations, and any fallbacks."""
     if (inner := wrappers.inside(optimizer)) is not None:
         return explain(inner)
-    last = getattr(getattr(optimizer, STEPPER, None), "last", None)
-    if isinstance(last, int):
-        return traced.report(last)
-    executor = last or executor_of(optimizer)
-    if executor is None and method.is_ours(type(optimizer).step):
-        executor = stepper_of(optimizer).executor(optimizer)
+    executor = executor_of(optimizer)
+    # A step of the optimizer's own, which `compile_step` traces, may call ours. Its report is the whole.
+    stepper = getattr(optimizer, STEPPER, None)
+    if method.is_ours(type(optimizer).step) or (stepper is not None and stepper.chosen is executor):
+        stepper = stepper_of(optimizer)
+        if isinstance(stepper.last, int):
+            return traced.report(stepper.last)
+        executor = stepper.last or stepper.executor(optimizer)
     return executor.report() if executor else Report("eager", disabled=is_disabled())
 
 

@@ -68,7 +68,7 @@ def _with_dynamo_paused(function: Callable[..., Any], optimizer: Any, argument: 
     callback = set_callback(None)
     try:
         stepper = stepper_of(optimizer)
-        if callback is None:
+        if not callback:  # It is False where Dynamo compiles nothing new, as past its recompile limit.
             return function(optimizer, argument, stepper.executor(optimizer))
         executor = executor_for(stepper, backend_of(callback))
         caller: Any = executor.fallback

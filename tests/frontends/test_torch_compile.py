@@ -222,3 +222,21 @@ def test_fused_means_compiled(name):
             give_gradients(own.param_groups[0]["params"])
             own.step()
             assert [bucket.target for bucket in co.explain(own).buckets] == [target]
+
+
+def test_where_dynamo_compiles_nothing_new_the_step_is_the_plain_one():
+    twins = Twins(params=parameters(SHAPES))
+    twins.run = torch._dynamo.run(twins.optimizer.step)
+    assert twins.step(2).check().report.buckets[0].target == "cpu"
+
+
+def test_explain_follows_a_subclass_that_calls_our_step():
+    class Logged(co.AdamW):
+        def step(self):
+            super().step()
+
+    twins = Twins(params=parameters([(4, 3), (5,)]), target=None)
+    twins.optimizer = co.compile_step(Logged(twins.params, lr=1e-2), strict=True)
+    report = twins.step(3).check().report
+    assert report.target == "auto" and report.graphs
+    assert {bucket.target for bucket in report.buckets} == {"cpu"}
