@@ -10,12 +10,14 @@ ENVS ?= .venv-versions
 
 # Inductor looks for a conda build's headers and libraries under CONDA_PREFIX.
 CONDA := $(if $(wildcard $(VENV)/conda-meta),CONDA_PREFIX=$(abspath $(VENV)))
-PYTEST := $(CONDA) OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal
+# Test processes share the cores, so Inductor needs no workers. Nor need each process probe the CPU again.
+QUICKER := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=1
+PYTEST := $(CONDA) $(QUICKER) $(BIN)/python -m pytest -q -n 2 --dist worksteal
 with_version = TORCH=torch==$${version%/*} PYTHON=python$${version\#*/} VENV=$(ENVS)/$${version%/*}
 
 .PHONY: test suite quick test-versions test-oldest lint bench finetune triton gpu
 
-test: lint suite
+test: $(VENV)/.has-everything lint suite
 
 suite: $(VENV)/.has-test $(VENV)/.has-bench $(VENV)/.has-finetune $(VENV)/.has-frameworks triton
 	$(PYTEST) $(ARGS)
@@ -53,6 +55,11 @@ finetune: $(VENV)/.has-finetune
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# One call to pip is quicker than one for each extra.
+$(VENV)/.has-everything: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev,bench,finetune,frameworks]"
+	cd $(VENV) && touch .has-everything .has-dev .has-test .has-bench .has-finetune .has-frameworks
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[$*]"

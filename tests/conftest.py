@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -24,6 +25,12 @@ def pytest_configure(config):
     # Test processes share the cores, and OpenMP threads that spin while waiting starve each other.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     os.environ.pop("COMPILED_OPTIM_DISABLE", None)
+
+
+def pytest_collection_finish():
+    # Compilers make millions of objects, and at its usual pace the collector takes a sixth of the time.
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -99,7 +99,10 @@ def test_rounding_between_16_bit_ops_is_kept(target, dtype):
 
 def test_our_adamw_gives_the_same_kernel_through_both_doors(graphs):
     first = Twins().step().report.buckets[0]
-    through_backend(library=co).step(3).check()
+    twins = Twins(params=parameters(SHAPES), target=None)
+    # Behind a wrapper the backend is not known to be ours, so it gets plain ops and must find the chains.
+    twins.run = torch.compile(twins.optimizer.step, backend=lambda gm, inputs: backend.backend(gm, inputs))
+    twins.step(3).check()
     (second,) = graphs[0].last
     assert cpu.PROGRAMS[second._key].function is cpu.PROGRAMS[first._key].function
 

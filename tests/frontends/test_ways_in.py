@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import torch
 import compiled_optim as co
 from tests.support.configurations import FORMATS
 from tests.support.twins import parameters, snapshot
-from tests.support.ways_in import WAYS, enter
+from tests.support.ways_in import EVERYTHING, WAYS, enter
 
 ALL_FORMATS = {"fp32": (torch.float32, {}), **FORMATS}
 SHAPES = [(40, 25), (33,), ()]
@@ -86,7 +85,7 @@ def cases():
     settings = list(itertools.product((False, True), (None, MAX_NORM)))
     for (row, form), (column, way) in itertools.product(enumerate(ALL_FORMATS), enumerate(WAYS)):
         own = settings
-        if WAYS[way].traces and not os.environ.get("COMPILED_OPTIM_TEST_ALL_WAYS"):
+        if WAYS[way].traces and not EVERYTHING:
             # Only a capturable step stays in the graph when it is scaled.
             own = settings[:2] if way.startswith("inside") and form != "fp32" else settings
             own = own if form == "fp32" else [own[(row + column) % len(own)]]

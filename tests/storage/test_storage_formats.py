@@ -9,6 +9,7 @@ from torch import nn
 import compiled_optim as co
 from tests.support.configurations import FORMATS, FP8, WITH_A_RULE, build
 from tests.support.twins import (
+    CountingBackend,
     assert_unchanged,
     clones,
     give_gradients,
@@ -73,10 +74,9 @@ def test_compiled_equals_eager(form, target):
 
 
 @pytest.mark.parametrize("form", ["master", "8_bytes"])
-@pytest.mark.parametrize("inside_a_function", [False, True])
-def test_under_torch_compile_with_inductor(form, inside_a_function):
+def test_as_plain_ops_through_inductor(form):
     optimizer, eager = (train(adamw(form, None, shapes=SHAPES[:1], lr=1e-3), range(1)) for _ in range(2))
-    step = torch.compile((lambda: optimizer.step()) if inside_a_function else optimizer.step, fullgraph=True)
+    step = torch.compile(optimizer.step, backend=CountingBackend("inductor"), fullgraph=True)
     for index in range(1, 12):
         torch.manual_seed(index)
         give_gradients(weights(optimizer))

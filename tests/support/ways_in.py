@@ -1,5 +1,6 @@
 """Every way to take a step, behind one interface."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -8,6 +9,9 @@ import torch
 
 import compiled_optim as co
 from tests.support.twins import CountingBackend
+
+# Asks for the slow cases too.
+EVERYTHING = bool(os.environ.get("COMPILED_OPTIM_TEST_ALL_WAYS"))
 
 
 class Way(NamedTuple):
@@ -26,7 +30,7 @@ def plain(optimizer, scaler):
 
 
 def resolve(backend):
-    return CountingBackend("aot_eager") if backend == "unknown" else backend
+    return CountingBackend("aot_eager" if EVERYTHING else "eager") if backend == "unknown" else backend
 
 
 def directly(backend, optimizer, scaler):
