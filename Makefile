@@ -10,8 +10,8 @@ ENVS ?= .venv-versions
 
 # Inductor looks for a conda build's headers and libraries under CONDA_PREFIX.
 CONDA := $(if $(wildcard $(VENV)/conda-meta),CONDA_PREFIX=$(abspath $(VENV)))
-# Test processes share the cores, so Inductor needs no workers. Nor need each process probe the CPU again.
-QUICKER := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=1
+# Test processes share the cores, so Inductor needs no workers.
+QUICKER := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1
 PYTEST := $(CONDA) $(QUICKER) $(BIN)/python -m pytest -q -n 2 --dist worksteal
 with_version = TORCH=torch==$${version%/*} PYTHON=python$${version\#*/} VENV=$(ENVS)/$${version%/*}
 
