@@ -8,6 +8,7 @@ from torch import Tensor
 from compiled_optim.ir.kernel import Row, positions
 from compiled_optim.rules.rule import call_rule
 from compiled_optim.state import shards
+from compiled_optim.state.init import adopt
 from compiled_optim.state.spec import StateSpec
 from compiled_optim.state.validate import is_new
 from compiled_optim.step.formula import Scalars, new_values, store, unless_skipped
@@ -27,8 +28,9 @@ def emit(part: GroupSlice, scaling: GradScaling) -> None:
     shared = {name: as_tensor(value) for name, value in part.scalars.items()}
     for param, grad, index in zip(part.params, part.grads, part.indices, strict=True):
         # Read only now, since a parameter may be listed twice.
-        scalars = {**shared, "steps_taken": as_tensor(steps_taken(part, param)), "seed": as_tensor(index)}
-        state = part.settle_state(param)
+        taken = part.count_for(is_new(part.spec, part.state.get(param, {})))
+        scalars = {**shared, "steps_taken": as_tensor(taken), "seed": as_tensor(index)}
+        state = adopt(part.state, param, part.usable_state(param))
         for key in part.spec.number_keys:
             if state[key].device != param.device:
                 # A device's graph that writes to the host must wait for the device on every call.
@@ -39,15 +41,6 @@ def emit(part: GroupSlice, scaling: GradScaling) -> None:
             *(state[k] for k in part.spec.storage.keys),
         )
         emit_row(part.spec, scalars, row, {key: state[key] for key in part.spec.number_keys}, scaling)
-
-
-def steps_taken(part: GroupSlice, param: Tensor) -> Any:
-    """The count of a parameter that has no `step` of its own."""
-    return (
-        int(not is_new(part.spec, part.state.get(param, {})))
-        if part.steps_taken is None
-        else part.steps_taken
-    )
 
 
 def emit_row(spec: StateSpec, scalars: Scalars, row: Row, numbers: Scalars, scaling: GradScaling) -> None:

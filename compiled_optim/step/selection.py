@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from compiled_optim.rules.rule import Group
-from compiled_optim.state.init import State, adopt, init_or_convert_state
+from compiled_optim.state.init import State, init_or_convert_state
 from compiled_optim.state.spec import OptimizerSpec, StateSpec
 from compiled_optim.state.validate import describe, why_no_step
 
@@ -53,9 +53,9 @@ class GroupSlice:
         """The parameter's state if it is in the right form, and otherwise a new dict that is."""
         return init_or_convert_state(self.spec, self.options, param, self.state.get(param, {}))
 
-    def settle_state(self, param: Tensor) -> State:
-        """`usable_state`, made the parameter's own."""
-        return adopt(self.state, param, self.usable_state(param))
+    def count_for(self, is_new: bool) -> Any:
+        """The steps taken by a parameter that has no `step` of its own."""
+        return int(not is_new) if self.steps_taken is None else self.steps_taken
 
 
 def select(

@@ -129,8 +129,7 @@ def _emit_op(optimizer: Any, number: int, slices: list[GroupSlice], scaling: Gra
             rows.append((*row, *[state[key] for key in part.spec.number_keys]))
         for is_first, places in by_age.items():
             _describe(optimizer, number, True, *_constants(part), tuple([part.indices[i] for i in places]))
-            taken = int(not is_first) if part.steps_taken is None else part.steps_taken
-            scalars += [as_tensor(value) for value in (taken, *part.scalars.values())]
+            scalars += [as_tensor(value) for value in (part.count_for(is_first), *part.scalars.values())]
             grads += [rows[i][1] for i in places]
             written += [tensor for i in places for tensor in (rows[i][0], *rows[i][2:])]
     _UPDATE(number, scalars, scaling.grad_factor, scaling.skip, grads, written)
