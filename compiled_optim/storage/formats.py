@@ -13,6 +13,8 @@ from compiled_optim.storage.rounding import round_root_stochastically, round_sto
 FP8 = torch.float8_e4m3fn
 # The largest scaled value. Each is a power of two, which leaves room to round up.
 _LIMITS = {torch.float16: 2.0**15, FP8: 2.0**8}
+# fp8 has no infinity. In a second moment its largest value, which is above the limit, stands for one.
+_FP8_INFINITY = torch.finfo(FP8).max
 _NARROW = (torch.bfloat16, torch.float16, FP8)
 
 
@@ -41,7 +43,10 @@ class Format:
         return self.dtype or (weight if found is None else torch.promote_types(weight, found))
 
     def decode(self, stored: Tensor, scale: Tensor | None) -> Tensor:
-        value = widened(stored) if scale is None else widened(stored) * scale.float()
+        value = widened(stored)
+        if self.keeps_root:
+            value = torch.where(value == _FP8_INFINITY, math.inf, value)
+        value = value if scale is None else value * scale.float()
         return value * value if self.keeps_root else value
 
     def encode(
@@ -56,7 +61,7 @@ class Format:
         if self.stochastic and noise is not None and dtype in _NARROW:
             rounding = round_root_stochastically if self.keeps_root else round_stochastically
             return rounding(value.float(), dtype, noise())
-        return value.to(dtype)
+        return (value.clamp(max=_FP8_INFINITY) if self.keeps_root else value).to(dtype)
 
     def scale_for(self, amax: Tensor) -> Tensor:
         """`amax` is the largest of a tensor's `magnitudes`."""

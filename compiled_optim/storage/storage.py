@@ -1,5 +1,6 @@
 """How a parameter and all its state are kept: the load and the store around every rule."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from compiled_optim.storage.noise import Noise
 
 MASTER = "master_param"
 REMAINDER = Format(torch.int16)
+# Far below any gradient whose square overflows, and far above any that trains.
+_HUGE = 2.0**40
 
 
 def scale_key(key: str) -> str:
@@ -100,9 +103,15 @@ class Storage:
             tensor.copy_(result)
 
     def _by_key(self, values: Sequence[Tensor]) -> dict[str, Tensor]:
-        return dict(
-            zip(self.keys, values[1:] if self.master is None else (*values[1:], values[0]), strict=True)
-        )
+        ordered = values[1:] if self.master is None else (*values[1:], values[0])
+        by_key = dict(zip(self.keys, ordered, strict=True))
+        squares = [key for key, kept in zip(self.keys, self.formats, strict=True) if kept.second_moment]
+        for key in [key for key in self.scaled if squares and key not in (*squares, MASTER)]:
+            # Once its second moment has overflowed, an element's updates are 0. Its huge first moment would
+            # only set a scale in which those of the other elements are noise.
+            is_dead = (by_key[squares[0]] == math.inf) & (by_key[key].abs() > _HUGE)
+            by_key[key] = torch.where(is_dead, 0.0, by_key[key])
+        return by_key
 
     def __str__(self) -> str:
         parts = [f"{kept} {key}" for key, kept in self.scaled.items() if key != MASTER]

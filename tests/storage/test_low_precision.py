@@ -1,5 +1,6 @@
 """The numerical promises of masters, narrow moments and stochastic rounding."""
 
+import copy
 import struct
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+import compiled_optim as co
 from compiled_optim.ir.kernel import KernelKey, positions
 from compiled_optim.storage import masters
 from compiled_optim.storage.noise import Noise
@@ -189,3 +191,27 @@ def test_a_scale_follows_a_jump_in_the_same_step():
     param.grad.fill_(1e3)
     optimizer.step()
     assert optimizer.state_dict()["state"][0]["exp_avg"].float().mean().item() == pytest.approx(100, rel=0.01)
+
+
+@pytest.mark.parametrize("target", ["eager", "cpu"])
+@pytest.mark.parametrize("state_dtype", [FP8, torch.float16], ids=str)
+@pytest.mark.parametrize("huge", [1e21, -3e38])
+def test_a_gradient_whose_square_overflows_stops_only_its_own_element(huge, state_dtype, target):
+    """As in torch, where that element's second moment is infinite from then on."""
+    ours, theirs = (torch.nn.Parameter(torch.zeros(4096, dtype=torch.bfloat16)) for _ in range(2))
+    theirs.data = theirs.data.float()
+    options = {"master_weights": "remainder", "state_dtype": state_dtype}
+    optimizer = co.compile_step(co.AdamW([ours], weight_decay=0, **options), target, strict=True)
+    reference = torch.optim.AdamW([theirs], weight_decay=0)
+    for step in range(20):
+        ours.grad = torch.ones_like(ours)
+        ours.grad[3] = huge if step == 1 else 1
+        theirs.grad = ours.grad.float()
+        optimizer.step()
+        reference.step()
+        if step == 10:
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    assert optimizer.state_dict()["state"][0]["exp_avg_sq"].isinf().nonzero().tolist() == [[3]]
+    assert ours[3].item() == pytest.approx(theirs[3].item(), rel=2**-8)
+    torch.testing.assert_close(ours.float(), theirs, rtol=0.35, atol=0)
+    assert ours.float().mean().item() == pytest.approx(theirs.mean().item(), rel=0.02)
