@@ -12,6 +12,7 @@ from compiled_optim.frontends.compile_step import compile_step, executor_of
 from compiled_optim.frontends.held import HeldTensors
 from compiled_optim.frontends.recording import record
 from compiled_optim.state.scalars import as_scalars
+from compiled_optim.state.signals import uninterrupted
 from compiled_optim.state.spec import is_capturable, spec_of
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.scaling import GradScaling
@@ -90,7 +91,6 @@ class Replay:
 
     @torch.no_grad()
     def _replay(self, optimizer: torch.optim.Optimizer) -> None:
-        assert self._launch is not None
         slices = select(optimizer, spec_of(optimizer))
         self._held.check(slices)
         inverse_scale, overflowed = self._scaler._begin_step(optimizer) if self._scaler else (None, None)
@@ -100,11 +100,15 @@ class Replay:
             (self._skip, overflowed, 0.0),
         ):
             buffer.fill_(default) if value is None else buffer.copy_(value)
+        uninterrupted(lambda: self._write(slices))
+
+    def _write(self, slices: list[GroupSlice]) -> None:
+        assert self._launch is not None
         self._held.adopt(slices)
         torch.autograd.graph.increment_version([held.param for held in self._held.params.values()])
         self._launch()
         if self._scaler:
-            self._scaler._end_step(optimizer, self._overflow.clone())
+            self._scaler._end_step(self._optimizer, self._overflow.clone())
 
     def _load_hyperparameters(self, slices: list[GroupSlice]) -> None:
         values = [value for part in slices for value in as_scalars(part.scalars).values()]

@@ -67,6 +67,8 @@ def compile_step(
         _set_method(optimizer, "step", foreign.make_step(current, executor, max_grad_norm))
     if max_grad_norm is not None:
         norm_buffer(optimizer)
+    elif getattr(optimizer, _SETTINGS, {}).get("max_grad_norm") is not None:
+        vars(optimizer).pop("grad_norm", None)  # No step will update it any more.
     if type(optimizer).__reduce_ex__ is object.__reduce_ex__:
         _set_method(optimizer, "__reduce_ex__", reduce_compiled)
     setattr(optimizer, _EXECUTOR, executor)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir import layout
+from compiled_optim.state.copying import out_of_harm, same_memory
 from compiled_optim.state.init import adopt
 from compiled_optim.state.spec import StateSpec, spec_of
 from compiled_optim.state.validate import describe
@@ -73,7 +74,7 @@ class HeldTensors:
         for part in slices:
             for index, param, grad in zip(part.indices, part.params, part.grads, strict=True):
                 held = self.params[index]
-                if param is not held.param or not _same_memory(param, held.weight):
+                if param is not held.param or not same_memory(param, held.weight):
                     raise _changed(f"{part.describe(param)}: it has been replaced or has moved")
                 if not (
                     grad.layout == torch.strided and grad.shape == param.shape and self._is_adopted(held)
@@ -91,16 +92,28 @@ class HeldTensors:
     @torch.no_grad()
     def adopt(self, slices: list[GroupSlice]) -> None:
         """The optimizer stays the truth: replaced state and gradients are copied into the held ones."""
-        for group, counts in zip(self._optimizer.param_groups, self.counts, strict=True):
-            _copy_into(counts, group)
-            group.update(counts)
+        groups, grad_name = self._optimizer.param_groups, spec_of(self._optimizer).grad_name
+        copies = [pair for own in zip(self.counts, groups, strict=True) for pair in _replaced(*own)]
+        states, moved = [], []
         for part in slices:
             for held, grad in zip(map(self.params.__getitem__, part.indices), part.grads, strict=True):
                 if not self._is_adopted(held):
-                    _copy_into(held.state, state := part.usable_state(held.param))
-                    adopt(part.state, held.param, {**state, **held.state})
-                if not _same_memory(grad, held.grad):
-                    held.grad.copy_(grad)
+                    copies += _replaced(held.state, state := part.usable_state(held.param))
+                    states.append((part.state, held.param, {**state, **held.state}))
+                if not same_memory(grad, held.grad):
+                    moved.append((held, grad))
+        # A parameter may now have another's held tensor, which one of these copies will overwrite.
+        copies = [(held.grad, grad) for held, grad in moved] + copies
+        sources = out_of_harm([source for _, source in copies], [target for target, _ in copies])
+        for (held, grad), safe in zip(moved, sources, strict=False):
+            if safe is not grad:
+                setattr(held.param, grad_name, safe)
+        for (target, _), source in zip(copies, sources, strict=True):
+            target.copy_(source)
+        for group, counts in zip(groups, self.counts, strict=True):
+            group.update(counts)
+        for arguments in states:
+            adopt(*arguments)
 
     def _is_adopted(self, held: Held) -> bool:
         state = self._optimizer.state.get(held.param, {})
@@ -123,15 +136,13 @@ def _hold(part: GroupSlice, param: Tensor, grad: Tensor, addresses: set[int]) ->
     return Held(param, part.spec, param.detach(), grad.detach(), kept)
 
 
-def _copy_into(held: dict[str, Tensor], current: dict[str, Any]) -> None:
-    for key, tensor in held.items():
-        if current.get(key) is not tensor:
-            tensor.copy_(torch.as_tensor(current.get(key, 0)).reshape(tensor.shape))
-
-
-def _same_memory(tensor: Tensor, other: Tensor) -> bool:
-    layouts = [(t.data_ptr(), t.shape, t.stride(), t.dtype, t.device) for t in (tensor, other)]
-    return layouts[0] == layouts[1]
+def _replaced(held: dict[str, Tensor], current: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
+    """Each held tensor that `current` no longer has, with the value that it has instead."""
+    return [
+        (tensor, torch.as_tensor(current.get(key, 0)).reshape(tensor.shape))
+        for key, tensor in held.items()
+        if current.get(key) is not tensor
+    ]
 
 
 def _changed(what: str) -> RuntimeError:

@@ -4,8 +4,10 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.optim.optimizer import StateDict
 
 from compiled_optim.optim.base import OWN_KEYWORDS, WithOurStep, chosen
+from compiled_optim.rules.rule import Group
 from compiled_optim.state.init import adopt, init_or_convert_state
 from compiled_optim.state.spec import OptimizerSpec, stock_spec
 from compiled_optim.storage.options import check_options
@@ -66,17 +68,28 @@ class Adagrad(_LikeTorchs, torch.optim.Adagrad):
     def _apply_options(self, options: dict[str, Any]) -> None:
         """torch's constructor has already made the state, in its own form."""
         super()._apply_options(options)
-        spec = self._optimizer_spec()
         for group in self.param_groups:
             for param in (param for param in group["params"] if param.is_floating_point()):
-                state_spec = spec.state_spec(group, param.dtype)
-                if group.get("capturable") or not state_spec.storage.is_torchs:
-                    with torch.no_grad():
-                        adopt(
-                            self.state,
-                            param,
-                            init_or_convert_state(state_spec, spec.options(group), param, {}),
-                        )
+                storage = self._optimizer_spec().state_spec(group, param.dtype).storage
+                if group.get("capturable") or not storage.is_torchs:
+                    self._make_state(group, param)
+
+    def state_dict(self) -> StateDict:
+        """If a framework has swapped the parameters, the constructor's state is made anew for them."""
+        groups = {param: group for group in self.param_groups for param in group["params"]}
+        gone = [key for key in self.state if isinstance(key, torch.Tensor) and key not in groups]
+        if unused := [param for param in gone if not self.state[param].get("step")]:
+            for param in unused:
+                del self.state[param]
+            for param in (param for param in groups if not self.state.get(param)):
+                self._make_state(groups[param], param)
+        return super().state_dict()
+
+    @torch.no_grad()
+    def _make_state(self, group: Group, param: torch.Tensor) -> None:
+        spec = self._optimizer_spec()
+        state = init_or_convert_state(spec.state_spec(group, param.dtype), spec.options(group), param, {})
+        adopt(self.state, param, state)
 
 
 class Adamax(_LikeTorchs, torch.optim.Adamax):

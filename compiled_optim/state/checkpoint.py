@@ -10,12 +10,14 @@ from torch.optim.optimizer import StateDict
 
 from compiled_optim._torch.tracing import tree_map_only
 from compiled_optim.rules.rule import Group
-from compiled_optim.state.init import State, init_or_convert_state
+from compiled_optim.state.copying import out_of_harm
+from compiled_optim.state.init import State, init_or_convert_state, is_bf16
 from compiled_optim.state.scalars import as_scalar
+from compiled_optim.state.signals import uninterrupted
 from compiled_optim.state.spec import OptimizerSpec, StateSpec, spec_of
 from compiled_optim.state.stock import stock_class
 from compiled_optim.state.validate import describe, why_state_misfits
-from compiled_optim.storage.options import DEFAULTS
+from compiled_optim.storage.options import DEFAULTS, with_dtypes
 from compiled_optim.storage.storage import MASTER, REMAINDER, scale_key
 
 
@@ -35,6 +37,10 @@ def load_checked(optimizer: Any, state_dict: StateDict, torchs_load: Callable[[S
 
     def install(_: Any) -> None:
         _install(optimizer, saved[0], *before)
+        uninterrupted(finish)
+
+    def finish() -> None:
+        _keep_addresses(optimizer, *before)
         saved.clear()
 
     try:
@@ -54,6 +60,9 @@ def _install(optimizer: Any, checkpoint: StateDict, old_groups: list[Group], old
     for index, (group, old, saved) in enumerate(
         zip(groups, old_groups, checkpoint["param_groups"], strict=True)
     ):
+        if not group["params"]:  # A checkpoint that is keyed by parameter has no options for it.
+            lost = old.keys() - saved.keys() - set(spec.counter.group_keys)
+            group.update({name: old[name] for name in lost})
         _restore_options(optimizer, spec, group, old, index)
         pairs = zip(group["params"], saved["params"], strict=True)
         states = {
@@ -63,16 +72,10 @@ def _install(optimizer: Any, checkpoint: StateDict, old_groups: list[Group], old
         spec.counter.load(group, dicts, bool(spec.options(group).get("capturable")))
         for param, state in states.items():
             try:
-                optimizer.state[param] = _loaded(spec, group, param, state)
+                optimizer.state[param] = _loaded(spec, group, param, state, old_state.get(param))
             except _Misfit as misfit:
                 error, cause = misfit.args
                 raise error(f"The checkpoint does not fit {describe(groups, param)}: {cause}") from None
-    filled: dict[int, Tensor] = {}
-    for group, old in zip(groups, old_groups, strict=True):
-        if spec.options(old).get("capturable"):
-            _keep_addresses(group, old, filled)
-            for param in (param for param in group["params"] if param in optimizer.state):
-                _keep_addresses(optimizer.state[param], old_state.get(param, {}), filled)
 
 
 class _Misfit(Exception):
@@ -81,6 +84,7 @@ class _Misfit(Exception):
 
 def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Group, index: int) -> None:
     """How state is kept is the optimizer's choice, where it has made one. All else is the checkpoint's."""
+    group.update(with_dtypes(group))
     group.update({name: old[name] for name in DEFAULTS if old.get(name) is not None})
     if old.get("capturable"):
         group["capturable"] = True
@@ -89,7 +93,7 @@ def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Gro
             group.setdefault(name, old.get(name, default))
     refusal = f"The checkpoint does not fit {type(optimizer).__name__}: group {index}"
     try:
-        for name, value in spec.state_spec(group, torch.float32).rule.scalars(group).items():
+        for name, value in spec.state_spec(group, torch.float32).rule.scalars(spec.options(group)).items():
             as_scalar(name, value)
     except KeyError as error:
         raise ValueError(f"{refusal} has no {error}") from None
@@ -97,11 +101,13 @@ def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Gro
         raise ValueError(f"{refusal}: {error}") from None
 
 
-def _loaded(spec: OptimizerSpec, group: Group, param: Tensor, saved: Any) -> State:
+def _loaded(spec: OptimizerSpec, group: Group, param: Tensor, saved: Any, old: Any) -> State:
     state_spec, options = spec.state_spec(group, param.dtype), spec.options(group)
     if not isinstance(saved, dict):
         raise _Misfit(ValueError, why_state_misfits(state_spec, param, saved))
     state = dict(saved)
+    if getattr(state.get(MASTER), "dtype", None) == torch.int32:  # A distributed run's remainder.
+        state[MASTER] = state[MASTER].to(torch.int16)
     _refuse_foreign_formats(state_spec, state)
     if problem := why_state_misfits(state_spec, param, state):
         raise _Misfit(ValueError, problem)
@@ -116,8 +122,11 @@ def _loaded(spec: OptimizerSpec, group: Group, param: Tensor, saved: Any) -> Sta
         if getattr(state.get(key), "dtype", None) == torch.float16:
             state.pop(scale_key(key), None)  # torch.optim has cast the true values, and carried this along.
     if any(state.get(key) is not None for key in state_spec.keys):
+        is_narrow = isinstance(old, dict) and any(map(is_bf16, old.values()))
         # A missing master is made at the next step, since the weights may be loaded after this.
-        return init_or_convert_state(state_spec, options, param, state, make_master=False)
+        return init_or_convert_state(
+            state_spec, options, param, state, make_master=False, widen=not is_narrow
+        )
     shaped = [key for key, value in state.items() if isinstance(value, Tensor) and value.dim()]
     if shaped and state_spec.rule.state_keys:
         raise _Misfit(ValueError, f"it has state {shaped[0]!r}, but no {state_spec.rule.state_keys[0]!r}")
@@ -135,10 +144,26 @@ def _refuse_foreign_formats(state_spec: StateSpec, state: State) -> None:
         raise _Misfit(RuntimeError, f"state {key!r} is legacy plain uint8, whose scale is unknown")
 
 
-def _keep_addresses(new: dict[str, Any], old: dict[str, Any], filled: dict[int, Tensor]) -> None:
-    """A captured graph holds the old tensors."""
-    for key in old.keys() & new.keys():
-        new[key] = _moved_into(old[key], new[key], filled)
+@torch.no_grad()
+def _keep_addresses(optimizer: Any, old_groups: list[Group], old_state: Any) -> None:
+    """Move what was loaded into a capturable group's old tensors, which a captured graph holds."""
+    spec, pairs = spec_of(optimizer), []
+    for group, old in zip(optimizer.param_groups, old_groups, strict=True):
+        if spec.options(old).get("capturable"):
+            params = [param for param in group["params"] if param in optimizer.state]
+            pairs += [(group, old), *((optimizer.state[p], old_state.get(p, {})) for p in params)]
+    if not pairs:
+        return
+    # The checkpoint may be made of those very tensors, in any order.
+    entries = [(new, key, old[key]) for new, old in pairs for key in old.keys() & new.keys()]
+    targets = [old for new, key, old in entries if isinstance(old, Tensor) and old is not new[key]]
+    loaded = [(state, key) for state in optimizer.state.values() if isinstance(state, dict) for key in state]
+    loaded = [(state, key) for state, key in loaded if isinstance(state[key], Tensor)]
+    for (state, key), safe in zip(loaded, out_of_harm([s[k] for s, k in loaded], targets), strict=True):
+        state[key] = safe
+    filled: dict[int, Tensor] = {}
+    for new, key, old_value in entries:
+        new[key] = _moved_into(old_value, new[key], filled)
 
 
 def _moved_into(old: Any, new: Any, filled: dict[int, Tensor]) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.conversion import decoded, encoded
+from compiled_optim.state.scalars import from_numpy
 from compiled_optim.state.shards import local, spread_like
 from compiled_optim.state.spec import StateSpec
 from compiled_optim.state.validate import is_new
@@ -18,17 +19,28 @@ State = dict[str, Any]
 
 
 def init_or_convert_state(
-    spec: StateSpec, options: Group, param: Tensor, state: State, make_master: bool = True
+    spec: StateSpec,
+    options: Group,
+    param: Tensor,
+    state: State,
+    make_master: bool = True,
+    widen: bool = False,
 ) -> State:
-    """`state` itself if it fits. Otherwise a new dict, with the tensors that did fit and any foreign keys."""
+    """`state` itself if it fits. Otherwise a new dict, with the tensors that did fit and any foreign keys.
+
+    As in torch's fused Adam, `fused=True` lets an fp32 weight have bf16 state, unless `widen` is set.
+    """
     storage, new = spec.storage, dict(state)
     fresh = is_new(spec, state)
-    initial = spec.rule.initial(options) if fresh else {}
+    initial = {key: from_numpy(value) for key, value in spec.rule.initial(options).items()} if fresh else {}
+    keeps_bf16 = options.get("fused") and param.dtype == torch.float32 and not widen
     if spec.counted:
         new["step"] = _number(state.get("step"), float(not fresh), options, param)
     for key in spec.rule.number_keys:
         new[key] = _number(state.get(key), initial.get(key, 0.0), options, param)
     for key, kept in zip(storage.keys, storage.formats, strict=True):
+        if keeps_bf16 and kept.dtype is None and is_bf16(state.get(key)):
+            continue
         if key != MASTER or make_master or state.get(key) is not None:
             new[key], scale = _entry(key, kept, param, state, initial.get(key))
             if scale is not None:
@@ -37,6 +49,10 @@ def init_or_convert_state(
         if key in new and key not in spec.keys:
             del new[key]
     return state if same_entries(new, state) else new
+
+
+def is_bf16(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.bfloat16
 
 
 def same_entries(new: State, old: State) -> bool:

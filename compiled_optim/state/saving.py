@@ -7,8 +7,10 @@ from torch.optim.optimizer import StateDict
 
 from compiled_optim.state.conversion import decoded
 from compiled_optim.state.init import State, found_format
+from compiled_optim.state.shards import is_sharded
 from compiled_optim.state.spec import StateSpec, spec_of
 from compiled_optim.storage.formats import FP8, Format
+from compiled_optim.storage.options import with_dtype_names
 from compiled_optim.storage.storage import MASTER
 
 
@@ -27,7 +29,10 @@ def true_value(state_spec: StateSpec, state: State, key: str, in_fp32: bool) -> 
 def unscale_checkpoint(optimizer: Any, checkpoint: StateDict) -> None:
     """A state-dict hook."""
     spec, states = spec_of(optimizer), checkpoint["state"]
+    # Frameworks that are written for Transformer Engine expect its dtypes.
+    is_sent = torch.distributed.is_available() and torch.distributed.is_initialized() and not spec.saves_fp32
     for group, saved in zip(optimizer.param_groups, checkpoint["param_groups"], strict=True):
+        saved.update(with_dtype_names(saved))  # torch's distributed checkpoints take only plain values.
         for param, index in zip(group["params"], saved["params"], strict=True):
             state = optimizer.state.get(param)
             if not isinstance(state, dict) or not state:
@@ -37,5 +42,7 @@ def unscale_checkpoint(optimizer: Any, checkpoint: StateDict) -> None:
                 key for key in (*state_spec.rule.state_keys, MASTER) if torch.is_tensor(state.get(key))
             ]
             values = {key: true_value(state_spec, state, key, spec.saves_fp32) for key in present}
+            if MASTER in values and values[MASTER].dtype == torch.int16 and (is_sent or is_sharded(param)):
+                values[MASTER] = values[MASTER].int()  # gloo has no collectives for int16.
             if any(value is not state[key] for key, value in values.items()):
                 states[index] = {**state, **values}

@@ -2,6 +2,7 @@
 
 import ctypes
 import numbers
+import sys
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +28,14 @@ def host_value(tensor: Tensor) -> float:
     return cell.from_address(tensor.data_ptr()).value if cell else float(tensor.item())
 
 
+def from_numpy(value: Any) -> Any:
+    """A numpy array or scalar as a tensor, and any other value as it is."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not isinstance(value, (numpy.ndarray, numpy.generic)):
+        return value
+    return torch.tensor(value, device="cpu")
+
+
 def as_scalar(name: str, value: Any) -> Scalar:
     if isinstance(value, float | int | numbers.Real):
         return float(value)
@@ -34,6 +43,8 @@ def as_scalar(name: str, value: Any) -> Scalar:
         if value.is_cpu:
             return host_value(value)
         return value.reshape(()) if value.dim() else value
+    if (tensor := from_numpy(value)) is not value:
+        return as_scalar(name, tensor)
     raise TypeError(f"{name} must be one real number, but is {value!r}")
 
 

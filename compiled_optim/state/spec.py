@@ -10,9 +10,9 @@ from torch import Tensor
 
 from compiled_optim.rules.rule import Group, Rule
 from compiled_optim.state.counters import ParamCounter
-from compiled_optim.state.stock import RULES, stock_class
+from compiled_optim.state.stock import OPTIONS, RULES, stock_class
 from compiled_optim.storage.formats import Format
-from compiled_optim.storage.options import DEFAULTS, check_options, storage_for
+from compiled_optim.storage.options import DEFAULTS, check_options, storage_for, with_dtypes
 from compiled_optim.storage.storage import Storage, scale_key
 
 
@@ -63,9 +63,13 @@ class OptimizerSpec:
     # Whether a step also gives state to parameters without a gradient.
     inits_idle_state: bool = False
     saves_fp32: bool = False
+    # The only keys of a group that are read, if any are named. Groups get passed on between optimizers.
+    known: tuple[str, ...] = ()
 
     def options(self, group: Group) -> Group:
-        return {**group, **self.fixed}
+        """A group as this optimizer reads it. Rules see nothing else."""
+        own = {name: group[name] for name in self.known if name in group} if self.known else group
+        return {**own, **self.fixed}
 
     def grad(self, param: Tensor) -> Tensor | None:
         return param.grad if self.grad_name == "grad" else getattr(param, self.grad_name, None)
@@ -103,7 +107,7 @@ def _make_state_spec(
     group_counts: bool,
 ) -> StateSpec:
     """`asked` has the storage keywords and `differentiable`. The last three come from the optimizer."""
-    options = dict(zip((*DEFAULTS, "differentiable"), asked, strict=True))
+    options = with_dtypes(dict(zip((*DEFAULTS, "differentiable"), asked, strict=True)))
     narrow = options["state_dtype"]
     wide = narrow and (torch.float64 if weight == torch.float64 else torch.float32)
     chosen = state_dtypes or [wide if key in rule.wide_keys else narrow for key in rule.state_keys]
@@ -131,7 +135,7 @@ def stock_spec(optimizer: Any, fixed: dict[str, Any], guards_fp16: bool) -> Opti
     assert cls is not None
     if cls is torch.optim.Adagrad:  # It ignores a group's own value.
         fixed = {**fixed, "initial_accumulator_value": optimizer.defaults["initial_accumulator_value"]}
-    return OptimizerSpec(RULES[cls], fixed, guards_fp16)
+    return OptimizerSpec(RULES[cls], fixed, guards_fp16, known=(*OPTIONS[cls], *DEFAULTS))
 
 
 def is_capturable(optimizer: Any) -> bool:

@@ -30,6 +30,8 @@ RULES: dict[type[torch.optim.Optimizer], type[Rule]] = {
     torch.optim.RMSprop: RMSpropRule,
     torch.optim.Rprop: RpropRule,
 }
+# The keys of a group that each class reads. `fused` and `capturable` say only where and how a step runs.
+OPTIONS = {cls: (*inspect.signature(cls).parameters, "fused", "capturable") for cls in RULES}
 # Why no compiler is tried on these.
 LEFT_TO_TORCH: dict[type[torch.optim.Optimizer], str] = {
     torch.optim.Adafactor: "it reads norms back to the host",

@@ -9,6 +9,7 @@ from compiled_optim.ir.kernel import Row, positions
 from compiled_optim.rules.rule import call_rule
 from compiled_optim.state import shards
 from compiled_optim.state.init import adopt
+from compiled_optim.state.scalars import from_numpy
 from compiled_optim.state.spec import StateSpec
 from compiled_optim.state.validate import is_new
 from compiled_optim.step.formula import Scalars, new_values, store, unless_skipped
@@ -73,6 +74,7 @@ def emit_row(spec: StateSpec, scalars: Scalars, row: Row, numbers: Scalars, scal
 
 def as_tensor(value: Any) -> Tensor:
     """A scalar as an fp64 0-d tensor."""
+    value = from_numpy(value)
     if isinstance(value, Tensor):
         return (value.reshape(()) if value.dim() else value).to(torch.float64)
     # The only spelling that keeps a changing float an input. Arithmetic on the float itself can be

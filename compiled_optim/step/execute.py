@@ -9,6 +9,7 @@ from torch import Tensor
 
 from compiled_optim._torch.dynamo import is_being_traced
 from compiled_optim.ir.kernel import KernelKey
+from compiled_optim.state.signals import uninterrupted
 from compiled_optim.step.formula import amax_key
 from compiled_optim.step.leftovers import update_leftovers
 from compiled_optim.step.plan import Plan
@@ -61,7 +62,7 @@ class Executor:
         return self._targets.get(name, self.fallback)
 
     def run(self, plan: Plan) -> None:
-        """Compile whatever the plan needs, and only then write the weights and the state of their shape."""
+        """Compile whatever the plan needs, and only then run its kernels and commit it."""
         for _, reason in plan.leftovers:
             self.fall_back(f"{reason}, so the parameters concerned are updated one by one")
         write_backs = [pair for bucket in plan.buckets if bucket.staged for pair in bucket.stage()]
@@ -80,12 +81,16 @@ class Executor:
             )
         self.last = reports
 
-        if plan.leftovers:  # First, since torch's step may still refuse them.
-            update_leftovers([part for part, _ in plan.leftovers], plan.scaling)
-        for target, own in launches.items():
-            target.run(own)
-        for original, copy in write_backs:
-            original.copy_(copy)
+        def write() -> None:
+            if plan.leftovers:  # First, since torch's step may still refuse them.
+                update_leftovers([part for part, _ in plan.leftovers], plan.scaling)
+            for target, own in launches.items():
+                target.run(own)
+            for original, copy in write_backs:
+                original.copy_(copy)
+            plan.commit()
+
+        uninterrupted(write)
 
     def resolve(self, request: ScalingRequest, grads: list[Tensor]) -> GradScaling:
         """Read the gradients once, for clipping and the overflow check."""

@@ -146,12 +146,13 @@ class NativeScan:
         groups = [group for group in optimizer.param_groups if group["params"]]
         params = [list(group["params"]) for group in groups]
         specs = [spec.state_spec(group, own[0].dtype) for group, own in zip(groups, params, strict=True)]
+        options = list(map(spec.options, groups))
         devices, cells = tuple(executor.addressable), []
         samples, advances, is_queued = self._reach.get((executor, devices)) or self._learn(executor, devices)
-        for group, kept, own in zip(groups, specs, params, strict=True):
+        for applied, kept, own in zip(options, specs, params, strict=True):
             has_stale_master = kept.storage.master is None and MASTER in optimizer.state.get(own[0], ())
             # Either the kernel advances all scalar state, or there is only a count, on the host.
-            in_kernel = advances and kept.device_numbers(spec.options(group)) == len(kept.number_keys)
+            in_kernel = advances and kept.device_numbers(applied) == len(kept.number_keys)
             if has_stale_master or (len(kept.row_scalars) > 1 and (not in_kernel or kept.storage.stochastic)):
                 return None
             cells.append(len(kept.number_keys) if in_kernel else -kept.counted)
@@ -171,7 +172,7 @@ class NativeScan:
             dtypes = tuple([FLOATS[run.dtypes >> 2 * column & 3] for column in range(width + numbers)])
             if dtypes[0] != params[run.group][0].dtype and spec.state_spec(group, dtypes[0]) != kept:
                 return None
-            scalars = as_scalars({**kept.rule.scalars(group), **scaling.scalars})
+            scalars = as_scalars({**kept.rule.scalars(options[run.group]), **scaling.scalars})
             key = kernel_key(kept, tuple(scalars), dtypes[:width])
             # A kernel that has run before also shows that the state needs no conversion.
             if key not in executor.addressable[device]:

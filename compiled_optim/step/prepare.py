@@ -35,6 +35,8 @@ class _Layout(NamedTuple):
     size: int = 0
     extents: tuple[int, ...] = ()
     cell_types: tuple[Any, ...] = ()
+    # By this, a weight that has been cast since is told from one whose state was made narrow on purpose.
+    weight: torch.dtype | None = None
 
 
 class CheckedRows(NamedTuple):
@@ -130,7 +132,8 @@ class Planner:
             if fit[index] and not overlaps:
                 continue
             part.check(param, grads[index])
-            state = states[index] = part.usable_state(param)
+            was_cast = layouts[index].weight not in (None, param.dtype)
+            state = states[index] = part.usable_state(param, widen=was_cast)
             row = shards.local_row((param, grads[index], *map(state.get, spec.storage.keys)))
             reason = "tensors share memory" if overlaps else layout.why_unreachable(row)
             fit[index] = reason is None
@@ -165,6 +168,7 @@ class Planner:
             row[0].numel(),
             tuple(map(extent, row)),
             tuple(map(cell_type, numbers)),
+            row[0].dtype,
         )
 
     def _sort(

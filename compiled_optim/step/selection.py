@@ -49,9 +49,9 @@ class GroupSlice:
             return f"a parameter of shape {tuple(param.shape)}"
         return describe(self.optimizer.param_groups, param)
 
-    def usable_state(self, param: Tensor) -> State:
+    def usable_state(self, param: Tensor, widen: bool = False) -> State:
         """The parameter's state if it is in the right form, and otherwise a new dict that is."""
-        return init_or_convert_state(self.spec, self.options, param, self.state.get(param, {}))
+        return init_or_convert_state(self.spec, self.options, param, self.state.get(param, {}), widen=widen)
 
     def count_for(self, is_new: bool) -> Any:
         """The steps taken by a parameter that has no `step` of its own."""
@@ -75,7 +75,7 @@ def select(
         for dtype in [dtype for dtype in distinct if dtype is not None]:
             kept, taken = spec.state_spec(group, dtype), spec.counter.steps_taken(group)
             shared = optimizer.state, group, options, optimizer
-            whole = GroupSlice(kept, kept.rule.scalars(group), taken, params, grads, indices, *shared)
+            whole = GroupSlice(kept, kept.rule.scalars(options), taken, params, grads, indices, *shared)
             rows = None if len(distinct) == 1 else [row for row, own in enumerate(dtypes) if own == dtype]
             slices.append(whole if rows is None else whole.only(rows))
     return slices

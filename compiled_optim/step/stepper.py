@@ -1,6 +1,7 @@
 """One step of an optimizer that has a rule: select, prepare, run, commit."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -69,17 +70,17 @@ class Stepper:
         if any(group.get("differentiable") for group in groups):
             executor.fall_back("differentiable=True is left to torch's own step")
             return torchs_step(optimizer, groups, scaling)
+        counts = [functools.partial(spec.counter.advance, groups)]
         try:
             if plan := self._scan.prepare(optimizer, spec, scaling, executor):
+                plan.counts += counts
                 executor.run(plan)
-                plan.commit()
         except StalePlan:
             plan = None
         finally:
             self._scan.release()
         if not plan:
-            self.update(select(optimizer, spec), scaling, executor, idle_state(optimizer, spec))
-        spec.counter.advance(groups, scaling.skip)
+            self.update(select(optimizer, spec), scaling, executor, idle_state(optimizer, spec), counts)
 
     def update(
         self,
@@ -87,22 +88,25 @@ class Stepper:
         scaling: GradScaling,
         executor: Executor,
         new_state: Sequence[Any] = (),
+        counts: Sequence[Callable[[Tensor | None], None]] = (),
     ) -> None:
-        """Update some parameters. `new_state` is stored only if that succeeds."""
+        """Update some parameters. `new_state` and `counts` are committed with the plan's own."""
         self.last = executor
         if is_being_traced():
             check_all(slices)
             for part in slices:
                 emit(part, scaling)
+            for count_step in counts:
+                count_step(scaling.skip)
             return
         plan = self.planner.prepare(slices, scaling, executor.target_for)
         plan.new_state += new_state
+        plan.counts += counts
         self.master_watch.reconcile_changed(plan.trusted)
         try:
             executor.run(plan)
         except StalePlan:
-            return self.update(slices, scaling, executor, new_state)
-        plan.commit()
+            return self.update(slices, scaling, executor, new_state, counts)
         self.master_watch.remember(plan.trusted)
 
 

@@ -14,11 +14,27 @@ _ALLOWED = {
     "stochastic_rounding": (None, False, True),
 }
 _HALF = (torch.float16, torch.bfloat16)
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in _ALLOWED["state_dtype"] if dtype}
+
+
+def with_dtypes(options: dict[str, Any]) -> dict[str, Any]:
+    """A copy in which a storage keyword that names a dtype, as `"bfloat16"` does, has that dtype."""
+    return {**options, **{name: _parsed(options[name]) for name in DEFAULTS if name in options}}
+
+
+def with_dtype_names(options: dict[str, Any]) -> dict[str, Any]:
+    """The inverse of `with_dtypes`."""
+    names = {key: name for name, dtype in _DTYPES.items() for key in DEFAULTS if options.get(key) is dtype}
+    return {**options, **names}
+
+
+def _parsed(value: Any) -> Any:
+    return _DTYPES.get(value, value) if isinstance(value, str) else value
 
 
 def check_options(options: dict[str, Any]) -> None:
     for name, allowed in _ALLOWED.items():
-        if options.get(name) not in allowed:
+        if options.get(name) not in allowed and _parsed(options[name]) not in allowed:
             raise ValueError(
                 f"{name} must be one of {', '.join(map(repr, allowed))}, but is {options[name]!r}"
             )

@@ -1,6 +1,7 @@
 """Checkpoints of released versions load whole, and the run goes on as it would have."""
 
 import pickle
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ def test_it_loads_whole_and_continues(case):
     optimizer.load_state_dict(saved["checkpoint"])
     torch.testing.assert_close(optimizer.state_dict()["state"], saved["checkpoint"]["state"], rtol=0, atol=0)
     (group,) = saved["checkpoint"]["param_groups"]
-    assert {key: optimizer.state_dict()["param_groups"][0][key] for key in group} == group
+    assert {key: optimizer.param_groups[0][key] for key in group} == {**group, "params": ANY}
     torch.testing.assert_close(take_steps(optimizer, saved["gradients"]), saved["later"])
 
 

@@ -1,10 +1,18 @@
 """torch.distributed.checkpoint, saved from FSDP2 on two ranks."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.tensor import DTensor
 
 import compiled_optim as co
@@ -150,3 +158,33 @@ def test_two_ranks_resume_from_an_unsharded_run(tmp_path):
     resumed = optimizer_for(model, "remainder_fp8")
     load(model, resumed, tmp_path)
     assert_equal(true_values(model, resumed).values(), true_values(alone, opt).values())
+
+
+@pytest.mark.parametrize(
+    ("storage", "is_sharded", "way"),
+    [
+        case
+        for case in itertools.product(STORAGE, [True, False], ["full", "broadcast", "flat"])
+        if case != ("fused_remainder", False, "broadcast")  # It stays int16, as in Transformer Engine.
+    ],
+)
+@on_two_ranks
+def test_torchs_state_dict_options(storage, is_sharded, way):
+    def build(seed):
+        model = network(torch.bfloat16, seed=seed)
+        model = sharded(model) if is_sharded else model
+        return model, optimizer_for(model, storage, "eager")
+
+    model, opt = build(0)
+    train(model, opt, range(2)) if is_sharded else train_alone(model, opt, range(2))
+    asked = {"flatten_optimizer_state_dict": True} if way == "flat" else {"full_state_dict": True}
+    weights, state = get_state_dict(model, opt, options=StateDictOptions(**asked))
+    if way == "broadcast" and dist.get_rank():
+        weights, state = {}, {}
+    resumed_model, resumed = build(1)
+    options = StateDictOptions(**asked, broadcast_from_rank0=way == "broadcast")
+    set_model_state_dict(resumed_model, weights, options=options)
+    set_optimizer_state_dict(resumed_model, resumed, state, options=options)
+    torch.testing.assert_close(true_values(resumed_model, resumed), true_values(model, opt), rtol=0, atol=0)
+    for name in ("master_weights", "state_dtype"):
+        assert resumed.param_groups[0].get(name) == opt.param_groups[0].get(name)

@@ -240,3 +240,29 @@ def test_gradients_that_shared_memory_at_capture_are_kept_apart(expanded):
     twins.params[0].grad = twins.params[1].grad = torch.ones(1).expand(4) if expanded else torch.ones(4)
     twins.run = co.capture(twins.optimizer)
     twins.step(2).check()
+
+
+def test_tensors_that_change_places_between_replays():
+    twins = Twins("SGD", parameters([(5,)] * 3), momentum=0.9, capturable=True).step()
+    replay = co.capture(twins.optimizer)
+    for optimizer, (a, b, c) in zip(twins.both, (twins.params, twins.expected), strict=True):
+        optimizer.state[a], optimizer.state[b] = optimizer.state[b], optimizer.state[a]
+        a.grad, b.grad, c.grad = torch.ones(5), a.grad, b.grad
+    for _ in range(2):
+        replay()
+        twins.reference.step()
+        twins.check()
+        assert all(torch.equal(p.grad, q.grad) for p, q in zip(twins.params, twins.expected, strict=True))
+
+
+@pytest.mark.parametrize("as_views", [False, True])
+def test_loading_a_checkpoint_made_of_the_optimizers_own_tensors(as_views):
+    twins = Twins("Adam", parameters([(5,)] * 3), capturable=True).step().step(missing=[0])
+    for optimizer in twins.both:
+        saved = optimizer.state_dict()
+        saved["state"] = {
+            (index + 1) % 3: {key: value.detach() if as_views else value for key, value in state.items()}
+            for index, state in saved["state"].items()
+        }
+        optimizer.load_state_dict(saved)
+    twins.step().check()

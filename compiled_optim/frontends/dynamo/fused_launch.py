@@ -51,7 +51,6 @@ class FusedLaunch(torch.nn.Module):
             bucket.scalar_sets = list(sets)
         plan = Plan(buckets=[bucket for bucket, _ in buckets.values()])
         self._executor.run(plan)
-        plan.commit()
         self.last[:] = self._executor.last
 
     def _why_unfit(self, row: Row) -> str | None:
