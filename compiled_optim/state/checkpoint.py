@@ -112,7 +112,7 @@ def _loaded(spec: OptimizerSpec, group: Group, param: Tensor, saved: Any, old: A
     if problem := why_state_misfits(state_spec, param, state):
         raise _Misfit(ValueError, problem)
 
-    numbers_device = param.device if options.get("capturable") or options.get("fused") else "cpu"
+    numbers_device = param.device if state_spec.counts_on_device(options) else "cpu"
     for key, value in state.items():
         if key in ("step", *state_spec.rule.number_keys) and isinstance(value, Tensor):
             state[key] = value.to(numbers_device, copy=True)

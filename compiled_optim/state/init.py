@@ -35,9 +35,9 @@ def init_or_convert_state(
     initial = {key: from_numpy(value) for key, value in spec.rule.initial(options).items()} if fresh else {}
     keeps_bf16 = options.get("fused") and param.dtype == torch.float32 and not widen
     if spec.counted:
-        new["step"] = _number(state.get("step"), float(not fresh), options, param)
+        new["step"] = _number(state.get("step"), float(not fresh), spec, options, param)
     for key in spec.rule.number_keys:
-        new[key] = _number(state.get(key), initial.get(key, 0.0), options, param)
+        new[key] = _number(state.get(key), initial.get(key, 0.0), spec, options, param)
     for key, kept in zip(storage.keys, storage.formats, strict=True):
         if keeps_bf16 and kept.dtype is None and is_bf16(state.get(key)):
             continue
@@ -109,12 +109,12 @@ def _first_entry(kept: Format, param: Tensor, value: Any) -> tuple[Tensor, Tenso
     return encoded(kept, tensor) if kept.scaled else (tensor, None)
 
 
-def _number(found: Any, initial: Any, options: Group, param: Tensor) -> Tensor:
+def _number(found: Any, initial: Any, spec: StateSpec, options: Group, param: Tensor) -> Tensor:
     if isinstance(found, Tensor):
         return found
     fused = options.get("fused")
     dtype = torch.float64 if torch.get_default_dtype() == torch.float64 and not fused else torch.float32
-    device = param.device if fused or options.get("capturable") else "cpu"
+    device = param.device if spec.counts_on_device(options) else "cpu"
     value = initial if found is None else found
     if isinstance(value, Tensor):
         return value.detach().reshape(()).to(device, dtype, copy=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim.rules.rule import Group, Rule
+from compiled_optim.rules.rule import Group, Rule, advance_reads
 from compiled_optim.state.counters import ParamCounter
 from compiled_optim.state.stock import OPTIONS, RULES, stock_class
 from compiled_optim.storage.formats import Format
@@ -35,8 +35,15 @@ class StateSpec:
 
     def device_numbers(self, options: Group) -> int:
         """How many of `number_keys`, from the end, are made on the weight's device and not on the host."""
-        on_device = options.get("fused") or options.get("capturable")
-        return len(self.number_keys if on_device else self.storage.scaled)
+        return len(self.number_keys if self.counts_on_device(options) else self.storage.scaled)
+
+    def counts_on_device(self, options: Group) -> bool:
+        """Whether `step` and the rule's scalar state are kept on the weight's device."""
+        if options.get("fused") or options.get("capturable"):
+            return True
+        # On the host, state that is worked out from a device's lr would have to wait for it on every step.
+        lr = options.get("lr") if advance_reads(self.rule, "lr") else None
+        return isinstance(lr, Tensor) and lr.device.type != "cpu"
 
     def trusting_master(self) -> "StateSpec":
         """Without the per-element comparison of an fp32 master with its weight."""

@@ -187,6 +187,17 @@ def test_what_a_static_graph_cannot_do_is_refused_by_name(message):
     assert_unchanged(twins.optimizer, before)
 
 
+@pytest.mark.parametrize("name", ["ASGD", "NAdam", "AdamW"])
+def test_no_host_read_of_an_lr_on_the_device(name):
+    """Reading a meta tensor raises."""
+    give_gradients(params := parameters([(3,)], device="meta"))
+    optimizer = getattr(co, name)(params)
+    optimizer.param_groups[0]["lr"] = torch.empty((), device="meta")
+    for _ in range(2):
+        optimizer.step()
+    assert optimizer.state[params[0]]["step"].is_meta == (name == "ASGD")
+
+
 def test_missing_gradients_at_capture():
     params = parameters([(2,), (3,)])
     give_gradients(params[:1])
