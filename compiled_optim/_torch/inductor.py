@@ -1,5 +1,6 @@
 """Calls into Inductor."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,9 @@ def compile_aten_graph(gm: GraphModule, fakes: Sequence[Any], options: dict[str,
     """Compile a graph from `make_fx` for the fake tensors that it was traced with."""
     from torch._inductor.compile_fx import compile_fx
 
+    if any(isinstance(fake, torch.Tensor) and fake.device.type == "npu" for fake in fakes):
+        # Only `torch.compile` itself would otherwise register Huawei's code generator.
+        importlib.import_module("torch_npu._inductor")
     # Older releases raise on a hit in their cache unless metrics are being collected.
     with tracing(TracingContext(detect_fake_mode(fakes))), get_metrics_context():
         return compile_fx(gm, fakes, config_patches=options)  # type: ignore[return-value]

@@ -75,7 +75,8 @@ class ScalarState:
     def vector(self, device: torch.device) -> Tensor:
         if self._cell is not None:
             return torch.tensor(self.values, dtype=torch.float64, device=device)
-        return torch.stack([value.to(device) for value in self.values]).double()  # type: ignore[union-attr]
+        stacked = torch.stack([value.to(device) for value in self.values])  # type: ignore[union-attr]
+        return stacked.to(device, torch.float64)  # Unless the device is named, an NPU gives fp32.
 
     def write(self, vector: Tensor) -> None:
         if self._cell is None:

@@ -76,7 +76,8 @@ def as_tensor(value: Any) -> Tensor:
     """A scalar as an fp64 0-d tensor."""
     value = from_numpy(value)
     if isinstance(value, Tensor):
-        return (value.reshape(()) if value.dim() else value).to(torch.float64)
+        # Unless the device is named, an NPU gives fp32.
+        return (value.reshape(()) if value.dim() else value).to(value.device, torch.float64)
     # The only spelling that keeps a changing float an input. Arithmetic on the float itself can be
     # frozen into the graph without a guard, and torch.tensor(value) compiles again for each value.
     return torch.ones((), dtype=torch.float64, device="cpu") * value

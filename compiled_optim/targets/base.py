@@ -139,9 +139,13 @@ class Target:
             if values.numel():
                 groups.setdefault((values.device, values.dtype), []).append(values)
         norms = [torch.zeros(1, device=grads[0].device)]
-        for (_, dtype), tensors in groups.items():
+        for (device, dtype), tensors in groups.items():
             wide = torch.promote_types(dtype, torch.float32)
-            norms.append(torch.stack(torch._foreach_norm(tensors, order, dtype=wide)).to(grads[0].device))
+            if wide == dtype or device.type in ("cpu", "cuda", "xpu"):
+                own = torch._foreach_norm(tensors, order, dtype=wide)
+            else:  # On an NPU, the op above first makes a wide copy of every tensor.
+                own = tuple([torch.linalg.vector_norm(tensor, order, dtype=wide) for tensor in tensors])
+            norms.append(torch.stack(own).to(grads[0].device))
         return torch.linalg.vector_norm(torch.cat(norms), order)
 
     def norm_into(

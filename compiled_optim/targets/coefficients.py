@@ -48,7 +48,7 @@ def _with_device_values(column: list[Scalar], uploaded: Any, device: torch.devic
     if all(value is column[0] for value in column):
         return column[0].to(device, torch.float64).expand(len(column))  # type: ignore[union-attr]
     tensors = [v.to(device) if isinstance(v, torch.Tensor) else uploaded[i] for i, v in enumerate(column)]
-    return torch.stack(tensors).to(torch.float64)
+    return torch.stack(tensors).to(device, torch.float64)  # Unless the device is named, an NPU gives fp32.
 
 
 @functools.cache

@@ -53,16 +53,22 @@ _DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
 }
 
 
+def _masked(x: Tensor, mask: int) -> Tensor:
+    return x & torch.scalar_tensor(mask, dtype=x.dtype, device=x.device)
+
+
+def _shifted(x: Tensor, count: int) -> Tensor:
+    """A2 and A3 divide int32 in fp32, which is exact only for multiples with at most 24 significant bits."""
+    if count >= 7:
+        return torch.div(_masked(x, -(1 << count)), 1 << count, rounding_mode="floor")
+    low = torch.div(_masked(x, 0x80 - (1 << count)), 1 << count, rounding_mode="floor")
+    return torch.div(_masked(x, -0x80), 1 << count, rounding_mode="floor") + low
+
+
 # For integers and a Python number. torchair has no shifts, and takes a mask only as a tensor.
 _BITWISE: dict[Any, Callable[..., Tensor]] = {
-    **dict.fromkeys(
-        (aten.bitwise_and.Scalar, aten.__and__.Scalar),
-        lambda x, mask: x & torch.scalar_tensor(mask, dtype=x.dtype, device=x.device),
-    ),
-    **dict.fromkeys(
-        (aten.bitwise_right_shift.Tensor_Scalar, aten.__rshift__.Scalar),
-        lambda x, count: torch.div(x, 1 << count, rounding_mode="floor"),
-    ),
+    **dict.fromkeys((aten.bitwise_and.Scalar, aten.__and__.Scalar), _masked),
+    **dict.fromkeys((aten.bitwise_right_shift.Tensor_Scalar, aten.__rshift__.Scalar), _shifted),
 }
 
 

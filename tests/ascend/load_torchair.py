@@ -1,12 +1,11 @@
 """Make the real torchair importable, on an NPU if there is one and on the stand-in otherwise."""
 
 import functools
-import importlib
-import signal
 import sys
 
 import torch
 
+from compiled_optim.targets.ascend import bridge
 from tests.ascend import native_stand_in
 from tests.ascend.fetch_torchair import fetch_torchair
 
@@ -19,17 +18,10 @@ def npu_is_present():
 @functools.cache
 def load_torchair():
     """Import torchair and return the device type that its graphs run on."""
-    # torchair's handlers end by ignoring the signal, which leaves the process running.
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     device = "npu" if npu_is_present() else "cpu"
     if device == "cpu":
         install_stand_in()
-    try:
-        # Naming a submodule also resolves the lazy proxy that torch_npu registers as `torchair`.
-        importlib.import_module("torchair.core._backend")
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    bridge.load_torchair()
     return device
 
 

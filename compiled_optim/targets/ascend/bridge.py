@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,16 +22,22 @@ _PLAIN_FORMATS = (0, 1, 2, 30)
 
 @functools.cache
 def load_torchair() -> Any:
+    # torchair's import installs handlers that end by ignoring the signal, so a job could not be stopped.
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         if "torchair" not in sys.modules and importlib.util.find_spec("torchair") is None:
             importlib.import_module("torch_npu")  # It ships torchair, and makes it importable.
         torchair = importlib.import_module("torchair")
+        _register_converters(torchair)  # torch_npu puts the real import off until this first use.
     except ImportError as error:
         raise ImportError(
-            "The ascend target needs torchair, which ships in torch_npu. On a machine with CANN, run "
-            f'`pip install ".[ascend]"` in a checkout of compiled_optim. ({error})'
+            "The ascend target needs torchair, which ships in torch_npu. Install the torch_npu that goes "
+            f"with your torch and CANN: docs/ascend.md has a table. ({error})"
         ) from error
-    _register_converters(torchair)
+    finally:
+        for number, handler in handlers.items():
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
     return torchair
 
 
@@ -58,10 +65,14 @@ def has_fp8(device: torch.device) -> bool:
     return "950" in name or "910_95" in name
 
 
-def has_private_format(tensor: torch.Tensor) -> bool:
-    return (
-        tensor.device.type == "npu" and sys.modules["torch_npu"].get_npu_format(tensor) not in _PLAIN_FORMATS
-    )
+def private_format(tensor: torch.Tensor) -> int | None:
+    """The tensor's format if it is not plain row-major memory."""
+    found = sys.modules["torch_npu"].get_npu_format(tensor) if tensor.device.type == "npu" else None
+    return None if found is None or found in _PLAIN_FORMATS else int(found)
+
+
+def current_stream(device: torch.device) -> int:
+    return torch.get_device_module(device).current_stream(device).npu_stream if device.type == "npu" else 0
 
 
 def may_have_private_format(tensor: torch.Tensor) -> bool:

@@ -1,70 +1,102 @@
-"""Kernels for Ascend, using only those fused CANN ops that have been seen to work on this device."""
+"""Kernels for Ascend. Each is compared with eager torch on its device before it is trusted with a weight."""
 
 import functools
 import warnings
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from compiled_optim._torch.tracing import isolated
-from compiled_optim.ir.cann_ops import APPLY_ADAM_W, APPLY_MOMENTUM, OVERWRITES
-from compiled_optim.ir.kernel import Kernel, KernelKey
+from compiled_optim.ir.cann_ops import APPLY_ADAM_W, APPLY_MOMENTUM
+from compiled_optim.ir.kernel import Kernel, KernelKey, positions
 from compiled_optim.passes import recognise_adam, recognise_momentum
+from compiled_optim.passes.analysis.nodes import dtype_of, value_of
 from compiled_optim.passes.build import build_kernel
 from compiled_optim.passes.pipeline import ASCEND_KERNEL_PASSES
+from compiled_optim.storage.bits import bits_of
+from compiled_optim.targets import trial
 from compiled_optim.targets.ascend.bridge import lower
-from compiled_optim.targets.base import FallbackWarning, summary
+from compiled_optim.targets.base import FallbackWarning, TargetError, summary
 
-_RECOGNISERS = {APPLY_ADAM_W: recognise_adam, APPLY_MOMENTUM: recognise_momentum}
 _CANN_NAMES = {APPLY_ADAM_W: "ApplyAdamW", APPLY_MOMENTUM: "ApplyMomentumD"}
-# Large and unequal, so that any two operands swapped or any term missing shows.
-_PROBE_SCALARS = {APPLY_ADAM_W: (0.3, 0.4, 0.8, 0.6, 0.2), APPLY_MOMENTUM: (0.3, 0.7)}
+_RECOGNISERS = (recognise_adam, recognise_momentum)
+_TRIAL_SIZE = 1027
+# Where terms cancel, the chip's own division and roots can move an element further than any fixed bound.
+_OUTLIERS = 0.005
 
-# By (op, options, device): why the op must not be used, or None.
-verdicts: dict[tuple[Any, tuple[Any, ...], torch.device], str | None] = {}
+# Why a kernel must not be used on a device, or None.
+verdicts: dict[tuple[Kernel, torch.device], str | None] = {}
 
 
 def ascend_kernel(update: KernelKey, device: torch.device, config: Any, plain_format: bool = True) -> Kernel:
-    excluded = set() if plain_format else set(_RECOGNISERS.values())
-    kernel = _without(update, frozenset(excluded))
-    for node in kernel.body.graph.nodes:
-        if node.target in _RECOGNISERS:
-            options = tuple(argument for argument in node.args if isinstance(argument, bool))
-            if _problem(node.target, options, device, config):
-                excluded.add(_RECOGNISERS[node.target])
-    return _without(update, frozenset(excluded))
+    """With a fused CANN op if that passes its check. Raises `TargetError` if nothing does."""
+    kernel = _build(update, plain_format)
+    is_new = (kernel, device) not in verdicts
+    problem = _problem(update, kernel, device, config)
+    if problem and (
+        fused := [_CANN_NAMES[n.target] for n in kernel.body.graph.nodes if n.target in _CANN_NAMES]
+    ):
+        if is_new:
+            message = f"{fused[0]} failed its check on {device}: {problem}. Its chains stay element-wise."
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+        return ascend_kernel(update, device, config, plain_format=False)
+    if not problem and any(dtype_of(node) == torch.int32 for node in kernel.body.graph.nodes):
+        problem = _problem(_SHIFTS, _build(_SHIFTS, False), device, config)
+    if problem:
+        raise TargetError(f"the ascend kernel for {update} failed its check on {device}: {problem}")
+    return kernel
+
+
+def _shift(value: Tensor, low: Tensor, middle: Tensor, high: Tensor) -> None:
+    for result, count in ((low, 3), (middle, 7), (high, 16)):
+        result.copy_((bits_of(value) >> count) & 0x7FFF)
+
+
+# A shift that is slightly off moves a weight to its neighbour, which a comparison of floats has to allow.
+_SHIFTS = KernelKey(_shift, 0, (torch.float32, *[torch.int16] * 3), (1, 2, 3))
 
 
 @functools.cache
-def _without(update: KernelKey, excluded: frozenset[Any]) -> Kernel:
-    return build_kernel(update, tuple(apply for apply in ASCEND_KERNEL_PASSES if apply not in excluded))
+def _build(update: KernelKey, fuses: bool) -> Kernel:
+    return build_kernel(
+        update, tuple(own for own in ASCEND_KERNEL_PASSES if fuses or own not in _RECOGNISERS)
+    )
 
 
-def _problem(op: Any, options: tuple[Any, ...], device: torch.device, config: Any) -> str | None:
-    key = (op, options, device)
-    if key not in verdicts and device.type != "meta":  # Meta tensors have no values to get wrong.
+def _problem(update: KernelKey, kernel: Kernel, device: torch.device, config: Any) -> str | None:
+    if (
+        kernel,
+        device,
+    ) not in verdicts and device.type != "meta":  # Meta tensors have no values to get wrong.
         try:
-            _compare_with_eager(op, options, device, config)
-            verdicts[key] = None
-        except Exception as error:  # A mismatch, or an op that this CANN cannot compile.
-            verdicts[key] = f"{_CANN_NAMES[op]} failed its check on {device}: {summary(error)}"
-            warnings.warn(f"{verdicts[key]} Its chains stay element-wise.", FallbackWarning, stacklevel=2)
-    return verdicts.get(key)
+            with isolated(), torch.no_grad():
+                verdicts[kernel, device] = _compare_with_eager(update, kernel, device, config)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # An op that torchair or this CANN cannot compile.
+            verdicts[kernel, device] = summary(error)
+    return verdicts.get((kernel, device))
 
 
-def _compare_with_eager(op: Any, options: tuple[Any, ...], device: torch.device, config: Any) -> None:
-    written = OVERWRITES[op]
+def _compare_with_eager(update: KernelKey, kernel: Kernel, device: torch.device, config: Any) -> str | None:
+    scalars = trial.as_tensors(trial.example_scalars(update, update.scalar_count))
+    expected = trial.example_operands(update, _TRIAL_SIZE)
+    found = [tensor.to(device, copy=True) for tensor in expected]
+    values = zip(
+        kernel.prologue(*(scalars[i] for i in kernel.scalars)), kernel.coefficient_nodes, strict=True
+    )
+    inputs = [value.to(device, value_of(node).dtype) for value, node in values]
+    inputs += [found[index] for index in kernel.operands]
 
-    def apply(*inputs: torch.Tensor) -> None:
-        for tensor, result in zip(inputs, op(*inputs, *options), strict=False):
-            tensor.copy_(result)
+    def body(*tensors: Tensor) -> Any:
+        return kernel.body(*tensors, *([positions(tensors[-1])] if kernel.positioned else []))
 
-    with isolated():
-        generator = torch.Generator().manual_seed(0)
-        expected = [torch.rand(1027, generator=generator, dtype=torch.float32) for _ in range(written + 1)]
-        expected[written] -= 0.5
-        expected += [torch.tensor(value, dtype=torch.float32) for value in _PROBE_SCALARS[op]]
-        actual = [tensor.to(device, copy=True) for tensor in expected]
-        lower(apply, actual, config)(*actual)
-        apply(*expected)
-        torch.testing.assert_close([tensor.cpu() for tensor in actual], expected, rtol=1e-5, atol=1e-5)
+    found += lower(body, inputs, config)(*inputs)[: update.amax]
+    results = update.formula(*scalars, *expected, *([positions(expected[0])] if update.positioned else []))
+    pairs = list(zip(found, [*expected, *(results if update.amax else ())], strict=True))
+    if update is _SHIFTS:
+        return (
+            None if all(torch.equal(own.cpu(), wanted) for own, wanted in pairs) else "its shifts are inexact"
+        )
+    return None if all(trial.agree(*pair, _OUTLIERS) for pair in pairs) else "it differs from eager torch"

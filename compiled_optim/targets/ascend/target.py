@@ -26,6 +26,9 @@ class _Signature(NamedTuple):
     shape: torch.Size
     slots: int
     config_id: int
+    # A graph keeps the formats of its first call without checking them, and refuses any other stream.
+    formats: tuple[int | None, ...]
+    stream: int
 
 
 # The config is kept beside its graphs so that its id is not reused.
@@ -49,14 +52,15 @@ class AscendTarget(Target):
         if torch.float8_e4m3fn in bucket.key.dtypes and not bridge.has_fp8(bucket.device):
             raise TargetError("fp8 state needs an Ascend 950, since no other chip has fp8 casts")
         known, config = len(_graphs), self.compiler_config
-        rows = list(bucket.rows)
-        by_format: dict[bool, list[int]] = defaultdict(list)
+        rows, stream = list(bucket.rows), bridge.current_stream(bucket.device)
+        by_format: dict[tuple[int | None, ...], list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
-            by_format[not any(map(bridge.has_private_format, row))].append(index)
+            by_format[tuple(map(bridge.private_format, row))].append(index)
 
         calls: list[tuple[Callable[..., Any], list[torch.Tensor]]] = []
         order: list[int] = []
-        for plain, indices in sorted(by_format.items()):
+        for formats, indices in by_format.items():
+            plain = formats.count(None) == len(formats)
             kernel = ascend_kernel(bucket.key, bucket.device, config, plain)
             # A private format is tied to its shape, so such a tensor cannot be viewed as flat.
             operands = {
@@ -69,7 +73,9 @@ class AscendTarget(Target):
             slices = table.split([len(chunk) * table_width(kernel) for chunk in chunks])
             for chunk, coefficients in zip(chunks, slices, strict=True):
                 example = operands[chunk[0]]
-                signature = _Signature(kernel, bucket.device, example[0].shape, len(chunk), id(config))
+                signature = _Signature(
+                    kernel, bucket.device, example[0].shape, len(chunk), id(config), formats, stream
+                )
                 if signature not in _graphs:
                     _graphs[signature] = _compile(signature, example, config), config
                 calls.append(

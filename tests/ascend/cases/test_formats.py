@@ -89,3 +89,15 @@ def test_in_the_whole_training_graph(name, options, device, engine):
 
     torch.testing.assert_close(run("ascend"), run("eager"))
     assert_safe(engine.graphs)
+
+
+@pytest.mark.parametrize("options", [{"master_weights": "remainder"}, {"stochastic_rounding": True}], ids=str)
+def test_small_updates_have_eagers_bits_on_a_chip_that_divides_integers_in_fp32(options, device):
+    """The lr is a power of two and the update a sign, so no float rounds differently."""
+    runs = []
+    for target in ("ascend", "eager"):
+        torch.manual_seed(0)
+        params = parameters([(20_000,)], torch.bfloat16, device)
+        optimizer = build("Lion", params, target, lr=2.0**-17, betas=(0.5, 0.5), **options)
+        runs.append(snapshot(train(optimizer, range(20))))
+    torch.testing.assert_close(*runs, rtol=0, atol=0)

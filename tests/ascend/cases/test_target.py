@@ -1,9 +1,12 @@
 """`compile_step(target="ascend")`."""
 
+import signal
+
 import pytest
 import torch
 import torchair
 from torch.optim.lr_scheduler import OneCycleLR
+from torch.overrides import TorchFunctionMode
 
 import compiled_optim as co
 from bench.shared.parameter_sets import PARAMETER_SETS
@@ -144,11 +147,45 @@ def test_one_upload_and_no_read_back(counts_on_device, monkeypatch):
 
 
 def test_private_formats_keep_their_shape_and_stay_elementwise(device, engine, monkeypatch):
-    monkeypatch.setattr(bridge, "has_private_format", lambda tensor: tensor.dim() == 2)
+    monkeypatch.setattr(bridge, "private_format", lambda tensor: 29 if tensor.dim() == 2 else None)
     twins = on_ascend(device, shapes=[(3, 4), (12,)]).step(3)
     runs = one_step(engine, twins)
     twins.check()
     assert sorted(counts([run])["ApplyAdamW"] for run in runs) == [0, 1]
+
+
+@pytest.mark.stand_in
+def test_a_graph_serves_one_stream_and_one_set_of_formats(device, engine, monkeypatch):
+    twins, graphs = on_ascend(device, shapes=[(3, 4)]), []
+    for form, stream in [(29, 0), (29, 0), (3, 0), (3, 1), (29, 0)]:
+        monkeypatch.setattr(bridge, "private_format", lambda _, form=form: form)
+        monkeypatch.setattr(bridge, "current_stream", lambda _, stream=stream: stream)
+        graphs.append(id(one_step(engine, twins)[-1]))
+    twins.check()
+    assert [graphs.index(graph) for graph in graphs] == [0, 0, 2, 3, 0]
+
+
+def test_loading_torchair_leaves_the_signal_handlers(device):
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    assert signal.getsignal(signal.SIGINT) in (signal.default_int_handler, signal.SIG_IGN)
+
+
+@pytest.mark.stand_in
+def test_clipping_does_not_copy_16_bit_gradients_and_scalars_stay_fp64():
+    class AsOnAnNpu(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            assert function is not torch._foreach_norm or kwargs["dtype"] == args[0][0].dtype
+            is_cast = function is torch.Tensor.double or (
+                function is torch.Tensor.to and args[1] is torch.float64
+            )
+            assert not (is_cast and type(args[0]) is torch.Tensor and args[0].is_meta), "this gives fp32"
+            return function(*args, **(kwargs or {}))
+
+    give_gradients(params := parameters([(3,), (4,)], torch.bfloat16, "meta"))
+    optimizer = co.compile_step(co.NAdam(params, capturable=True), "ascend", max_grad_norm=1.0, strict=True)
+    optimizer.step()
+    with AsOnAnNpu():
+        optimizer.step()
 
 
 def test_config_is_inherited(device, engine):
@@ -181,7 +218,7 @@ def test_a_cann_op_that_computes_something_else_is_not_used(op, name, device, en
     monkeypatch.setitem(OPS, op, real._replace(compute=swapped))
     monkeypatch.setattr(ascend_kernel, "verdicts", {})
     options = {"momentum": 0.9} if name == "SGD" else {}
-    with pytest.warns(co.FallbackWarning, match=f"{op} failed its check.*not close") as caught:
+    with pytest.warns(co.FallbackWarning, match=f"{op} failed its check.*differs from eager") as caught:
         twins = on_ascend(device, name, [(4,)], **options).step(3).check()
     assert sum(w.category is co.FallbackWarning for w in caught) == 1
     assert op not in counts(one_step(engine, twins))
@@ -196,3 +233,23 @@ def test_a_graph_that_fails_on_its_first_call_has_written_nothing(device, monkey
     with pytest.raises(RuntimeError, match="ascend target failed"):
         twins.optimizer.step()
     assert_unchanged(twins.optimizer, before)
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize(
+    ("op", "fault", "options", "message"),
+    [
+        ("Sqrt", lambda result: result * 1.001, {"amsgrad": True}, "differs from eager"),
+        ("FloorDiv", lambda result: result + (result % 512 == 5), {"master_weights": "remainder"}, "inexact"),
+    ],
+)
+def test_a_kernel_that_computes_something_else_never_runs(op, fault, options, message, device, monkeypatch):
+    real = OPS[op]
+    monkeypatch.setitem(OPS, op, real._replace(compute=lambda *inputs: fault(real.compute(*inputs))))
+    monkeypatch.setattr(ascend_kernel, "verdicts", {})
+    give_gradients(params := parameters([(4,)], torch.float32 if op == "Sqrt" else torch.bfloat16))
+    optimizer = build("AdamW", params, "ascend", **options)
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match=f"failed its check.*{message}"):
+        optimizer.step()
+    assert_unchanged(optimizer, before)

@@ -16,6 +16,11 @@ def natural_base_only(function):
     return formula
 
 
+def in_fp32(x):
+    """A2 and A3 take int32 through fp32 in a division, and in a select that is fused with its neighbours."""
+    return x.float().double().clamp(max=2**31 - 1).int() if x.dtype == torch.int32 else x
+
+
 FORMULAS = {
     "Abs": (NUMBERS, torch.abs),
     "Neg": (NUMBERS, torch.neg),
@@ -37,7 +42,7 @@ FORMULAS = {
     "Mul": (NUMBERS | BOOLS, torch.mul),
     "Muls": (NUMBERS, lambda x, *, value: x * value),
     "RealDiv": (FLOATS, torch.div),
-    "FloorDiv": (NUMBERS, torch.floor_divide),
+    "FloorDiv": (NUMBERS, lambda x1, x2: torch.floor_divide(in_fp32(x1), in_fp32(x2))),
     "TruncateDiv": (NUMBERS, lambda x1, x2: torch.div(x1, x2, rounding_mode="trunc")),
     "FloorMod": (NUMBERS, torch.remainder),
     "Pow": (NUMBERS, torch.pow),
@@ -88,7 +93,7 @@ for op_type, (accepted, formula) in FORMULAS.items():
 def select(condition, then, otherwise):
     shared_dtype([condition], BOOLS)
     shared_dtype([then, otherwise])
-    return torch.where(condition, then, otherwise)
+    return in_fp32(torch.where(condition, then, otherwise))
 
 
 @op("MaskedFill")
