@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from compiled_optim._torch.tracing import FakeTensorMode, detect_fake_mode, make_fx, tree_leaves
-from compiled_optim.passes.analysis.nodes import is_input, is_scalar, value_of
+from compiled_optim.passes.analysis.nodes import is_scalar, value_of
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[Any], functionalise: bool = True) -> GraphModule:
@@ -57,7 +57,7 @@ def outline(
     read = dict.fromkeys(
         [*extra_inputs, *(a for node in nodes for a in node.all_input_nodes if a not in inside)]
     )
-    attributes = [node for node in read if keep_attributes and node.op == "get_attr"]
+    attributes = dict.fromkeys(node for node in read if keep_attributes and node.op == "get_attr")
     inputs = [node for node in read if node not in attributes]
     outside = (node for node in gm.graph.nodes if node not in inside)
     results = list(dict.fromkeys(a for node in outside for a in node.all_input_nodes if a in inside))
@@ -72,23 +72,29 @@ def replace_with_call(
     graph, inside = before.graph, set(nodes)
     with graph.inserting_before(before):
         module_call = graph.call_module(name, tuple(inputs))
-        for index, result in enumerate(results):
-            item = graph.call_function(operator.getitem, (module_call, index))
-            item.meta["val"] = value_of(result)
-            result.replace_all_uses_with(item, lambda user: user not in inside and user is not module_call)
+        items = {r: graph.call_function(operator.getitem, (module_call, i)) for i, r in enumerate(results)}
+    for result, item in items.items():
+        item.meta["val"] = value_of(result)
+    substitute(
+        items, (user for r in results for user in r.users if user not in inside and user is not module_call)
+    )
     for node in reversed(nodes):
         graph.erase_node(node)
     return module_call
+
+
+def substitute(new: dict[Node, Node], users: Iterable[Node]) -> None:
+    """Swap arguments of `users`. FX would go through all of a user's arguments once for each that changes."""
+    for user in dict.fromkeys(users):
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda node: new.get(node, node))
 
 
 def call(graph: Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
     """Add a call at the graph's insertion point, with its example value."""
     node = graph.call_function(target, args, kwargs)
     values: Any = map_arg((args, kwargs), value_of)
-    mode = detect_fake_mode(tree_leaves(values)) or detect_fake_mode(
-        [value_of(n) for n in graph.nodes if is_input(n)]
-    )
-    assert mode is not None
+    others = (detect_fake_mode([value_of(n)]) for n in graph.nodes)
+    mode = detect_fake_mode(tree_leaves(values)) or next(filter(None, others))
     with mode, torch.no_grad():
         node.meta["val"] = target(*values[0], **values[1])
     return node

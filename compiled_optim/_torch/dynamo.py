@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import inspect
 import itertools
+import re
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -77,6 +78,11 @@ def backend_of(callback: Any) -> tuple[str | None, dict[str, Any]]:
 def tracing_backend() -> tuple[str | None, dict[str, Any]]:
     """`backend_of` the trace that Dynamo is making now."""
     return backend_of(InstructionTranslator.current_tx().output.compiler_fn)
+
+
+def is_torchs_optimizer_file(text: str) -> bool:
+    """Whether a path or a stack trace names the file of one of torch.optim's optimizers."""
+    return re.search(r"torch[/\\]optim[/\\](?!optimizer|lr_scheduler|swa_utils)\w+\.py", text) is not None
 
 
 def compile_apart(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:

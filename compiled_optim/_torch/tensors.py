@@ -17,6 +17,11 @@ def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    """False for a sparse tensor, and for one that torch.func has wrapped."""
+    return tensor.layout == torch.strided and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def has_memory(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 

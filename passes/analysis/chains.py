@@ -7,9 +7,10 @@ from torch.fx import Graph, Node
 
 from compiled_optim._torch.tracing import OpOverload, is_mutating
 from compiled_optim.ir.ops import FLOATS
-from compiled_optim.passes.analysis.memory import RegionSet, renamed_tensor, tangled
+from compiled_optim.passes.analysis.memory import RegionSet, reads, renamed_tensor, tangled
 from compiled_optim.passes.analysis.modes import plain_nodes
 from compiled_optim.passes.analysis.nodes import dtype_of, elementwise, is_input, is_scalar, op_name, value_of
+from compiled_optim.passes.analysis.scalar_work import ScalarWork
 from compiled_optim.passes.splice import depth_first
 
 # After one of these the recorded shapes and strides no longer hold for the whole graph.
@@ -39,11 +40,10 @@ class ChainFinder:
     def __init__(self, graph: Graph) -> None:
         self.nodes = list(graph.nodes)
         self.position = {node: index for index, node in enumerate(self.nodes)}
-        plain = plain_nodes(graph)
-        self.ops = {node: op for node in self.nodes if node in plain and (op := elementwise(node))}
+        self.plain = plain_nodes(graph)
+        self.ops = {node: op for node in self.nodes if node in self.plain and (op := elementwise(node))}
         # `tensor[node]` is the node that first named the tensor which `node` returns.
         self.tensor: dict[Node, Node] = {}
-        self.writers: dict[Node, list[Node]] = defaultdict(list)
         self.written_by_any = RegionSet()
         self.written_opaquely = RegionSet()
         for node in self.nodes:
@@ -51,9 +51,7 @@ class ChainFinder:
             self.tensor[node] = self.tensor[source] if source else node
             for target in self.writes(node):
                 self.written_by_any.add(target, self.position[node])
-                if node in self.ops:
-                    self.writers[self.tensor[target]].append(node)
-                else:
+                if node not in self.ops:
                     self.written_opaquely.add(target, self.position[node])
         self._inputs = RegionSet()
         for node in filter(is_input, self.nodes):
@@ -63,7 +61,8 @@ class ChainFinder:
     def find(self) -> list[Chain]:
         if any(op_name(node) in _RESHAPES_IN_PLACE for node in self.nodes):
             return []
-        chains = (self._chain(nodes) for nodes in self._connected(self._movable()))
+        work = ScalarWork(self.position, self.ops, self.tensor, self.written_by_any, self._can_copy)
+        chains = (self._chain(nodes, work) for nodes in self._connected(self._movable(work)))
         # Work on a graph's own temporaries is better left to the compiler that makes them.
         return [chain for chain in chains if any(map(self._outlives_graph, chain.written))]
 
@@ -80,7 +79,7 @@ class ChainFinder:
         only_reads = node.op == "output" or (op_name(node) in _ONLY_READS and "out" not in node.kwargs)
         return [] if only_reads else node.all_input_nodes
 
-    def _movable(self) -> list[Node]:
+    def _movable(self, work: ScalarWork) -> list[Node]:
         """Walk backwards: a node may move if it need not precede any later node that stays."""
         read_later, written_later = RegionSet(), RegionSet()
         needed: set[Node] = set()
@@ -96,12 +95,12 @@ class ChainFinder:
                 and (op.written is not None or self.tensor[node] in feeds_a_write or node in feeds_a_write)
                 and (op.written is None or self._can_overwrite(op.written, here, read_later))
                 and not any(written_later.touches(a, here) for a in tensors)
-                and all(self._scalar_work(a, here) is not None for a in node.all_input_nodes if is_scalar(a))
+                and work.of(node) is not None
             ):
                 movable.append(node)
                 feeds_a_write.update(tensors)
                 continue
-            for argument in node.all_input_nodes:
+            for argument in reads(node):
                 # A graph's caller looks at its inputs only after every node has run.
                 if node.op == "output" and self.tensor[argument] not in self.ops:
                     continue
@@ -116,27 +115,11 @@ class ChainFinder:
         made_by_autograd = value_of(tensor).requires_grad and not self._inputs.touches(tensor, -1)
         return not (made_by_autograd or tensor in self.tangled or read_later.touches(target, here))
 
-    def _scalar_work(self, scalar: Node, read_at: int) -> set[Node] | None:
-        """Nodes that recompute a scalar's value at `read_at` from values that last to the graph's end.
-
-        Empty if the scalar is simply read at the end; None if neither is possible.
-        """
-        tensor = self.tensor[scalar]
-        if (
-            tensor in self.ops
-            and tensor not in self.tangled
-            and not self.written_opaquely.touches(tensor, -1)
-        ):
-            work = {tensor, *(w for w in self.writers[tensor] if self.position[w] < read_at)}
-            earlier = [
-                self._scalar_work(argument, self.position[node])
-                for node in work
-                for argument in self.ops[node].arguments.values()
-                if isinstance(argument, Node) and self.tensor[argument] is not tensor
-            ]
-            if None not in earlier:
-                return work.union(*(nodes for nodes in earlier if nodes))
-        return None if self.written_by_any.touches(scalar, read_at - 1) else set()
+    def _can_copy(self, scalar: Node) -> bool:
+        """Whether element-wise ops alone make this tensor and write to it."""
+        return scalar in self.ops and not (
+            scalar in self.tangled or self.written_opaquely.touches(scalar, -1)
+        )
 
     def _connected(self, movable: list[Node]) -> list[list[Node]]:
         """Group nodes that share a tensor, unless it is one that they all merely read."""
@@ -158,11 +141,8 @@ class ChainFinder:
                 groups[root(node)].append(node)
         return list(groups.values())
 
-    def _chain(self, nodes: list[Node]) -> Chain:
-        members = set(nodes)
-        for node in nodes:
-            for argument in filter(is_scalar, node.all_input_nodes):
-                members |= self._scalar_work(argument, self.position[node]) or set()
+    def _chain(self, nodes: list[Node], work: ScalarWork) -> Chain:
+        members = set(nodes).union(*(work.of(node) or () for node in nodes))
         # A node that only renames a tensor has no work to do in the chain.
         ordered = sorted(
             (n for n in members if self.tensor[n] is n or self.ops[n].written), key=self.position.__getitem__

@@ -1,13 +1,17 @@
 """Which nodes name the same tensor, and which tensors share memory."""
 
+import operator
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from compiled_optim._torch.tensors import has_storage
 from compiled_optim._torch.tracing import tree_leaves
 from compiled_optim.ir.spans import Span, extent, overlapping
 from compiled_optim.passes.analysis.nodes import Elementwise, value_of
@@ -19,12 +23,22 @@ class Region(NamedTuple):
     end: float
 
 
+# Every pass asks many times for each node, and a fake tensor answers slowly.
+_known: WeakKeyDictionary[Node, tuple[Any, list[Region]]] = WeakKeyDictionary()
+
+
 def regions(node: Node) -> list[Region]:
     """The bytes behind a node's tensors; the whole storage where shapes are symbolic."""
-    value = value_of(node)
+    value, known = value_of(node), _known.get(node)
+    if known is None or known[0] is not value:
+        known = _known[node] = value, _regions_of(value)
+    return known[1]
+
+
+def _regions_of(value: Any) -> list[Region]:
     found = []
     for tensor in [value] if isinstance(value, torch.Tensor) else tree_leaves(value):
-        if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
+        if isinstance(tensor, torch.Tensor) and has_storage(tensor):
             storage = StorageWeakRef(tensor.untyped_storage())
             if all(isinstance(n, int) for n in (*tensor.shape, *tensor.stride(), tensor.storage_offset())):
                 start = int(tensor.storage_offset()) * tensor.element_size()
@@ -32,6 +46,12 @@ def regions(node: Node) -> list[Region]:
             else:
                 found.append(Region(storage, 0, float("inf")))
     return found
+
+
+def reads(node: Node) -> list[Node]:
+    """The arguments whose memory `node` may read. Taking a tensor out of a list reads none."""
+    takes_item = node.target is operator.getitem and isinstance(value_of(node.args[0]), list | tuple)
+    return [] if takes_item else node.all_input_nodes
 
 
 def renamed_tensor(node: Node, op: Elementwise | None) -> Node | None:
@@ -59,16 +79,24 @@ class RegionSet:
     """Regions, each with the latest position in the graph at which it was added."""
 
     def __init__(self) -> None:
-        self._by_storage: dict[StorageWeakRef, dict[Region, int]] = defaultdict(dict)
+        # A storage is cut at sorted offsets, since it may be one flat buffer for a whole model.
+        # Each piece, from its offset to the next, has a position.
+        self._pieces: dict[StorageWeakRef, tuple[list[float], list[int]]] = {}
 
     def add(self, node: Node, position: int) -> None:
-        for region in regions(node):
-            known = self._by_storage[region.storage]
-            known[region] = max(position, known.get(region, -1))
+        for storage, start, end in regions(node):
+            offsets, positions = self._pieces.setdefault(storage, ([0], [-1]))
+            for offset in (start, end):
+                if offsets[(index := bisect_right(offsets, offset)) - 1] != offset:
+                    offsets.insert(index, offset)
+                    positions.insert(index, positions[index - 1])
+            for index in range(bisect_left(offsets, start), bisect_left(offsets, end)):
+                positions[index] = max(position, positions[index])
 
     def touches(self, node: Node, after: int) -> bool:
-        return any(
-            position > after and other.start < region.end and region.start < other.end
-            for region in regions(node)
-            for other, position in self._by_storage.get(region.storage, {}).items()
-        )
+        for storage, start, end in regions(node):
+            if start < end and storage in self._pieces:
+                offsets, positions = self._pieces[storage]
+                if max(positions[bisect_right(offsets, start) - 1 : bisect_left(offsets, end)]) > after:
+                    return True
+        return False

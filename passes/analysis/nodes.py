@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from compiled_optim._torch.tracing import OpOverload, autograd_functions, statically_known_true
 from compiled_optim.ir.ops import COMPARISONS, FLOATS, FORMULAS, LOGICAL, POWERS
@@ -19,6 +20,9 @@ _CASTS = {
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "clone", "contiguous", "detach"),
     *("alias", "_to_copy", "convert_element_type", "_get_data_attr", "item", "_local_scalar_dense"),
     *("sym_float", "scalar_tensor", "tensor", "as_tensor"),
+}
+_IN_PLACE_OPERATORS = {
+    *("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"),
 }
 _CONSTANTS = {"ones": 1.0, "zeros": 0.0}
 _SYNONYMS = {
@@ -76,6 +80,16 @@ def op_name(node: Node) -> str | None:
     name = getattr(target, "__name__", "")
     homes = (torch, operator, math, autograd_functions)
     return name if any(getattr(home, name, None) is target for home in homes) else None
+
+
+def surely_written(node: Node) -> list[Node]:
+    """The arguments that a call overwrites by its spelling: `x.add_(y)`, `x += y`, `x[i] = y`, `out=x`."""
+    name = op_name(node) or ""
+    written: list[Node] = []
+    if (name.endswith("_") and name not in ("and_", "or_")) or name in _IN_PLACE_OPERATORS:
+        map_arg(node.args[:1], written.append)
+    map_arg(node.kwargs.get("out"), written.append)
+    return written
 
 
 def elementwise(node: Node, broadcasts: bool = False) -> Elementwise | None:

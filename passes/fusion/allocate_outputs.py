@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from compiled_optim.ir.ops import FLOATS
 from compiled_optim.passes.analysis.chains import ChainFinder
 from compiled_optim.passes.analysis.nodes import is_input, is_scalar, value_of
-from compiled_optim.passes.splice import ancestors, call
+from compiled_optim.passes.splice import ancestors, call, substitute
 
 
 def allocate_outputs(gm: GraphModule) -> int:
@@ -24,6 +24,7 @@ def allocate_outputs(gm: GraphModule) -> int:
     feeds_an_update = {finder.tensor[node] for node in ancestors(updates)}
     opaque = {finder.tensor[a] for n in finder.nodes[:-1] if n not in finder.ops for a in n.all_input_nodes}
     buffers: dict[Node, Node] = {}
+    new: dict[Node, Node] = {}
     for result in output.all_input_nodes:
         tensor, value = finder.tensor[result], value_of(result)
         if tensor not in finder.ops or tensor not in feeds_an_update or tensor in opaque or is_scalar(tensor):
@@ -43,12 +44,13 @@ def allocate_outputs(gm: GraphModule) -> int:
                 gm.graph.call_method("copy_", (buffers[tensor], result)).meta["val"] = value_of(
                     buffers[tensor]
                 )
-        output.replace_input_with(result, buffers[tensor])
+        new[result] = buffers[tensor]
+    substitute(new, [output])
     chains = ChainFinder(gm.graph).find() if buffers else []
     chained = {node for chain in chains if any(map(is_input, chain.written)) for node in chain.written}
-    for buffer in set(buffers.values()) - chained:
-        copy = buffer.next
-        output.replace_input_with(buffer, copy.all_input_nodes[1])
-        gm.graph.erase_node(copy)
+    unchained = set(buffers.values()) - chained
+    substitute({buffer: buffer.next.all_input_nodes[1] for buffer in unchained}, [output])
+    for buffer in unchained:
+        gm.graph.erase_node(buffer.next)
         gm.graph.erase_node(buffer)
     return len(chained & set(buffers.values()))

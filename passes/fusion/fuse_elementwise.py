@@ -7,6 +7,7 @@ The node goes to the end of the graph. An op stays where it is if something else
 if a later op that stays touches the same memory, or if it writes a tensor that overlaps another.
 """
 
+import itertools
 from collections import defaultdict
 
 import torch
@@ -15,8 +16,10 @@ from torch.fx.node import map_arg
 
 from compiled_optim.ir.fused import MultiTensorUpdate
 from compiled_optim.passes.analysis.chains import Chain, ChainFinder
+from compiled_optim.passes.analysis.memory import RegionSet, reads
 from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar, value_of
-from compiled_optim.passes.splice import extract
+from compiled_optim.passes.explicit import stands_for_floats
+from compiled_optim.passes.splice import extract, substitute
 
 
 def fuse_elementwise(gm: GraphModule) -> int:
@@ -27,10 +30,10 @@ def fuse_elementwise(gm: GraphModule) -> int:
         groups[_signature(chain, finder), value_of(chain.operands[0]).device].append(chain)
 
     output = gm.graph.output_node()
-    for (signature, _), chains in groups.items():
+    names = (name for i in itertools.count() if not hasattr(gm, name := f"fused_{i}"))
+    for ((signature, _), chains), name in zip(groups.items(), names, strict=False):
         first = chains[0]
         writes = tuple(index for index, node in enumerate(first.operands) if node in first.written)
-        name = next(f"fused_{i}" for i in range(len(finder.nodes)) if not hasattr(gm, f"fused_{i}"))
         chain_module = extract(
             [*first.scalars, *first.operands], first.nodes, resolve=finder.tensor.__getitem__
         )
@@ -51,21 +54,27 @@ def _signature(chain: Chain, finder: ChainFinder) -> str:
     for node in chain.nodes:
         arguments = map_arg((node.args, dict(node.kwargs)), lambda n: names[finder.tensor[n]])
         lines.append(f"{names[node]}: {dtype_of(node)} = {node.target}{arguments}")
-    return "\n".join(lines)
+    return "\n".join([*lines, f"fp64 scalars: {stands_for_floats(chain.nodes)}"])
 
 
 def _erase(moved: set[Node], finder: ChainFinder) -> None:
     """Drop what moved. Scalar work was copied, so it stays wherever something else needs it."""
     still_read: set[Node] = set()
+    seen_through_views = RegionSet()
+    gone: dict[Node, Node] = {}
     for node in reversed(finder.nodes[-1].graph.nodes):
         tensor = finder.tensor.get(node, node)
         renames = tensor is not node and finder.ops[node].written is None
         if node in moved and is_scalar(node):
-            gone = tensor not in still_read
+            goes = tensor not in still_read and not seen_through_views.touches(node, -1)
         else:
-            gone = node in moved or (renames and not node.users)
-        if gone:
-            node.replace_all_uses_with(tensor)
-            node.graph.erase_node(node)
-        else:
-            still_read.update(finder.tensor[argument] for argument in node.all_input_nodes)
+            goes = node in moved or (renames and all(user in gone for user in node.users))
+        if goes:
+            gone[node] = tensor
+            continue
+        still_read.update(finder.tensor[argument] for argument in node.all_input_nodes)
+        for argument in reads(node):
+            seen_through_views.add(argument, 0)
+    substitute(gone, (user for node in gone for user in node.users if user not in gone))
+    for node in gone:
+        node.graph.erase_node(node)

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from compiled_optim._torch.tracing import OpOverload, overload_for
 from compiled_optim.ir.ops import FORMULAS
 from compiled_optim.passes.analysis.nodes import is_input, is_scalar, op_name, value_of
+from compiled_optim.passes.splice import substitute
 
 # For these, foreach takes the factor as its last positional argument.
 _FACTOR_LAST = ("addcmul", "addcdiv")
@@ -51,9 +52,11 @@ def _unroll(node: Any) -> bool:
             own_args = tuple(_at(value, index) for value in args)
             own_kwargs = {key: _at(value, index) for key, value in kwargs.items()}
             results.append(_single(node, name, own_args, own_kwargs))
+            results[-1].stack_trace = node.stack_trace
             results[-1].meta["val"] = value_of(own_args[0]) if in_place else value_of(node)[index]
-    for item in list(node.users):
-        item.replace_all_uses_with(results[item.args[1]])
+    items = {item: results[item.args[1]] for item in node.users}
+    substitute(items, (user for item in items for user in item.users))
+    for item in items:
         node.graph.erase_node(item)
     node.graph.erase_node(node)
     return True
