@@ -9,8 +9,13 @@ from torch._dynamo.utils import get_metrics_context
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch.fx import GraphModule
 
+# Folding turns `x * ones_like(x)` into `x` itself, even if `x` is then overwritten.
+KEEP_TEMPORARIES = {"joint_graph_constant_folding": False}
+# Round after each 16-bit op, which Kahan summation needs, and draw the random numbers that eager would.
+LIKE_EAGER = {**KEEP_TEMPORARIES, "emulate_precision_casts": True, "fallback_random": True}
 
-def inductor_backend(mode: str | None = None, options: dict[str, Any] | None = None) -> Any:
+
+def inductor_backend(options: dict[str, Any], mode: str | None = None) -> Any:
     """What `torch.compile(mode=mode, options=options)` would hand its graphs to."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from compiled_optim._torch.dynamo import private_copy, tracing_backward
+from compiled_optim._torch.inductor import KEEP_TEMPORARIES
 from compiled_optim.frontends.dynamo.backend import RecordingBackend
 from compiled_optim.state.init import State, adopt
 from compiled_optim.state.scalars import as_scalar, as_scalars, cell_type
@@ -70,7 +71,7 @@ class WholeGraph:
     ) -> None:
         self._optimizer, self._executor, self._scaler = optimizer, executor, scaler
         self._loss_fn, self._accumulate = loss_fn, accumulate
-        self._recorder = RecordingBackend(executor)
+        self._recorder = RecordingBackend(executor, KEEP_TEMPORARIES)
         self._compiled = torch.compile(private_copy(_train), backend=self._backend, fullgraph=True)
         self._params: list[Tensor] = []
         self._inputs: Sequence[Any] = ()

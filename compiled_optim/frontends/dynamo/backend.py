@@ -10,15 +10,17 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compiled_optim._torch.dynamo import hiding_floats
-from compiled_optim._torch.inductor import inductor_backend, no_autograd_cache
+from compiled_optim._torch.inductor import LIKE_EAGER, inductor_backend, no_autograd_cache
+from compiled_optim._torch.optimizer_variable import trace_optimizers_faithfully
 from compiled_optim._torch.tracing import set_grad_enabled, tracing_context
 from compiled_optim.frontends.dynamo.fused_launch import FusedLaunch
 from compiled_optim.frontends.dynamo.graph_inputs import GraphInputs
+from compiled_optim.frontends.dynamo.graph_outputs import own_outputs
 from compiled_optim.ir.fused import MultiTensorUpdate
-from compiled_optim.passes.analysis.chains import ALLOCATIONS
+from compiled_optim.passes.analysis.chains import ALLOCATIONS, ChainFinder
 from compiled_optim.passes.analysis.nodes import is_input, op_name, value_of
 from compiled_optim.passes.pipeline import GRAPH_PASSES, run_passes
-from compiled_optim.passes.splice import outline
+from compiled_optim.passes.splice import call, outline, substitute
 from compiled_optim.state.shards import is_sharded
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.report import BucketReport, GraphReport
@@ -26,6 +28,8 @@ from compiled_optim.targets.base import is_disabled
 
 # These read no tensor's data, so they can run at any point, and no compiler would gain from them.
 _VIEWS = ("detach", "_get_data_attr", "view", "view_as_real", "unsqueeze")
+
+trace_optimizers_faithfully()
 
 
 def backend(
@@ -40,7 +44,7 @@ def backend(
     executor = Executor(
         options.pop("target", "auto"), options.pop("strict", False), options.pop("compiler_config", None)
     )
-    inductor = inductor_backend(mode, options)
+    inductor = inductor_backend({**LIKE_EAGER, **options}, mode)
     return gm.forward if is_disabled() else compile_graph(gm, example_inputs, executor, inductor).run
 
 
@@ -62,47 +66,49 @@ def compile_graph(
     work = GraphModule(gm, copy.deepcopy(gm.graph))
     # The example values belong to Dynamo's fake mode, not to the one set up for backends.
     with tracing_context(None):
-        inputs = GraphInputs(gm)
+        inputs = GraphInputs(gm, ChainFinder(gm.graph).written_by_any)
         reports = run_passes(work, GRAPH_PASSES)
     fused = {name: module for name, module in work.named_children() if isinstance(module, MultiTensorUpdate)}
     host: Any = getattr(work, "host", None)
-    lifts_floats = host is not None and any(op_name(node) == "item" for node in host.graph.nodes)
-    if not fused and not lifts_floats:
-        name, compiled = _downstream(gm, example_inputs, executor, inductor)
-        return CompiledGraph(compiled, inputs, GraphReport((), len(_calls(gm)), name))
+    lifts_floats = host is not None and any(map(_is_float, host.graph.nodes))
+    # Any unknown op may write its arguments, but that matters only if we move ops past it.
+    checked = inputs if fused or lifts_floats else GraphInputs(gm)
 
     def eagerly(*args: Any) -> Any:
         executor.fall_back("a graph's inputs share memory that it writes")
         return gm.forward(*args)
 
-    if inputs.overlap(example_inputs):
+    def unless_shared(compiled: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: eagerly(*args) if checked.overlap(args) else compiled(*args)
+
+    if checked.overlap(example_inputs):
         return CompiledGraph(eagerly, inputs, GraphReport((), len(_calls(gm)), "eager"))
+    if not fused and not lifts_floats:
+        name, compiled = _downstream(gm, example_inputs, executor, inductor)
+        return CompiledGraph(unless_shared(compiled), inputs, GraphReport((), len(_calls(gm)), name))
 
     launches = {name: FusedLaunch(module, executor) for name, module in fused.items()}
     for name, launch in launches.items():
         setattr(work, name, launch)
-    ours = [node for node in work.graph.find_nodes(op="call_module") if node.target in ("host", *fused)]
+    ours = {n for n in work.graph.find_nodes(op="call_module") if n.target == "host" or n.target in fused}
     host_results = {user for node in ours for user in node.users}
     rest = [node for node in _calls(work) if node not in ours and node not in host_results]
     name = _compile_rest(work, rest, example_inputs, executor, inductor)
-    run_work = _reading_attributes_of(gm, work)
-
-    def run(*args: Any) -> Any:
-        return eagerly(*args) if inputs.overlap(args) else run_work(*args)
-
+    run = unless_shared(_reading_attributes_of(gm, work))
     return CompiledGraph(run, inputs, GraphReport(reports, len(rest), name), list(launches.values()))
 
 
 class RecordingBackend:
     """The backend for our own uses of torch.compile, which tells `explain` what ran."""
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+    def __init__(self, executor: Executor, inductor_options: dict[str, Any] = LIKE_EAGER) -> None:
+        self.__name__ = "compiled_optim.recording"
+        self._executor, self._inductor_options = executor, inductor_options
         self._ran: list[CompiledGraph] = []
         self._written: set[int] = set()
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        graph = compile_graph(gm, example_inputs, self._executor, inductor_backend())
+        graph = compile_graph(gm, example_inputs, self._executor, inductor_backend(self._inductor_options))
         self._executor.compilations += 1
 
         def run(*args: Any) -> Any:
@@ -122,6 +128,10 @@ class RecordingBackend:
 
 def _calls(gm: GraphModule) -> list[Node]:
     return [node for node in gm.graph.nodes if not is_input(node) and node.op != "output"]
+
+
+def _is_float(node: Node) -> bool:
+    return isinstance(value_of(node), float | torch.SymFloat)
 
 
 def _moves_no_data(node: Node) -> bool:
@@ -160,8 +170,9 @@ def _downstream(
             return "torchair", target.graph_backend()(gm, example_inputs)
     # AOTAutograd's cache goes by a DTensor's global shape, so it would hand one rank another's code.
     sharded = any(is_sharded(value_of(node)) for node in gm.graph.nodes)
+    keep_apart = own_outputs(gm)
     with no_autograd_cache() if sharded else contextlib.nullcontext():
-        return "inductor", inductor(gm, list(example_inputs))
+        return "inductor", keep_apart(inductor(gm, list(example_inputs)))
 
 
 def _compile_rest(
@@ -176,18 +187,34 @@ def _compile_rest(
     for_kernels = _only_for_kernels(rest)
     for node in for_kernels:
         after_rest.prepend(node)
-    rest, after_rest = [node for node in rest if node not in for_kernels], [*for_kernels, after_rest][0]
-    call = outline(work, "rest", rest, before=after_rest, extra_inputs=sizes, keep_attributes=True)
+    moved = set(for_kernels)
+    rest, after_rest = [node for node in rest if node not in moved], [*for_kernels, after_rest][0]
+    rest, after_rest = _returning_no_floats(rest, after_rest)
+    taken = outline(work, "rest", rest, after_rest, extra_inputs=sizes, keep_attributes=True).all_input_nodes
     # Whatever is not one of the graph's arguments is a scalar from the host.
     inputs = [
         examples[node] if node in examples else torch.zeros((), dtype=value_of(node).dtype, device="cpu")
-        for node in call.all_input_nodes
+        for node in taken
     ]
-    with hiding_floats(value_of(node) for node in examples if node not in call.all_input_nodes):
+    with hiding_floats(value_of(node) for node in examples.keys() - taken):
         name, compiled = _downstream(work.get_submodule("rest"), inputs, executor, inductor)  # type: ignore[arg-type]
     del work.rest
     work.rest = compiled  # type: ignore[assignment]
     return name
+
+
+def _returning_no_floats(rest: list[Node], after_rest: Node) -> tuple[list[Node], Node]:
+    """Inductor cannot return a Python float, so one leaves in a tensor. Returns both arguments anew."""
+    graph, inside = after_rest.graph, set(rest)
+    leaving = [node for node in rest if _is_float(node) and not inside.issuperset(node.users)]
+    users = [user for node in leaving for user in node.users if user not in inside]
+    with graph.inserting_before(after_rest), tracing_context(None):
+        tensors = [call(graph, torch.scalar_tensor, 0.0, dtype=torch.float64, device="cpu") for _ in leaving]
+        floats = [graph.call_method("item", (tensor,)) for tensor in tensors]
+    for tensor, node in zip(tensors, leaving, strict=True):
+        tensor.update_arg(0, node)
+    substitute(dict(zip(leaving, floats, strict=True)), users)
+    return [*rest, *tensors], [*floats, after_rest][0]
 
 
 def _reading_attributes_of(gm: GraphModule, work: GraphModule) -> Callable[..., Any]:

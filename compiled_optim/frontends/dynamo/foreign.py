@@ -1,6 +1,5 @@
 """`compile_step` for an optimizer with a step of its own: Dynamo traces that step for our backend."""
 
-import copy
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from compiled_optim._torch.optimizer import keep_schedulers_off, mark_stepped
 from compiled_optim._torch.tensors import version_of
 from compiled_optim.frontends.dynamo.backend import RecordingBackend
 from compiled_optim.frontends.dynamo.clip_in_place import clipping_first
+from compiled_optim.frontends.dynamo.undo import checkpoint
 from compiled_optim.state.shards import local
 from compiled_optim.state.stock import LEFT_TO_TORCH, without_hooks
 from compiled_optim.step.execute import Executor
@@ -65,7 +65,7 @@ class _CompiledStep:
 
     def run(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         # Only a step shows whether Dynamo can trace it, so a strict first one must be able to be undone.
-        undo = _checkpoint(optimizer) if self._executor.strict and not self._proven else None
+        undo = checkpoint(optimizer) if self._executor.strict and not self._proven else None
         try:
             return self._run(optimizer, args, kwargs)
         except Exception:
@@ -100,21 +100,3 @@ class _CompiledStep:
             self._executor.fall_back(f"Dynamo does not compile {type(optimizer).__name__}.step: {why}")
         self._proven |= bool(written)
         return loss
-
-
-def _checkpoint(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
-    groups = [dict(group) for group in optimizer.param_groups]
-    weights = {param: param.detach().to("cpu", copy=True) for group in groups for param in group["params"]}
-    state = {key: copy.deepcopy(value) for key, value in optimizer.state.items()}
-
-    @torch.no_grad()
-    def undo() -> None:
-        for param, saved in weights.items():
-            param.copy_(saved)
-        optimizer.state.clear()
-        optimizer.state.update(state)
-        for group, saved_group in zip(optimizer.param_groups, groups, strict=True):
-            group.clear()
-            group.update(saved_group)
-
-    return undo

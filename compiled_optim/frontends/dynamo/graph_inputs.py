@@ -11,28 +11,32 @@ from torch.fx import GraphModule
 from compiled_optim._torch.tensors import guard
 from compiled_optim.ir.layout import refuse_freed
 from compiled_optim.ir.spans import Span, extent, overlapping
-from compiled_optim.passes.analysis.chains import ChainFinder
-from compiled_optim.passes.analysis.nodes import is_input, value_of
+from compiled_optim.passes.analysis.memory import RegionSet
+from compiled_optim.passes.analysis.nodes import is_input, surely_written, value_of
 from compiled_optim.state.shards import is_sharded, local
 
 
 class GraphInputs:
-    """Dynamo does not guard against inputs that come to share memory, and our reordering depends on it."""
+    """Dynamo does not guard against inputs that come to share memory, and compilers reorder their writes."""
 
-    def __init__(self, gm: GraphModule) -> None:
+    def __init__(self, gm: GraphModule, written: RegionSet | None = None) -> None:
+        """By default, only what the graph surely writes counts as written."""
         self._gm = gm
-        finder = ChainFinder(gm.graph)
+        if written is None:
+            written = RegionSet()
+            for target in (target for node in gm.graph.nodes for target in surely_written(node)):
+                written.add(target, 0)
         nodes = [
             *gm.graph.find_nodes(op="placeholder"),
             *filter(is_input, gm.graph.find_nodes(op="get_attr")),
         ]
         self._attributes = [operator.attrgetter(str(node.target)) for node in nodes if node.op == "get_attr"]
-        self._positions = [index for index, node in enumerate(nodes) if _has_plain_memory(value_of(node))]
-        self._written = [finder.written_by_any.touches(nodes[index], -1) for index in self._positions]
+        self._positions = [index for index, node in enumerate(nodes) if has_plain_memory(value_of(node))]
+        self._written = [written.touches(nodes[index], -1) for index in self._positions]
         self._written_shards = [
             index
             for index, node in enumerate(nodes)
-            if is_sharded(value_of(node)) and finder.written_by_any.touches(node, -1)
+            if is_sharded(value_of(node)) and written.touches(node, -1)
         ]
         self._same_layout: Any = None
         self._extents: list[int] = []
@@ -52,9 +56,9 @@ class GraphInputs:
         return plain | {local(values[index]).data_ptr() for index in self._written_shards}
 
     def overlap(self, args: Sequence[Any]) -> bool:
-        tensors = self.tensors(args)
-        if not tensors:
+        if not any(self._written):
             return False
+        tensors = self.tensors(args)
         if self._same_layout is None or not self._same_layout(*tensors):
             self._same_layout, self._extents, self._clear = guard(tensors), list(map(extent, tensors)), None
         addresses = list(map(torch.Tensor.data_ptr, tensors))
@@ -67,6 +71,6 @@ class GraphInputs:
         return False
 
 
-def _has_plain_memory(value: Any) -> bool:
+def has_plain_memory(value: Any) -> bool:
     is_plain = isinstance(value, torch.Tensor) and not hasattr(value, "__tensor_flatten__")
     return is_plain and value.layout == torch.strided and value.device.type != "meta"

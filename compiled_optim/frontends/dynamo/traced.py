@@ -54,7 +54,7 @@ _numbers = itertools.count()
 
 def can_trace(optimizer: Any, scaled: bool) -> bool:
     """False where the step has to reach torch's own code, read a flag back or count in Python."""
-    spec, groups = spec_of(optimizer), _groups(optimizer)
+    spec, groups = spec_of(optimizer), optimizer.param_groups
     on_device = all(spec.options(group).get("capturable") for group in groups)
     return not (
         any(group.get("differentiable") for group in groups)
@@ -75,8 +75,8 @@ def step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
 def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | None) -> Tensor | None:
     """Returns the skip flag."""
     number, as_op = _begin(optimizer)
-    spec, groups, stepper = spec_of(optimizer), _groups(optimizer), getattr(optimizer, STEPPER)
-    slices = select(optimizer, spec, groups=groups)
+    spec, groups, stepper = spec_of(optimizer), optimizer.param_groups, getattr(optimizer, STEPPER)
+    slices = select(optimizer, spec)
 
     def norm(grads: list[Tensor], order: float, inverse_scale: Any) -> Tensor:
         return unscaled(_NORM(number, grads, order), inverse_scale)
@@ -98,12 +98,6 @@ def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | No
 
 def report(number: int) -> Report:
     return Report(CallerTarget.name, merged(_traces[number].emitted))
-
-
-def _groups(optimizer: Any) -> list[dict[str, Any]]:
-    """Dynamo shows every group as capturable, so that flag comes from the real ones."""
-    flags = _capturable_flags(optimizer)
-    return [{**group, "capturable": flag} for group, flag in zip(optimizer.param_groups, flags, strict=True)]
 
 
 def _emit_op(optimizer: Any, number: int, slices: list[GroupSlice], scaling: GradScaling) -> None:
@@ -144,14 +138,9 @@ def _constants(part: GroupSlice) -> tuple[Any, ...]:
 
 
 @run_while_tracing
-def _capturable_flags(optimizer: Any) -> tuple[bool, ...]:
-    return tuple(bool(group.get("capturable")) for group in optimizer.param_groups)
-
-
-@run_while_tracing
 def _begin(optimizer: Any) -> tuple[int, bool]:
     """Runs while tracing. Returns the trace's number, and whether the step can be our op."""
-    mark_stepped(optimizer)  # Dynamo drops attribute writes on an optimizer.
+    mark_stepped(optimizer)
     number, trace = next(_numbers), _Trace(stepper_of(optimizer), tracing_backend())
     _traces[number] = trace
     trace.stepper.traces.append(trace)

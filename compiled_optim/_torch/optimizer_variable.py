@@ -1,0 +1,58 @@
+"""Corrects how Dynamo models an optimizer, for our backend and our optimizers only.
+
+Left alone, Dynamo drops writes to an optimizer's attributes, runs `_init_group` only while it traces, and
+shows every group as capturable, which it then stores in any group that the traced code changes.
+"""
+
+import inspect
+from typing import Any
+
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import LazyVariableTracker, UserDefinedObjectVariable, VariableTracker, builder
+from torch._dynamo.variables.optimizer import ArgMappingException, OptimizerVariable
+
+from compiled_optim._torch.dynamo import is_torchs_optimizer_file, tracing_backend
+
+
+class _FaithfulOptimizerVariable(OptimizerVariable):
+    def _set_capturable(self, tx: Any) -> None:
+        # torch's own steps need this to avoid `.item()`. Each is a graph of its own and changes no group.
+        if is_torchs_optimizer_file(tx.f_code.co_filename):
+            super()._set_capturable(tx)
+        else:
+            # A weight first met as a key of `state` would have its gradient guarded by identity.
+            source = AttrSource(self.source, "param_groups")
+            LazyVariableTracker.realize_all(VariableTracker.build(tx, self.value.param_groups, source))
+
+    def graph_break_if_pending_mutation(self, tx: Any) -> None:
+        # The shortcut for `_init_group` starts here. With this error, Dynamo traces the method instead.
+        code = inspect.unwrap(self.value._init_group).__code__  # type: ignore[attr-defined]
+        if not is_torchs_optimizer_file(code.co_filename):
+            raise ArgMappingException
+        super().graph_break_if_pending_mutation(tx)
+
+    def var_getattr(self, tx: Any, name: str) -> Any:
+        # Some releases take any part of "_init_group", such as `self.t`, for that method.
+        owner = OptimizerVariable if name in ("_init_group", "param_groups") else UserDefinedObjectVariable
+        return owner.var_getattr(self, tx, name)
+
+
+def _variable_for(optimizer: Any, **kwargs: Any) -> Any:
+    if not _is_ours(optimizer):
+        return OptimizerVariable(optimizer, **kwargs)
+    variable = _FaithfulOptimizerVariable(optimizer, **kwargs)
+    return InstructionTranslator.current_tx().output.side_effects.track_object_existing(optimizer, variable)
+
+
+def _is_ours(optimizer: Any) -> bool:
+    """Whether our backend compiles this trace, or the optimizer has one of our classes or compiled steps."""
+    names = [tracing_backend()[0], *(cls.__module__ for cls in type(optimizer).__mro__)]
+    return any(str(name).partition(".")[0] == "compiled_optim" for name in names) or any(
+        key.startswith("_compiled_optim") for key in vars(optimizer)
+    )
+
+
+def trace_optimizers_faithfully() -> None:
+    """A backend cannot do this itself: it never sees a frame such as `self.calls += 1; super().step()`."""
+    builder.OptimizerVariable = _variable_for  # type: ignore[assignment, misc]
