@@ -15,7 +15,7 @@ QUICKER := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1
 PYTEST := $(CONDA) $(QUICKER) $(BIN)/python -m pytest -q -n 2 --dist worksteal
 with_version = TORCH=torch==$${version%/*} PYTHON=python$${version\#*/} VENV=$(ENVS)/$${version%/*}
 
-.PHONY: test suite quick test-versions test-oldest lint bench finetune triton gpu
+.PHONY: test suite quick test-versions test-oldest lint bench finetune triton gpu third-party
 
 test: $(VENV)/.has-everything lint suite
 
@@ -30,6 +30,10 @@ triton: | $(BIN)/python
 gpu:
 	timeout 290 $(PYTHON) -m pytest -q tests/targets/test_cuda.py; tests=$$?; \
 	timeout 180 $(PYTHON) -m bench.gpu $(ARGS) && exit $$tests
+
+# Every optimizer of timm, pytorch-optimizer and schedulefree, or those in ARGS, beside its eager self.
+third-party: $(VENV)/.has-test
+	$(CONDA) $(QUICKER) $(BIN)/python -m tests.third_party.sweep $(ARGS)
 
 quick: $(VENV)/.has-test
 	$(PYTEST) tests/versions $(ARGS)

@@ -1,3 +1,6 @@
+"""Seeded random programs through the backend. COMPILED_OPTIM_TEST_PROGRAMS=10 runs ten times as many."""
+
+import os
 import warnings
 
 import pytest
@@ -7,6 +10,8 @@ from hypothesis import given, settings
 import compiled_optim as co
 from tests.support.programs import programs
 
+TIMES = int(os.environ.get("COMPILED_OPTIM_TEST_PROGRAMS", "1"))
+
 
 def check(program, target):
     torch._dynamo.reset()
@@ -14,27 +19,27 @@ def check(program, target):
         program.function(), backend="compiled_optim", options={"target": target}, fullgraph=True
     )
     with warnings.catch_warnings():
-        if "same memory" in program.sharing:
+        if any("same memory" in sharing for sharing in program.sharing):
             warnings.filterwarnings("ignore", ".*share memory", co.FallbackWarning)
         torch.testing.assert_close(
             program.run(compiled), program.run(program.function()), rtol=1e-5, atol=1e-5
         )
 
 
-@settings(max_examples=150)
-@given(programs())
+@settings(max_examples=150 * TIMES)
+@given(programs(wider=True))
 def test_passes_keep_the_meaning(program):
     check(program, "eager")
 
 
-@settings(max_examples=15)
-@given(programs())
-def test_cpu_target(program):
+@settings(max_examples=12 * TIMES)
+@given(programs(wider=True))
+def test_cpu_target_with_inductor_taking_the_rest(program):
     check(program, "cpu")
 
 
 @pytest.mark.usefixtures("few_slots")
-@settings(max_examples=6)
-@given(programs())
+@settings(max_examples=4 * TIMES)
+@given(programs(wider=True))
 def test_inductor_target(program):
     check(program, "inductor")
