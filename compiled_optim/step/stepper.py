@@ -1,6 +1,5 @@
 """One step of an optimizer that has a rule: select, prepare, run, commit."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from compiled_optim._torch.dynamo import is_being_traced
 from compiled_optim.state.spec import spec_of
+from compiled_optim.step.dummy_step import is_dummy_step, take_dummy_step
 from compiled_optim.step.emit import check_all, emit
 from compiled_optim.step.execute import Executor, StalePlan
 from compiled_optim.step.leftovers import torchs_step
@@ -70,7 +70,9 @@ class Stepper:
         if any(group.get("differentiable") for group in groups):
             executor.fall_back("differentiable=True is left to torch's own step")
             return torchs_step(optimizer, groups, scaling)
-        counts = [functools.partial(spec.counter.advance, groups)]
+        if is_dummy_step(optimizer, spec):
+            return take_dummy_step(optimizer, spec)
+        counts = [spec.counter.begin(optimizer)]
         try:
             if plan := self._scan.prepare(optimizer, spec, scaling, executor):
                 plan.counts += counts
