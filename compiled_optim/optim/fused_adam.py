@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, StateDict
 
 from compiled_optim.frontends import method
 from compiled_optim.optim.base import chosen
 from compiled_optim.optim.fused_base import FusedBase
 from compiled_optim.rules.adam import AdamRule
 from compiled_optim.rules.rule import Group
+from compiled_optim.state import megatron
 from compiled_optim.state.counters import GroupCounter
 from compiled_optim.state.init import State, adopt, init_or_convert_state
 from compiled_optim.state.saving import true_value
+from compiled_optim.state.shards import is_sharded, local, spread_like
 from compiled_optim.state.spec import OptimizerSpec, StateSpec
 from compiled_optim.state.validate import why_state_misfits
 from compiled_optim.storage.formats import FP8
@@ -103,6 +105,12 @@ class FusedAdam(FusedBase):
             saves_fp32=True,
         )
 
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        if self.state or not self._is_megatrons:
+            return super().load_state_dict(state_dict)
+        with self.register_load_state_dict_pre_hook(FusedAdam._with_usable_placeholders):
+            super().load_state_dict(state_dict)
+
     def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
         """Give `param` zero moments and any master, in the formats that the constructor chose."""
         self._conform(param, {})
@@ -110,7 +118,7 @@ class FusedAdam(FusedBase):
     def get_unscaled_state(self, param: Tensor, state_name: str, skip_unscale: bool = False) -> Tensor:
         """The true value in fp32, or with `skip_unscale` the stored tensor. A remainder stays int16."""
         if state_name in _SCALES:  # Megatron asks for every key of `state`, and cuts each like the weight.
-            return self.state[param][state_name].clone().expand(param.shape)
+            return self.state[param][state_name].expand(param.shape).clone()
         state_spec, _ = self._state_spec_of(param, state_name)
         if state_name == MASTER and state_spec.storage.master is None:
             return param.detach().float()  # The weight is its own master.
@@ -126,7 +134,10 @@ class FusedAdam(FusedBase):
             return  # A scale follows from the true values.
         state_spec, options = self._state_spec_of(param, state_name)
         value, is_master = unscaled_state.detach().to(param.device), state_name == MASTER
-        is_remainder = is_master and state_spec.storage.master == REMAINDER and value.dtype == torch.int16
+        if is_sharded(param) and not is_sharded(value) and value.shape == local(param).shape:
+            value = spread_like(param, value)  # Transformer Engine takes this rank's part.
+        is_remainder = is_master and self._is_remainder(value, param, state_spec.storage.master == REMAINDER)
+        value = value.to(torch.int16) if is_remainder else value
         if not (is_remainder or value.is_floating_point()) or value.shape != param.shape:
             raise ValueError(
                 f"{state_name} must be a float tensor of shape {tuple(param.shape)}, "
@@ -153,14 +164,44 @@ class FusedAdam(FusedBase):
             scales[param] = MappingProxyType({key: state.get(scale_key(key), one).clone() for key in narrow})
         return MappingProxyType({param: own for param, own in scales.items() if own})
 
+    @property
+    def _is_megatrons(self) -> bool:
+        return any(map(megatron.is_megatrons, self.param_groups))
+
+    def _with_usable_placeholders(self: Any, checkpoint: StateDict) -> StateDict:
+        states = dict(checkpoint["state"])
+        params = (param for group in self.param_groups for param in group["params"])
+        indices = (index for group in checkpoint["param_groups"] for index in group["params"])
+        for param, index in zip(params, indices, strict=False):
+            if index in states:
+                keeps_remainder = self._state_spec_of(param)[0].storage.master == REMAINDER
+                states[index] = megatron.with_usable_placeholders(states[index], param, keeps_remainder)
+        return {**checkpoint, "state": states}
+
+    def _is_remainder(self, master: Tensor, param: Tensor, keeps_remainder: bool) -> bool:
+        """Taken for a true value, a remainder would overwrite the weight."""
+        widened = (keeps_remainder or self._is_megatrons) and megatron.may_be_widened_remainder(master, param)
+        is_remainder = master.dtype == torch.int16 or (widened and self._is_megatrons)
+        # Outside Megatron, what bf16 holds exactly, such as zeros and ones, is a true value.
+        if widened and not is_remainder and not torch.equal(local(master).bfloat16().float(), local(master)):
+            raise ValueError(
+                "master_param is all whole numbers, and looks like a remainder that was cast to fp32. "
+                "Pass a remainder as int16, or such a true value as float64"
+            )
+        if is_remainder and not keeps_remainder:
+            raise ValueError(
+                "master_param is a remainder, which needs store_param_remainders=True and bf16 weights"
+            )
+        return is_remainder
+
     def _state_spec_of(self, param: Tensor, state_name: str = MASTER) -> tuple[StateSpec, Group]:
         """Storage is the same in every group, and Megatron asks about weights before it lists them."""
         if state_name not in (*_MOMENTS, MASTER):
             raise ValueError(
                 f"state_name must be one of {', '.join((*_MOMENTS, MASTER))}, not {state_name!r}"
             )
-        spec = self._optimizer_spec()
-        return spec.state_spec(self.defaults, param.dtype), spec.options(self.defaults)
+        spec, group = self._optimizer_spec(), next(iter(self.param_groups), self.defaults)
+        return spec.state_spec(group, param.dtype), spec.options(group)
 
     @torch.no_grad()
     def _conform(self, param: Tensor, state: State) -> State:

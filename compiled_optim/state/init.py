@@ -7,6 +7,7 @@ from torch import Tensor
 
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.conversion import decoded, encoded
+from compiled_optim.state.megatron import master_entry
 from compiled_optim.state.scalars import from_numpy
 from compiled_optim.state.shards import local, spread_like
 from compiled_optim.state.spec import StateSpec
@@ -48,6 +49,8 @@ def init_or_convert_state(
     for key in (MASTER, *(scale_key(key) for key in (*spec.rule.state_keys, MASTER))):
         if key in new and key not in spec.keys:
             del new[key]
+    if storage.master is None:
+        new.update(master_entry(options, param, state))
     return state if same_entries(new, state) else new
 
 

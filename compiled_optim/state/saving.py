@@ -7,6 +7,7 @@ from torch.optim.optimizer import StateDict
 
 from compiled_optim.state.conversion import decoded
 from compiled_optim.state.init import State, found_format
+from compiled_optim.state.megatron import holds_master
 from compiled_optim.state.shards import is_sharded
 from compiled_optim.state.spec import StateSpec, spec_of
 from compiled_optim.storage.formats import FP8, Format
@@ -38,6 +39,8 @@ def unscale_checkpoint(optimizer: Any, checkpoint: StateDict) -> None:
             if not isinstance(state, dict) or not state:
                 continue
             state_spec = spec.state_spec(group, param.dtype)
+            if state_spec.storage.master is None and MASTER in state and not holds_master(state):
+                state = states[index] = {key: value for key, value in state.items() if key != MASTER}
             present = [
                 key for key in (*state_spec.rule.state_keys, MASTER) if torch.is_tensor(state.get(key))
             ]

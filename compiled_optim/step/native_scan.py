@@ -19,13 +19,13 @@ from compiled_optim._torch.dynamo import is_being_traced
 from compiled_optim._torch.tensors import impl_offset, version_of
 from compiled_optim.ir.layout import PLAIN
 from compiled_optim.ir.ops import FLOATS
+from compiled_optim.state.megatron import holds_master
 from compiled_optim.state.scalars import as_scalar, as_scalars, host_value
 from compiled_optim.state.spec import OptimizerSpec
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.formula import advance_of, kernel_key
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.scaling import GradScaling
-from compiled_optim.storage.storage import MASTER
 from compiled_optim.targets.base import Bucket, TargetError, is_disabled
 from compiled_optim.targets.cpu.build import load_library
 
@@ -150,7 +150,7 @@ class NativeScan:
         devices, cells = tuple(executor.addressable), []
         samples, advances, is_queued = self._reach.get((executor, devices)) or self._learn(executor, devices)
         for applied, kept, own in zip(options, specs, params, strict=True):
-            has_stale_master = kept.storage.master is None and MASTER in optimizer.state.get(own[0], ())
+            has_stale_master = kept.storage.master is None and holds_master(optimizer.state.get(own[0], {}))
             # Either the kernel advances all scalar state, or there is only a count, on the host.
             in_kernel = advances and kept.device_numbers(applied) == len(kept.number_keys)
             if has_stale_master or (len(kept.row_scalars) > 1 and (not in_kernel or kept.storage.stochastic)):

@@ -15,6 +15,7 @@ from compiled_optim.ir import layout
 from compiled_optim.ir.kernel import Advance, KernelKey, Row, Scalar
 from compiled_optim.ir.spans import extent
 from compiled_optim.state import shards
+from compiled_optim.state.megatron import holds_master
 from compiled_optim.state.scalars import ScalarState, as_scalar, as_scalars, cell_type
 from compiled_optim.state.validate import is_new
 from compiled_optim.step.formula import advance_of, kernel_key
@@ -122,7 +123,7 @@ class Planner:
             columns[:width] = map(list, zip(*local_rows, strict=True))
         layouts = list(map(known.get, part.indices, repeat(_UNKNOWN)))
         fit = [own.matches(*row) for own, row in zip(layouts, zip(*columns, strict=True), strict=True)]
-        if spec.storage.master is None and any(MASTER in state for state in states):
+        if spec.storage.master is None and any(MASTER in state and holds_master(state) for state in states):
             fit = [False] * len(params)  # The weights have been cast, and their masters can go.
         has_stepped = [1.0] * len(params)
 

@@ -210,6 +210,25 @@ def test_state_can_be_made_and_set_without_a_step(options):
         optimizer._scales[param]["exp_avg_sq"] = torch.ones(())
 
 
+@pytest.mark.parametrize("value", [0.0, 1.0, 2.0, 0.3, 40000.0])
+def test_a_true_master_beside_remainders_sets_the_weight(value):
+    param = one(torch.bfloat16)
+    optimizer = co.FusedAdam([param], master_weights=True, store_param_remainders=True)
+    optimizer.set_scaled_state(param, "master_param", torch.full((4, 3), value))
+    assert torch.equal(param, torch.full_like(param, value))
+
+
+def test_a_remainder_cast_to_fp32_is_refused():
+    param = one(torch.bfloat16)
+    optimizer = train(co.FusedAdam([param], master_weights=True, store_param_remainders=True), range(1))
+    before, remainder = snapshot(optimizer), optimizer.get_unscaled_state(param, "master_param").clone()
+    with pytest.raises(ValueError, match="looks like a remainder"):
+        optimizer.set_scaled_state(param, "master_param", remainder.float())
+    assert_unchanged(optimizer, before)
+    optimizer.set_scaled_state(param, "master_param", remainder.double())
+    assert torch.equal(param, remainder.bfloat16())
+
+
 def test_decoupled_gradients_in_fp32(ready):
     param, twin = one(torch.bfloat16), one(torch.float32)
     twin.data.copy_(param)
@@ -324,3 +343,49 @@ def test_other_weights_are_refused_before_anything_changes(dtype, ready):
         optimizer.step()
     assert_unchanged(optimizer, before)
     assert "step" not in optimizer.param_groups[0]
+
+
+def rounded_as_in_transformer_engine(value, dtype):
+    """To nearest, after a scale that puts the largest magnitude at a fixed value."""
+    scale = value.abs().max() / {torch.float16: 32752, torch.float8_e4m3fn: 448}[dtype]
+    return (value / scale).to(dtype).float() * scale
+
+
+@pytest.mark.parametrize(
+    ("option", "dtype"), [("exp_avg_dtype", torch.float8_e4m3fn), ("master_weight_dtype", torch.float16)]
+)
+def test_our_rounding_costs_little_more_than_transformer_engines(option, dtype):
+    """The settings of its own tests of these formats. docs/migrating.md quotes the errors."""
+    param = (torch.randn(1 << 16) * 0.023).bfloat16()
+    exact, theirs = param.float(), param.float()
+    optimizer = co.FusedAdam(
+        [param], 1.0, (0.1, 0.25), master_weights=True, use_decoupled_grad=True, **{option: dtype}
+    )
+    reference = torch.optim.Adam([exact, theirs], 1.0, (0.1, 0.25))
+    for _ in range(14):
+        param.decoupled_grad = exact.grad = theirs.grad = torch.rand_like(exact)
+        optimizer.step()
+        reference.step()
+        narrow = reference.state[theirs]["exp_avg"] if option == "exp_avg_dtype" else theirs
+        narrow.copy_(rounded_as_in_transformer_engine(narrow, dtype))
+    errors = [rms(master - exact) for master in (optimizer.get_unscaled_state(param, "master_param"), theirs)]
+    print(errors)
+    # Stochastic rounding has twice the variance of rounding to nearest.
+    assert errors[0] < 2**0.5 * errors[1]
+
+
+def test_sgd_in_fp16_is_closer_to_fp64_than_torchs():
+    start = torch.rand(1 << 16).half()
+    ours, torchs, exact = start.clone(), start.clone(), start.double()
+    optimizers = co.FusedSGD([ours], 0.25, 0.125), torch.optim.SGD([torchs, exact], 0.25, 0.125)
+    for _ in range(7):
+        ours.grad = torchs.grad = torch.rand_like(start)
+        exact.grad = ours.grad.double()
+        for optimizer in optimizers:
+            optimizer.step()
+    print(errors := [rms(weight - exact) for weight in (ours, torchs)])
+    assert errors[0] < errors[1]
+
+
+def rms(tensor):
+    return tensor.square().mean().sqrt().item()

@@ -1,7 +1,9 @@
-"""FusedAdam, called the way Megatron-LM's optimizers call Transformer Engine's."""
+"""FusedAdam, called the way Megatron-LM's optimizers call Transformer Engine's.
+
+These are quick imitations. tests/distributed/frameworks runs Megatron itself.
+"""
 
 import copy
-import inspect
 import types
 
 import pytest
@@ -93,12 +95,6 @@ def assert_equal(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def test_the_constructor_names_what_megatron_looks_for():
-    named = inspect.signature(co.FusedAdam).parameters
-    wanted = {*PRECISION_AWARE, "exp_avg_dtype", "exp_avg_sq_dtype", "store_param_remainders"}
-    assert wanted | {"params", "capturable", "adam_w_mode"} <= named.keys()
-
-
 @pytest.mark.parametrize("capturable", [False, True])
 @pytest.mark.parametrize(("adam_w_mode", "cls"), [(True, torch.optim.AdamW), (False, torch.optim.Adam)])
 def test_slices_of_a_flat_buffer_train_like_torch(adam_w_mode, cls, capturable):
@@ -113,31 +109,9 @@ def test_slices_of_a_flat_buffer_train_like_torch(adam_w_mode, cls, capturable):
     assert {(bucket.target, bucket.staged) for bucket in co.explain(rank.opt).buckets} == {("cpu", False)}
 
 
-def test_fp32_decoupled_gradients_update_the_masters_of_bf16_weights():
-    rank = Rank(**PRECISION_AWARE)
-    start = rank.buffer.clone()
-    rank.train(range(4))
-
-    weights, states = torchs_result(start, range(4))
-    for shard, found, weight, state in zip(rank.shards, rank.true_state(), weights, states, strict=True):
-        assert_close(found, {"master_param": weight, **{key: state[key] for key in MOMENTS}})
-        assert_equal(shard, found["master_param"].bfloat16())
-        assert shard.decoupled_grad is None
-
-
-def test_a_weight_and_its_remainder_are_the_two_halves_of_the_master():
-    whole, halves = Rank(**FORMATS["fp32"]), Rank(**FORMATS["remainders"])
-    for rank in (whole, halves):
-        rank.train(range(4))
-    for shard, own, other in zip(halves.shards, halves.true_state(), whole.true_state(), strict=True):
-        assert own["master_param"].dtype == torch.int16
-        joined = (shard.float().view(torch.int32) + own["master_param"]).view(torch.float32)
-        assert_equal(joined, other["master_param"])
-
-
 @pytest.mark.parametrize("name", FORMATS)
 def test_initialize_state_with_one_argument_changes_no_result(name):
-    eager, lazy = Rank(**FORMATS[name]), Rank(**FORMATS[name])
+    eager, lazy = (Rank(target="eager", **FORMATS[name]) for _ in range(2))
     for shard in eager.shards:
         assert len(eager.opt.state[shard]) == 0
         eager.opt.initialize_state(shard)
@@ -148,39 +122,74 @@ def test_initialize_state_with_one_argument_changes_no_result(name):
 
 
 def placeholders(rank):
-    """What Megatron loads before the real values: uninitialised memory, in the constructor's dtypes."""
-    opt = rank.opt
-    master = torch.int16 if opt.store_param_remainders else opt.master_weight_dtype
-    dtypes = {"exp_avg": opt.exp_avg_dtype, "exp_avg_sq": opt.exp_avg_sq_dtype, "master_param": master}
+    """What Megatron loads before the real values: uninitialised memory. By default, masters are int16."""
+    dtypes = {"exp_avg": rank.opt.exp_avg_dtype, "exp_avg_sq": rank.opt.exp_avg_sq_dtype}
     return {
         index: {
             key: torch.full_like(shard, torch.nan if dtype.is_floating_point else 77, dtype=dtype)
-            for key, dtype in dtypes.items()
+            for key, dtype in {**dtypes, "master_param": torch.int16}.items()
         }
         for index, shard in enumerate(rank.shards)
     }
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_a_run_resumes_through_the_state_methods(name):
-    first, resumed = Rank(**FORMATS[name]), Rank(**FORMATS[name])
-    first.train(range(3))
-    saved, groups = first.true_state(), copy.deepcopy(first.opt.state_dict()["param_groups"])
-    # Its checkpoints cut every entry like the weight.
-    assert [{value.shape for value in state.values()} for state in saved] == [{s.shape} for s in first.shards]
-
+def resume(first, resumed, through_fp32):
+    """`dp_reshardable` loads in place into every key. The other formats keep three keys, all in fp32."""
     resumed.buffer.copy_(first.buffer)
-    if name == "fp8":  # Placeholders in uint8 are refused. Megatron makes none if there is state.
-        for shard in resumed.shards:
-            resumed.opt.initialize_state(shard)
-    state = resumed.opt.state_dict()["state"] or placeholders(resumed)
-    resumed.opt.load_state_dict({"state": state, "param_groups": groups})
-    for shard, values in zip(resumed.shards, saved, strict=True):
-        for key, value in values.items():
+    groups = copy.deepcopy(first.opt.state_dict()["param_groups"])
+    resumed.opt.load_state_dict({"state": placeholders(resumed), "param_groups": groups})
+    for shard, saved in zip(resumed.shards, first.true_state(), strict=True):
+        if through_fp32:
+            loaded = {key: saved[key].float() for key in ("master_param", *MOMENTS)}
+        else:
+            loaded = {key: resumed.opt.get_unscaled_state(shard, key) for key in resumed.opt.state[shard]}
+            assert loaded.keys() == saved.keys() >= {"master_param", *MOMENTS}
+            for key, value in loaded.items():
+                assert value.copy_(saved[key]).shape == shard.shape
+        for key, value in loaded.items():
             resumed.opt.set_scaled_state(shard, key, value)
+
+
+@pytest.mark.parametrize("through_fp32", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_run_resumes_through_the_state_methods(name, dtype, through_fp32):
+    first, resumed = (Rank(dtype, "eager", **FORMATS[name]) for _ in range(2))
+    first.train(range(3))
+    resume(first, resumed, through_fp32)
     for rank in (first, resumed):
         rank.train(range(3, 6))
     assert_equal([resumed.buffer, resumed.true_state()], [first.buffer, first.true_state()])
+
+
+def test_remainders_of_zero_leave_the_weights_alone():
+    first, resumed = (Rank(target="eager", **FORMATS["remainders"]) for _ in range(2))
+    first.opt.step()
+    resume(first, resumed, through_fp32=True)
+    assert_equal([resumed.buffer, resumed.true_state()], [first.buffer, first.true_state()])
+
+
+@pytest.mark.parametrize("through_fp32", [False, True])
+def test_remainders_are_refused_where_masters_are_whole(through_fp32):
+    first, resumed = (Rank(target="eager", **FORMATS[name]) for name in ("remainders", "fp32"))
+    first.train(range(2))
+    remainder = first.true_state()[0]["master_param"]
+    before = resumed.buffer.clone()
+    with pytest.raises(ValueError, match="store_param_remainders=True"):
+        value = remainder.float() if through_fp32 else remainder
+        resumed.opt.set_scaled_state(resumed.shards[0], "master_param", value)
+    assert_equal(resumed.buffer, before)
+
+
+def test_an_fp32_weight_lists_a_master_that_costs_nothing():
+    rank = Rank(torch.float32, **PRECISION_AWARE)
+    rank.train(range(1))
+    entries = [rank.opt.state[shard]["master_param"] for shard in rank.shards]
+    rank.train(range(1, 3))
+    for shard, entry in zip(rank.shards, entries, strict=True):
+        assert rank.opt.state[shard]["master_param"] is entry and entry.numel() == 0
+        assert_equal(rank.opt.get_unscaled_state(shard, "master_param"), shard)
+    assert [set(state) for state in rank.opt.state_dict()["state"].values()] == [set(MOMENTS)] * 3
 
 
 def test_bare_moments_written_into_state_are_used_in_place():
@@ -216,7 +225,7 @@ def test_the_class_step_stays_compiled_behind_a_wrapper():
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_zero_lr_step_makes_state_and_moves_no_weight(name):
-    rank = Rank(**FORMATS[name])
+    rank = Rank(target="eager", **FORMATS[name])
     start = rank.buffer.clone()
     for group in rank.opt.param_groups:
         group["lr"] = 0.0

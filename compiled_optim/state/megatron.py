@@ -1,0 +1,51 @@
+"""Where Megatron's precision-aware optimizer needs more of FusedAdam than Transformer Engine documents."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiled_optim.rules.rule import Group
+from compiled_optim.state.shards import local
+from compiled_optim.storage.storage import MASTER
+
+
+def is_megatrons(group: Group) -> bool:
+    """Megatron gives every group a multiplier for its weight decay."""
+    return "wd_mult" in group
+
+
+def holds_master(state: dict[str, Any]) -> bool:
+    """Whether `state` has a master, and not just the empty tensor of `master_entry`."""
+    return MASTER in state and getattr(state[MASTER], "shape", None) != (0,)
+
+
+def master_entry(options: Group, param: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
+    """For a weight that is its own master. Megatron saves the keys that it finds, and fails without this."""
+    if not (options.get("master_weights") and is_megatrons(options)):
+        return {}
+    is_there = MASTER in state and not holds_master(state)
+    return {MASTER: state[MASTER] if is_there else torch.empty(0, dtype=param.dtype, device=param.device)}
+
+
+def with_usable_placeholders(state: dict[str, Any], param: Tensor, keeps_remainder: bool) -> dict[str, Any]:
+    """Before the real values, Megatron loads uninitialised memory, some in dtypes that we would refuse."""
+    usable = dict(state)
+    for key, value in state.items():
+        dtype = getattr(value, "dtype", None)
+        if dtype == torch.uint8:
+            usable[key] = torch.zeros_like(value, dtype=torch.bfloat16)
+        elif dtype == torch.int16 and not keeps_remainder:
+            usable[key] = param.detach().float()
+    return usable
+
+
+def may_be_widened_remainder(master: Tensor, param: Tensor) -> bool:
+    """Whether an fp32 tensor is all int16 values, and is not the master of the bf16 weight as it stands.
+
+    Megatron's `fully_reshardable` and legacy formats copy remainders into fp32 buffers, and load them so.
+    """
+    if (master.dtype, param.dtype) != (torch.float32, torch.bfloat16):
+        return False
+    master = local(master)
+    return torch.equal(master.short().float(), master) and not torch.equal(master.bfloat16(), local(param))
