@@ -15,7 +15,7 @@ QUICKER := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1
 PYTEST := $(CONDA) $(QUICKER) $(BIN)/python -m pytest -q -n 2 --dist worksteal
 with_version = TORCH=torch==$${version%/*} PYTHON=python$${version\#*/} VENV=$(ENVS)/$${version%/*}
 
-.PHONY: test suite quick test-versions test-oldest lint bench finetune triton gpu third-party
+.PHONY: test suite quick test-versions test-oldest lint bench finetune triton gpu third-party test-large-scale
 
 test: $(VENV)/.has-everything lint suite
 
@@ -44,6 +44,10 @@ test-versions:
 
 test-oldest:
 	@version=$(firstword $(VERSIONS)); $(MAKE) quick $(with_version)
+
+# Megatron, DeepSpeed and torchtitan, which it installs in .frameworks/. Each test takes two processes.
+test-large-scale: $(VENV)/.has-test $(VENV)/.has-frameworks
+	$(PYTEST) -n 0 tests/distributed/frameworks $(ARGS)
 
 lint: $(VENV)/.has-dev $(VENV)/.has-bench $(VENV)/.has-finetune
 	$(BIN)/ruff check

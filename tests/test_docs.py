@@ -2,10 +2,12 @@ import re
 
 import pytest
 
-from tests.support.documented import ASCEND_PAGES, PAGES, ROOT, examples, run_examples
+from tests.support.documented import ASCEND_PAGES, FRAMEWORK_PAGE, PAGES, ROOT, examples, run_examples
+
+RUN_ELSEWHERE = (*ASCEND_PAGES, FRAMEWORK_PAGE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in ASCEND_PAGES and examples(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in RUN_ELSEWHERE and examples(page)])
 def test_examples_run(page):
     run_examples(page)
 

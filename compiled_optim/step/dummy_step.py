@@ -1,7 +1,7 @@
 """The step that checkpointing code takes only to make state: zero gradients, at a learning rate of zero.
 
-torch's `get_state_dict` and torchtitan's container take it (pytorch/pytorch#164929). torchtitan then resets
-the counts, but only those of torch's Adam. Left in a group, the count would shift all bias corrections.
+torch's `get_state_dict` and torchtitan's container take it. torchtitan then resets the counts, but only those
+of torch's Adam. Left in a group, the count would shift all bias corrections.
 """
 
 from typing import Any
