@@ -11,8 +11,12 @@ from torch.fx import GraphModule
 
 # Folding turns `x * ones_like(x)` into `x` itself, even if `x` is then overwritten.
 KEEP_TEMPORARIES = {"joint_graph_constant_folding": False}
-# Round after each 16-bit op, which Kahan summation needs, and draw the random numbers that eager would.
-LIKE_EAGER = {**KEEP_TEMPORARIES, "emulate_precision_casts": True, "fallback_random": True}
+LIKE_EAGER = {
+    **KEEP_TEMPORARIES,
+    "emulate_precision_casts": True,  # Kahan summation needs the rounding after each 16-bit op.
+    "fallback_random": True,
+    "pattern_matcher": False,  # It makes `addmm` of `(a @ b).add(p, alpha=decay)`, and drops `alpha`.
+}
 
 
 def inductor_backend(options: dict[str, Any], mode: str | None = None) -> Any:

@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 from compiled_optim.ir.fused import MultiTensorUpdate
 from compiled_optim.passes.analysis.chains import Chain, ChainFinder
 from compiled_optim.passes.analysis.memory import RegionSet, reads
-from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar, value_of
+from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar, op_name, value_of
 from compiled_optim.passes.explicit import stands_for_floats
 from compiled_optim.passes.splice import extract, substitute
 
@@ -57,6 +57,12 @@ def _signature(chain: Chain, finder: ChainFinder) -> str:
     return "\n".join([*lines, f"fp64 scalars: {stands_for_floats(chain.nodes)}"])
 
 
+def _may_raise(node: Node) -> bool:
+    """Python refuses `1 / 0.0` and `math.sqrt(-1)`. A kernel would write inf or NaN into the weights."""
+    is_partial = op_name(node) in ("truediv", "sqrt", "sym_sqrt", "_sym_sqrt", "log")
+    return is_partial and isinstance(value_of(node), torch.SymFloat) and isinstance(node.args[-1], Node)
+
+
 def _erase(moved: set[Node], finder: ChainFinder) -> None:
     """Drop what moved. Scalar work was copied, so it stays wherever something else needs it."""
     still_read: set[Node] = set()
@@ -66,7 +72,7 @@ def _erase(moved: set[Node], finder: ChainFinder) -> None:
         tensor = finder.tensor.get(node, node)
         renames = tensor is not node and finder.ops[node].written is None
         if node in moved and is_scalar(node):
-            goes = tensor not in still_read and not seen_through_views.touches(node, -1)
+            goes = not (tensor in still_read or seen_through_views.touches(node, -1) or _may_raise(node))
         else:
             goes = node in moved or (renames and all(user in gone for user in node.users))
         if goes:

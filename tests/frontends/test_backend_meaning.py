@@ -59,6 +59,16 @@ def test_inputs_that_come_to_share_memory_in_a_graph_with_no_chain():
         assert compiled(shared, shared.detach()).tolist() == [2, 3, 3]
 
 
+@pytest.mark.filterwarnings("ignore:.*Inductor refuses:compiled_optim.FallbackWarning")
+def test_parts_of_one_buffer_that_are_not_all_views():
+    def program(a, b, c):
+        a.copy_(b.flip(0) + c)
+
+    a, b, c = (buffer := torch.arange(6.0)).chunk(3)
+    torch.compile(program, backend="compiled_optim")(a, b, c.detach())
+    assert buffer.tolist() == [7, 7, 2, 3, 4, 5]
+
+
 def test_scalars_keep_their_own_precision():
     def program(p, g, tenth, limit, count):
         p.add_(g * (tenth > 0.1)).add_(g * (tenth <= limit), alpha=2)
@@ -79,11 +89,19 @@ def test_16_bit_operands_are_rounded_where_torch_rounds_them(dtype):
     same_as_eager(program, [torch.zeros(2, dtype=dtype), torch.zeros(2), x, torch.tensor(0.1)])
 
 
-def test_inductor_rounds_and_draws_as_eager_does():
-    def program(x):
-        return [((x + 2.0**-10) - x).cumsum(0), torch.randn(3)]
+@pytest.mark.parametrize("target", ["eager", "cpu"])
+def test_the_product_in_addcmul_is_not_rounded_to_16_bits(target):
+    def program(v, g):
+        v.addcmul_(g, g, value=0.5)
 
-    same_as_eager(program, [torch.ones(3, dtype=torch.bfloat16)])
+    same_as_eager(program, [torch.zeros(2), torch.tensor([300, 2.0**-14]).half()], target=target)
+
+
+def test_inductor_rounds_draws_and_scales_as_eager_does():
+    def program(x, a):
+        return [((x + 2.0**-10) - x).cumsum(0), torch.randn(3), (a @ a).add(a, alpha=0.5)]
+
+    same_as_eager(program, [torch.ones(3, dtype=torch.bfloat16), torch.ones(3, 3)])
 
 
 def test_an_op_on_a_changing_float_keeps_its_strides():
@@ -121,6 +139,15 @@ def test_a_float_that_inductor_works_out_reaches_a_kernel():
         return [g.cumsum(0)]
 
     same_as_eager(program, *([torch.zeros(n), torch.ones(n)] for n in (4, 8)))
+
+
+def test_dividing_a_float_by_zero_raises_before_anything_is_written():
+    compiled, p = torch.compile(lambda p, s: p.add_(1 / s), backend="compiled_optim"), torch.zeros(2)
+    compiled(p, 0.5)
+    compiled(p, 0.25)
+    with pytest.raises((ZeroDivisionError, RuntimeError), match="by zero"):
+        compiled(p, 0.0)
+    assert p.tolist() == [6, 6]
 
 
 def test_a_scalar_that_is_read_early_and_late():

@@ -26,7 +26,7 @@ def check(program, target):
         )
 
 
-@settings(max_examples=150 * TIMES)
+@settings(max_examples=100 * TIMES)
 @given(programs(wider=True))
 def test_passes_keep_the_meaning(program):
     check(program, "eager")

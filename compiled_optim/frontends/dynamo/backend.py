@@ -19,6 +19,7 @@ from compiled_optim.frontends.dynamo.graph_outputs import own_outputs
 from compiled_optim.ir.fused import MultiTensorUpdate
 from compiled_optim.passes.analysis.chains import ALLOCATIONS, ChainFinder
 from compiled_optim.passes.analysis.nodes import is_input, op_name, value_of
+from compiled_optim.passes.fusion.widen_products import widen_products
 from compiled_optim.passes.pipeline import GRAPH_PASSES, run_passes
 from compiled_optim.passes.splice import call, outline, substitute
 from compiled_optim.state.shards import is_sharded
@@ -63,9 +64,11 @@ class CompiledGraph:
 def compile_graph(
     gm: GraphModule, example_inputs: Sequence[Any], executor: Executor, inductor: Any
 ) -> CompiledGraph:
-    work = GraphModule(gm, copy.deepcopy(gm.graph))
     # The example values belong to Dynamo's fake mode, not to the one set up for backends.
     with tracing_context(None):
+        if widen_products(gm):  # On the original, which is what runs if nothing is fused.
+            gm.recompile()
+        work = GraphModule(gm, copy.deepcopy(gm.graph))
         inputs = GraphInputs(gm, ChainFinder(gm.graph).written_by_any)
         reports = run_passes(work, GRAPH_PASSES)
     fused = {name: module for name, module in work.named_children() if isinstance(module, MultiTensorUpdate)}
@@ -172,7 +175,13 @@ def _downstream(
     sharded = any(is_sharded(value_of(node)) for node in gm.graph.nodes)
     keep_apart = own_outputs(gm)
     with no_autograd_cache() if sharded else contextlib.nullcontext():
-        return "inductor", keep_apart(inductor(gm, list(example_inputs)))
+        try:
+            return "inductor", keep_apart(inductor(gm, list(example_inputs)))
+        except AssertionError as error:
+            if "view input mutations" not in str(error):
+                raise
+    executor.fall_back("a graph's inputs share memory in a way that Inductor refuses")
+    return "eager", gm.forward
 
 
 def _compile_rest(
