@@ -4,12 +4,18 @@ import tempfile
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from compiled_optim._torch.features import FEATURES
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+    # Shrinking a failure compiles for minutes, so it waits to be asked for.
+    phases=list(Phase) if os.environ.get("COMPILED_OPTIM_TEST_SHRINK") else [Phase.explicit, Phase.generate],
 )
 settings.load_profile("seeded")
 

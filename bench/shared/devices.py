@@ -3,6 +3,7 @@
 import importlib
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -25,7 +26,16 @@ def multiplies_bf16(device: str) -> bool:
     """Without instructions for it, a bf16 matrix product is many times slower than an fp32 one."""
     if device != "cpu":
         return torch.get_device_module(device).is_bf16_supported()
-    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return any(map(cpu_has, ("avx512_bf16", "amx_bf16", "bf16")))
+
+
+def cpu_has(feature: str) -> bool:
+    """By torch's name for it. Where torch cannot say, Linux does."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get(feature))
+    description = Path("/proc/cpuinfo")
+    flags = description.read_text().replace("_", "").split() if description.exists() else []
+    return feature.replace("_", "").replace("fma3", "fma") in flags
 
 
 def seconds_taken(work: Callable[[], object], device: str) -> float:

@@ -6,6 +6,7 @@ import platform
 
 import torch
 
+from bench.shared.devices import cpu_has
 from bench.shared.errors import BenchError
 
 _VARIABLE = "ATEN_CPU_CAPABILITY"
@@ -34,7 +35,7 @@ def use_instruction_set(name: str) -> None:
     capability, features = _SETS[name]
     if platform.machine() not in ("x86_64", "AMD64"):
         raise BenchError(f"--instruction-set {name} is for x86-64, and this CPU is {platform.machine()}")
-    if missing := [feature for feature in features if not torch.cpu.get_capabilities().get(feature)]:
+    if missing := [feature for feature in features if not cpu_has(feature)]:
         raise BenchError(f"--instruction-set {name}: this CPU lacks {', '.join(missing)}")
     before = os.environ.get(_VARIABLE)
     os.environ[_VARIABLE] = capability

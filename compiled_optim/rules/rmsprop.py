@@ -6,7 +6,7 @@ from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.rule import Group
-from compiled_optim.rules.terms import DecayingRule, mean_square
+from compiled_optim.rules.terms import DecayingRule, decided, mean_square
 
 
 class RMSpropRule(DecayingRule):
@@ -16,7 +16,7 @@ class RMSpropRule(DecayingRule):
 
     @classmethod
     def choices(cls, group: Group) -> dict[str, Any]:
-        return {**super().choices(group), "has_momentum": bool(group["momentum"] > 0)}
+        return {**super().choices(group), "has_momentum": decided(group["momentum"] > 0)}
 
     @property
     def state_keys(self) -> tuple[str, ...]:

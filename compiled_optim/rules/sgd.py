@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from compiled_optim.rules.rule import Group
-from compiled_optim.rules.terms import DecayingRule, shrunk
+from compiled_optim.rules.terms import DecayingRule, decided, shrunk
 
 
 class SGDRule(DecayingRule):
@@ -19,12 +19,12 @@ class SGDRule(DecayingRule):
 
     @classmethod
     def choices(cls, group: Group) -> dict[str, Any]:
-        has_momentum = bool(group["momentum"] != 0)
+        has_momentum = decided(group["momentum"] != 0)
         return {
             **super().choices(group),
             "has_momentum": has_momentum,
             "nesterov": has_momentum and bool(group["nesterov"]),
-            "dampened": has_momentum and bool(group["dampening"] != 0),
+            "dampened": has_momentum and decided(group["dampening"] != 0),
         }
 
     @property

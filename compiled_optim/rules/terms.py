@@ -7,6 +7,11 @@ from torch import Tensor
 from compiled_optim.rules.rule import Group, Rule
 
 
+def decided(condition: Any) -> bool:
+    """`bool(condition)`, which older releases of Dynamo cannot trace once a hyperparameter has changed."""
+    return True if condition else False  # noqa: SIM210
+
+
 def mean_square(average: Tensor, value: Tensor, beta: Tensor) -> Tensor:
     return beta * average + (1 - beta) * value * value
 
@@ -27,7 +32,7 @@ class DecayingRule(Rule):
 
     @classmethod
     def choices(cls, group: Group) -> dict[str, Any]:
-        l2_decay = not group.get("decoupled_weight_decay") and bool(group["weight_decay"] != 0)
+        l2_decay = not group.get("decoupled_weight_decay") and decided(group["weight_decay"] != 0)
         return {**super().choices(group), "l2_decay": l2_decay}
 
     def penalised(self, grad: Tensor, param: Tensor, weight_decay: Tensor) -> Tensor:

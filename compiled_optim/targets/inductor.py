@@ -123,6 +123,9 @@ def _over_slots(kernel: Kernel, table: torch.Tensor, tensors: Row) -> Row:
             options = {name: value for name, value in node.kwargs.items() if name == "dtype"}
             columns = [values[a] if isinstance(a, Node) else [a] * SLOTS for a in node.args]
             values[node] = [target(*args, **options) for args in zip(*columns, strict=True)]
+            if _rounds_midway(node):
+                # Older releases drop the rounding whatever they are told, but cannot see through the bits.
+                values[node] = [(~~value.view(torch.int16)).view(value.dtype) for value in values[node]]
     amax = [torch.stack([value.max() for value in values[node]]) for node in kernel.amax_nodes]
     return (torch.stack(amax, 1),) if amax else ()
 
@@ -131,7 +134,7 @@ def _compile(kernel: Kernel, device: torch.device) -> Callable[..., Any]:
     with isolated():
         gm, inputs = multi_tensor_graph(kernel, device)
         options = {
-            "emulate_precision_casts": _rounds_midway(kernel),
+            "emulate_precision_casts": any(map(_rounds_midway, kernel.body.graph.nodes)),
             "combo_kernel_foreach_dynamic_shapes": True,
             "cpp.dynamic_threads": True,
             "triton.cudagraphs": False,
@@ -141,11 +144,10 @@ def _compile(kernel: Kernel, device: torch.device) -> Callable[..., Any]:
         return compile_aten_graph(gm, inputs, options)
 
 
-def _rounds_midway(kernel: Kernel) -> bool:
+def _rounds_midway(node: Node) -> bool:
     """Inductor drops a round trip through 16 bits unless told that it matters."""
-    return any(
-        value_of(node).dtype in (torch.float16, torch.bfloat16) and op_name(user) != "copy_"
-        for node in kernel.body.graph.nodes
-        if op_name(node) == "_to_copy"
-        for user in node.users
+    return (
+        op_name(node) == "_to_copy"
+        and value_of(node).dtype in (torch.float16, torch.bfloat16)
+        and any(op_name(user) != "copy_" for user in node.users)
     )

@@ -220,7 +220,7 @@ def test_instruction_set_reaches_torch_and_the_report(tmp_path):
 )
 def test_an_instruction_set_that_cannot_be_had_is_refused(machine, name, message, monkeypatch, capsys):
     monkeypatch.setattr(platform, "machine", lambda: machine)
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "fma3": True})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "fma3": True}, raising=False)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     before = dict(os.environ)
     assert exit_status("--instruction-set", name) == 2

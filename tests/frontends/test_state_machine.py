@@ -17,13 +17,15 @@ from hypothesis.stateful import (
 
 import compiled_optim as co
 from tests.support.configurations import EVERY_RULE
+from tests.support.features import adagrad_makes_missing_state, dynamo_traces_an_instances_step
 from tests.support.twins import Twins, parameters, through_a_file
 from tests.support.ways_in import WAYS, enter
 
 shapes = st.lists(st.lists(st.integers(0, 6), max_size=3), min_size=1, max_size=3)
 places = st.integers(0, 50)
 # Rprop and Lion take a sign, which rounding can flip; they have tests of their own.
-SMOOTH = [configuration for configuration in EVERY_RULE if configuration[0] not in ("Rprop", "Lion")]
+LEFT_OUT = ("Rprop", "Lion", *([] if adagrad_makes_missing_state() else ["Adagrad"]))
+SMOOTH = [configuration for configuration in EVERY_RULE if configuration[0] not in LEFT_OUT]
 
 
 class Training(RuleBasedStateMachine):
@@ -37,6 +39,8 @@ class Training(RuleBasedStateMachine):
         torch._dynamo.reset()
         (name, options), way = configuration, WAYS[self.way]
         library = co if way.options else library  # Not all of torch's classes can be capturable.
+        if self.way.startswith("inside") and not dynamo_traces_an_instances_step():
+            library = co
         self.twins = Twins(name, parameters(shapes), library=library, target=None, **options, **way.options)
         self.twins.run = enter(way, self.twins.optimizer)
         self.step(set(), 1, False)

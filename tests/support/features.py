@@ -26,3 +26,25 @@ def schedulers_take_a_1d_lr():
     except RuntimeError:
         return False
     return True
+
+
+def adagrad_makes_missing_state():
+    optimizer = torch.optim.Adagrad([weight := torch.ones(1)])
+    weight.grad, _ = torch.ones(1), optimizer.state.clear()
+    try:
+        optimizer.step()
+    except KeyError:
+        return False
+    return True
+
+
+@functools.cache
+def dynamo_traces_an_instances_step():
+    """Without this, a stock optimizer that `compile_step` has changed steps between graphs."""
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    optimizer.step = lambda: torch.ones(1) + 1
+    try:
+        torch.compile(lambda: optimizer.step(), backend="eager", fullgraph=True)()
+    except torch._dynamo.exc.Unsupported:
+        return False
+    return True
