@@ -22,7 +22,11 @@ def trace(function: Callable[..., Any], inputs: Sequence[Any], functionalise: bo
 
     with detect_fake_mode(inputs) or FakeTensorMode() as mode:
         fakes = [mode.from_tensor(x) if type(x) in (torch.Tensor, torch.nn.Parameter) else x for x in inputs]
-        return make_fx(call)(*fakes)
+        gm = make_fx(call)(*fakes)
+    for node in gm.graph.find_nodes(op="get_attr"):
+        if isinstance(constant := getattr(gm, node.target, None), torch.Tensor):
+            node.meta.setdefault("val", constant)  # Older releases leave it out.
+    return gm
 
 
 def extract(

@@ -39,7 +39,10 @@ def use_instruction_set(name: str) -> None:
         raise BenchError(f"--instruction-set {name}: this CPU lacks {', '.join(missing)}")
     before = os.environ.get(_VARIABLE)
     os.environ[_VARIABLE] = capability
-    if (chosen := torch.backends.cpu.get_cpu_capability()) != capability.upper():
+    chosen = torch.backends.cpu.get_cpu_capability().replace(
+        "NO AVX", "DEFAULT"
+    )  # Its name in older releases.
+    if chosen != capability.upper():
         del os.environ[_VARIABLE]
         os.environ.update({} if before is None else {_VARIABLE: before})
         raise BenchError(

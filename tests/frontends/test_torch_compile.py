@@ -8,6 +8,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 import compiled_optim as co
 from tests.support.configurations import COVERING, WITH_A_RULE, build, label
+from tests.support.features import dynamo_traces_an_instances_step
 from tests.support.processes import in_new_process
 from tests.support.twins import CountingBackend, Twins, assert_unchanged, give_gradients, parameters, snapshot
 
@@ -36,6 +37,11 @@ def test_50_steps_of_onecycle(name, options, wrap, most_graphs):
 @pytest.mark.parametrize("wrap", [directly, nested])
 @pytest.mark.parametrize("library", [co, torch.optim], ids=["ours", "stock"])
 def test_after_compile_step(library, wrap):
+    if library is torch.optim and wrap is nested and not dynamo_traces_an_instances_step():
+        twins = Twins(params=parameters(SHAPES), library=library)
+        twins.run = torch.compile(lambda: twins.optimizer.step())
+        assert twins.step(3).check().report.buckets[0].target == "cpu"
+        pytest.skip("this torch takes that step between graphs")
     twins = Twins(params=parameters(SHAPES), library=library).schedule(OneCycleLR, max_lr=0.1, total_steps=60)
     plain, backend = twins.step(3).run, CountingBackend()
     twins.run = wrap(twins.optimizer, backend)

@@ -48,3 +48,11 @@ def dynamo_traces_an_instances_step():
     except torch._dynamo.exc.Unsupported:
         return False
     return True
+
+
+def inductor_runs():
+    try:
+        torch.compile(lambda x: x.view(-1))(torch.ones(1, 1))
+    except torch._dynamo.exc.BackendCompilerFailed:
+        return False
+    return True

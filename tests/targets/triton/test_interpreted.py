@@ -15,6 +15,7 @@ from compiled_optim.targets.base import Bucket
 from compiled_optim.targets.triton import expressions, tables, target
 from compiled_optim.targets.triton.source import BLOCK, LANES, NORM_BLOCK
 from tests.support.configurations import EVERY_RULE, FORMATS, FP8, label
+from tests.support.features import inductor_runs
 from tests.support.host_reads import HostReads
 from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
 from tests.targets.triton.training import keep_scalars_in_tensors, trained
@@ -199,8 +200,12 @@ def test_a_wrong_kernel_never_touches_a_weight(monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", co.FallbackWarning)
         twins.step(3).check()
-    (message,) = [str(own.message) for own in caught if own.category is co.FallbackWarning]
-    assert "using the inductor target" in message and twins.report.buckets[0].target == "inductor"
+    message, *more = [str(own.message) for own in caught if own.category is co.FallbackWarning]
+    assert "using the inductor target" in message
+    # An old torch's Inductor does not start beside this Triton.
+    assert (len(more), twins.report.buckets[0].target) == (
+        (0, "inductor") if inductor_runs() else (1, "eager")
+    )
 
 
 @interpreted
