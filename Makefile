@@ -15,9 +15,15 @@ QUICKER := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1
 PYTEST := $(CONDA) $(QUICKER) $(BIN)/python -m pytest -q -n 2 --dist worksteal
 with_version = TORCH=torch==$${version%/*} PYTHON=python$${version\#*/} VENV=$(ENVS)/$${version%/*}
 
-.PHONY: test suite quick test-versions test-oldest lint bench finetune triton gpu third-party test-large-scale
+.PHONY: test downloads suite quick test-versions test-oldest lint bench finetune triton gpu third-party test-large-scale
 
-test: $(VENV)/.has-everything lint suite
+# Lint takes one core, and the downloads next to none.
+test: $(VENV)/.has-everything
+	$(MAKE) -j 2 lint downloads
+	$(MAKE) suite
+
+downloads: triton
+	$(BIN)/python -m tests.ascend.fetch_torchair
 
 suite: $(VENV)/.has-test $(VENV)/.has-bench $(VENV)/.has-finetune $(VENV)/.has-frameworks triton
 	$(PYTEST) $(ARGS)
@@ -66,9 +72,9 @@ $(BIN)/python:
 
 # One call to pip is quicker than one for each extra.
 $(VENV)/.has-everything: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev,bench,finetune,frameworks]"
+	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)" --editable ".[dev,bench,finetune,frameworks]"
 	cd $(VENV) && touch .has-everything .has-dev .has-test .has-bench .has-finetune .has-frameworks
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)" --editable ".[$*]"
 	touch $@

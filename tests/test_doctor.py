@@ -36,7 +36,7 @@ def test_a_wrong_target_fails(value, monkeypatch, capsys):
 
 @no_torchair
 def test_ascend_without_torchair_says_what_to_install():
-    with pytest.raises(ImportError, match=r'pip install "\.\[ascend\]"'):
+    with pytest.raises(ImportError, match="pip install the torch_npu"):
         co.compile_step(co.SGD(parameters()), "ascend")
 
 

@@ -31,8 +31,8 @@ def load_torchair() -> Any:
         _register_converters(torchair)  # torch_npu puts the real import off until this first use.
     except ImportError as error:
         raise ImportError(
-            "The ascend target needs torchair, which ships in torch_npu. Install the torch_npu that goes "
-            f"with your torch and CANN: docs/ascend.md has a table. ({error})"
+            "The ascend target needs torchair, which ships in torch_npu. On a machine with CANN, pip install "
+            f"the torch_npu of your torch's release: docs/ascend.md has the steps. ({error})"
         ) from error
     finally:
         for number, handler in handlers.items():
