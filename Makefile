@@ -23,7 +23,7 @@ test: $(VENV)/.has-everything
 	$(MAKE) suite
 
 downloads: triton
-	$(BIN)/python -m tests.ascend.fetch_torchair
+	-$(BIN)/python -m tests.ascend.fetch_torchair
 
 suite: $(VENV)/.has-test $(VENV)/.has-bench $(VENV)/.has-finetune $(VENV)/.has-frameworks triton
 	$(PYTEST) $(ARGS)
