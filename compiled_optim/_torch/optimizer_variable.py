@@ -22,7 +22,7 @@ class _FaithfulOptimizerVariable(OptimizerVariable):
             super()._set_capturable(tx)
         else:
             # A weight first met as a key of `state` would have its gradient guarded by identity.
-            source = AttrSource(self.source, "param_groups")
+            source = AttrSource(self.source, "param_groups")  # type: ignore[arg-type]
             LazyVariableTracker.realize_all(VariableTracker.build(tx, self.value.param_groups, source))
 
     def graph_break_if_pending_mutation(self, tx: Any) -> None:

@@ -17,7 +17,8 @@ def own_outputs(gm: GraphModule) -> Callable[[Callable[..., Any]], Callable[...,
     """A decorator for what `gm` compiles to, which may return `x` for `x * 1`, or one tensor for two."""
     given = {region.storage for node in filter(is_input, gm.graph.nodes) for region in regions(node)}
     new: dict[Any, list[int]] = defaultdict(list)
-    for index, node in enumerate(gm.graph.output_node().args[0] or ()):  # type: ignore[arg-type]
+    returned: Any = gm.graph.output_node().args[0]
+    for index, node in enumerate(returned or ()):
         for region in regions(node) if has_plain_memory(value_of(node)) else ():
             if region.storage not in given:
                 new[region.storage].append(index)
