@@ -62,11 +62,10 @@ def select(
     optimizer: Any,
     spec: OptimizerSpec,
     grad_of: Callable[[Tensor], Tensor | None] | None = None,
-    groups: list[Group] | None = None,
 ) -> list[GroupSlice]:
     """The parameters that have a gradient. A step may be prepared for any subset of the result."""
     slices, first = [], 0
-    for group in optimizer.param_groups if groups is None else groups:
+    for group in optimizer.param_groups:
         params, options = list(group["params"]), spec.options(group)
         grads, indices = list(map(grad_of or spec.grad, params)), range(first, first + len(params))
         first += len(params)
