@@ -8,6 +8,9 @@ VERSIONS ?= 2.7.1/3.10 2.10.0/3.12 2.11.0/3.12 2.12.1/3.11 2.16.0/3.13
 # It has a folder for each release. A venv or a conda environment that is already there is used.
 ENVS ?= .venv-versions
 
+# Tests start many processes. Each would otherwise compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Inductor looks for a conda build's headers and libraries under CONDA_PREFIX.
 CONDA := $(if $(wildcard $(VENV)/conda-meta),CONDA_PREFIX=$(abspath $(VENV)))
 # Test processes share the cores, so Inductor needs no workers.

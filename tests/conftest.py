@@ -1,4 +1,3 @@
-import gc
 import os
 import tempfile
 
@@ -7,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from compiled_optim._torch.features import FEATURES
+from tests.support.collector import collect_seldom
 
 settings.register_profile(
     "seeded",
@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    collect_seldom()
     # Caches that start empty make every run compile for real, and leave the user's alone.
     if "COMPILED_OPTIM_TEST_CACHES" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="compiled_optim_tests_")
@@ -34,9 +35,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    # Compilers make millions of objects, and at its usual pace the collector takes a sixth of the time.
-    gc.freeze()
-    gc.set_threshold(100_000, 20, 100)
+    collect_seldom()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 import compiled_optim as co
+from tests.support.collector import collect_seldom
 
 WORLD = 2
 # Generous, since one rank may wait while the other compiles on a busy machine.
@@ -114,6 +115,7 @@ def _teach_gloo_to_average():
 
 
 def _serve(rank, store, pipe):
+    collect_seldom()
     os.environ["GLOO_SOCKET_IFNAME"] = next(n for _, n in socket.if_nameindex() if n in ("lo", "lo0"))
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=SECONDS)

@@ -9,6 +9,8 @@ import traceback
 
 import pytest
 
+from tests.support.collector import collect_seldom
+
 # Only a hang takes this long.
 PATIENCE = 120
 _context = multiprocessing.get_context("forkserver")
@@ -51,6 +53,7 @@ def in_new_process(function, *args, **environment):
 
 
 def _serve(answers, variables, function, args):
+    collect_seldom()
     os.setpgid(0, 0)
     os.environ.clear()
     os.environ.update(variables)

@@ -14,6 +14,7 @@ import warnings
 
 import pytest
 
+from tests.support.collector import collect_seldom
 from tests.targets.triton.install import triton_folder
 
 # Only a hang takes this long.
@@ -56,6 +57,7 @@ def _start(interpret):
 
 
 def _serve(pipe, folder, interpret):
+    collect_seldom()
     sys.path.insert(0, folder)
     caches = os.environ["COMPILED_OPTIM_TEST_CACHES"]
     os.environ.update(TRITON_INTERPRET=str(int(interpret)), TRITON_HOME=caches, CUDA_VISIBLE_DEVICES="")
