@@ -18,7 +18,7 @@ from compiled_optim.state.spec import OptimizerSpec, StateSpec, spec_of
 from compiled_optim.state.stock import stock_class
 from compiled_optim.state.validate import describe, why_state_misfits
 from compiled_optim.storage.options import DEFAULTS, with_dtypes
-from compiled_optim.storage.storage import MASTER, REMAINDER, scale_key
+from compiled_optim.storage.storage import MASTER, REMAINDER, REMAINDER_DTYPES, scale_key
 
 
 def load_checked(optimizer: Any, state_dict: StateDict, torchs_load: Callable[[StateDict], None]) -> None:
@@ -106,8 +106,6 @@ def _loaded(spec: OptimizerSpec, group: Group, param: Tensor, saved: Any, old: A
     if not isinstance(saved, dict):
         raise _Misfit(ValueError, why_state_misfits(state_spec, param, saved))
     state = dict(saved)
-    if getattr(state.get(MASTER), "dtype", None) == torch.int32:  # A distributed run's remainder.
-        state[MASTER] = state[MASTER].to(torch.int16)
     _refuse_foreign_formats(state_spec, state)
     if problem := why_state_misfits(state_spec, param, state):
         raise _Misfit(ValueError, problem)
@@ -135,7 +133,7 @@ def _loaded(spec: OptimizerSpec, group: Group, param: Tensor, saved: Any, old: A
 
 def _refuse_foreign_formats(state_spec: StateSpec, state: State) -> None:
     dtypes = {key: value.dtype for key, value in state.items() if isinstance(value, Tensor)}
-    if dtypes.get(MASTER) == torch.int16 and state_spec.storage.master != REMAINDER:
+    if dtypes.get(MASTER) in REMAINDER_DTYPES and state_spec.storage.master != REMAINDER:
         cause = (
             'its master is a remainder, which needs store_param_remainders=True or master_weights="remainder"'
         )

@@ -14,7 +14,7 @@ from compiled_optim.state.spec import StateSpec
 from compiled_optim.state.validate import is_new
 from compiled_optim.storage import masters
 from compiled_optim.storage.formats import FP8, Format
-from compiled_optim.storage.storage import MASTER, REMAINDER, scale_key
+from compiled_optim.storage.storage import MASTER, REMAINDER, REMAINDER_DTYPES, scale_key
 
 State = dict[str, Any]
 
@@ -84,7 +84,9 @@ def found_format(key: str, kept: Format, state: State) -> tuple[Format, Tensor |
 
 def _entry(key: str, kept: Format, param: Tensor, state: State, initial: Any) -> tuple[Tensor, Tensor | None]:
     tensor, scale = state.get(key), state.get(scale_key(key))
-    if tensor is not None and tensor.dtype == torch.int16 and kept != REMAINDER:
+    if tensor is not None and tensor.dtype in REMAINDER_DTYPES:
+        if kept == REMAINDER:
+            return tensor if tensor.dtype == torch.int16 else tensor.to(torch.int16), None
         tensor = None  # It belongs to a weight of another dtype.
     if tensor is None:
         return _first_entry(kept, param, param.detach() if key == MASTER else initial)

@@ -33,7 +33,7 @@ def from_numpy(value: Any) -> Any:
     numpy = sys.modules.get("numpy")
     if numpy is None or not isinstance(value, (numpy.ndarray, numpy.generic)):
         return value
-    return torch.tensor(value, device="cpu")
+    return torch.as_tensor(value, device="cpu")
 
 
 def as_scalar(name: str, value: Any) -> Scalar:

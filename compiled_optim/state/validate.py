@@ -11,7 +11,7 @@ from compiled_optim.rules.rule import Group
 from compiled_optim.state.shards import is_sharded, local
 from compiled_optim.state.spec import StateSpec
 from compiled_optim.storage.formats import FP8
-from compiled_optim.storage.storage import MASTER, scale_key
+from compiled_optim.storage.storage import MASTER, REMAINDER_DTYPES, scale_key
 
 
 def is_new(spec: StateSpec, state: dict[str, Any]) -> bool:
@@ -72,7 +72,7 @@ def _why_unlike(name: str, tensor: Tensor, param: Tensor, may_be_integer: bool =
         param.is_complex(),
         param.is_floating_point(),
     )
-    if not same_kind and not (may_be_integer and tensor.dtype == torch.int16):
+    if not same_kind and not (may_be_integer and tensor.dtype in REMAINDER_DTYPES):
         return f"{name} is {tensor.dtype}, but the parameter is {param.dtype}"
     return None
 

@@ -13,6 +13,8 @@ from compiled_optim.storage.noise import Noise
 
 MASTER = "master_param"
 REMAINDER = Format(torch.int16)
+# A distributed run saves it as int32, and some wrappers put what was saved straight into the state.
+REMAINDER_DTYPES = (torch.int16, torch.int32)
 # Far below any gradient whose square overflows, and far above any that trains.
 _HUGE = 2.0**40
 
