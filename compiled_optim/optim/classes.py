@@ -78,7 +78,7 @@ class Adagrad(_LikeTorchs, torch.optim.Adagrad):
         """If a framework has swapped the parameters, the constructor's state is made anew for them."""
         groups = {param: group for group in self.param_groups for param in group["params"]}
         gone = [key for key in self.state if isinstance(key, torch.Tensor) and key not in groups]
-        if unused := [param for param in gone if not self.state[param].get("step")]:
+        if unused := [param for param in gone if param.is_meta or not self.state[param].get("step")]:
             for param in unused:
                 del self.state[param]
             for param in (param for param in groups if not self.state.get(param)):

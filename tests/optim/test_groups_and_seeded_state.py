@@ -102,9 +102,12 @@ def test_state_is_widened_with_a_model_that_is_cast(fused):
         assert optimizer.state[param]["exp_avg"].dtype == dtype
 
 
-@pytest.mark.parametrize("options", [{}, {"state_dtype": torch.bfloat16}], ids=["plain", "bf16"])
-def test_adagrad_whose_parameters_were_swapped(options):
-    optimizer = co.Adagrad(parameters([(8,)]), initial_accumulator_value=0.5, **options)
+@pytest.mark.parametrize(
+    ("device", "options"),
+    [("cpu", {}), ("cpu", {"state_dtype": torch.bfloat16}), ("meta", {"capturable": True})],
+)
+def test_adagrad_whose_parameters_were_swapped(device, options):
+    optimizer = co.Adagrad(parameters([(8,)], device=device), initial_accumulator_value=0.5, **options)
     optimizer.param_groups[0]["params"] = parameters([(4,)])
     saved = optimizer.state_dict()
     assert saved["state"][0]["sum"].tolist() == [0.5] * 4 and len(optimizer.state) == 1
