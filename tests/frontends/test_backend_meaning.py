@@ -168,3 +168,10 @@ def test_torchs_own_counts_are_worked_on_in_fp64_as_they_are_eagerly():
     twins = Twins("RAdam", parameters([(5,)]), target=None, library=torch.optim, betas=(0.9, 0.99999))
     twins.run = torch.compile(twins.optimizer.step, backend="compiled_optim")
     twins.step(8).check()
+
+
+def test_a_constant_that_inductor_compares_with_16_bit_values():
+    def program(x):
+        return [(x == 0.2).cumsum(0), torch.lt(x, 0.3).cumsum(0)]
+
+    same_as_eager(program, [torch.tensor([0.1, 0.2, 0.3, 0.2988], dtype=torch.bfloat16)])

@@ -125,7 +125,8 @@ def test_the_native_scan_compiles(tmp_path):
     flags = [
         "-std=c++20",
         "-O0",
-        f"-I{Path(torch.__file__).parent / 'include'}",
+        # A conda build keeps its headers beside its libraries, outside the package.
+        f"-I{(Path(torch.__file__).parent / 'lib' / 'libc10.so').resolve().parents[1] / 'include'}",
         "-DOBJECT_HEADER=16",
         "-DIMPL_OFFSET=16",
     ]

@@ -19,6 +19,7 @@ from compiled_optim.frontends.dynamo.graph_outputs import own_outputs
 from compiled_optim.ir.fused import MultiTensorUpdate
 from compiled_optim.passes.analysis.chains import ALLOCATIONS, ChainFinder
 from compiled_optim.passes.analysis.nodes import is_input, op_name, value_of
+from compiled_optim.passes.fusion.round_compared_constants import round_compared_constants
 from compiled_optim.passes.fusion.widen_products import widen_products
 from compiled_optim.passes.pipeline import GRAPH_PASSES, run_passes
 from compiled_optim.passes.splice import call, outline, substitute
@@ -66,7 +67,8 @@ def compile_graph(
 ) -> CompiledGraph:
     # The example values belong to Dynamo's fake mode, not to the one set up for backends.
     with tracing_context(None):
-        if widen_products(gm):  # On the original, which is what runs if nothing is fused.
+        # On the original, which is what runs if nothing is fused.
+        if widen_products(gm) + round_compared_constants(gm):
             gm.recompile()
         work = GraphModule(gm, copy.deepcopy(gm.graph))
         inputs = GraphInputs(gm, ChainFinder(gm.graph).written_by_any)
