@@ -24,6 +24,11 @@ def portable_lerp(input: Tensor, end: Tensor, weight: Tensor) -> Tensor:
     return (lerp if torch.compiler.is_compiling() else torch.lerp)(input, end, weight.to(input.dtype))
 
 
+def keep_rounding(value: Tensor) -> Tensor:
+    """A 16-bit value, unchanged. Older releases of Inductor skip the cast to it unless its bits are used."""
+    return (~~value.view(torch.int16)).view(value.dtype)
+
+
 def _scaled(tensor: Tensor, factor: Tensor | None) -> Tensor:
     return tensor if factor is None else factor * tensor
 

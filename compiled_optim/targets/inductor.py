@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 from compiled_optim._torch.inductor import compile_aten_graph
 from compiled_optim._torch.tracing import FakeTensorMode, ShapeEnv, isolated, make_fx, symbolic_size
 from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
+from compiled_optim.ir.ops import keep_rounding
 from compiled_optim.passes.analysis.nodes import op_name, value_of
 from compiled_optim.passes.build import build_kernel
 from compiled_optim.targets.base import Bucket, Launch, Target, flat
@@ -124,8 +125,7 @@ def _over_slots(kernel: Kernel, table: torch.Tensor, tensors: Row) -> Row:
             columns = [values[a] if isinstance(a, Node) else [a] * SLOTS for a in node.args]
             values[node] = [target(*args, **options) for args in zip(*columns, strict=True)]
             if _rounds_midway(node):
-                # Older releases drop the rounding whatever they are told, but cannot see through the bits.
-                values[node] = [(~~value.view(torch.int16)).view(value.dtype) for value in values[node]]
+                values[node] = list(map(keep_rounding, values[node]))
     amax = [torch.stack([value.max() for value in values[node]]) for node in kernel.amax_nodes]
     return (torch.stack(amax, 1),) if amax else ()
 

@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from compiled_optim._torch.tracing import tree_leaves
+from compiled_optim.ir.ops import COMPARISONS
 from compiled_optim.passes.analysis.chains import ChainFinder
 from compiled_optim.passes.analysis.memory import RegionSet, reads
 from compiled_optim.passes.analysis.nodes import Elementwise, is_input, is_scalar, op_name, value_of
@@ -125,6 +126,8 @@ def _takes_any(user: Node, lifted: set[Node], finder: ChainFinder) -> bool:
 
 
 def _take_tensors(node: Node, op: Elementwise, as_tensor: dict[Node, Node]) -> None:
+    if op.name in COMPARISONS and not is_scalar(node):  # A 0-d tensor does as well as a number there.
+        return substitute(as_tensor, [node])
     is_method, target = node.op == "call_method", node.target
 
     def elementwise_with_tensor_scalars(written: Any, original: Any, **arguments: Any) -> torch.Tensor:

@@ -79,3 +79,13 @@ def test_a_whole_training_step():
         twins.reference.step()
         twins.reference.zero_grad()
         twins.check()
+
+
+def test_a_changing_scalar_is_rounded_before_it_is_compared_with_16_bit_values():
+    def equal(values, number, tensor):
+        return values == number, values.eq(number), values == tensor, values == 0.3
+
+    values, compiled = (torch.arange(5) / 10).bfloat16(), torch.compile(equal, backend="compiled_optim")
+    for index in (1, 2, 4):
+        masks = compiled(values, index / 10, torch.tensor(index / 10))
+        assert [mask.nonzero().tolist() for mask in masks] == [[[index]]] * 3 + [[[3]]]

@@ -19,7 +19,7 @@ from compiled_optim.frontends.dynamo.graph_outputs import own_outputs
 from compiled_optim.ir.fused import MultiTensorUpdate
 from compiled_optim.passes.analysis.chains import ALLOCATIONS, ChainFinder
 from compiled_optim.passes.analysis.nodes import is_input, op_name, value_of
-from compiled_optim.passes.fusion.round_compared_constants import round_compared_constants
+from compiled_optim.passes.fusion.round_compared_scalars import round_compared_scalars
 from compiled_optim.passes.fusion.widen_products import widen_products
 from compiled_optim.passes.pipeline import GRAPH_PASSES, run_passes
 from compiled_optim.passes.splice import call, outline, substitute
@@ -68,7 +68,7 @@ def compile_graph(
     # The example values belong to Dynamo's fake mode, not to the one set up for backends.
     with tracing_context(None):
         # On the original, which is what runs if nothing is fused.
-        if widen_products(gm) + round_compared_constants(gm):
+        if widen_products(gm):
             gm.recompile()
         work = GraphModule(gm, copy.deepcopy(gm.graph))
         inputs = GraphInputs(gm, ChainFinder(gm.graph).written_by_any)
@@ -175,6 +175,8 @@ def _downstream(
             return "torchair", target.graph_backend()(gm, example_inputs)
     # AOTAutograd's cache goes by a DTensor's global shape, so it would hand one rank another's code.
     sharded = any(is_sharded(value_of(node)) for node in gm.graph.nodes)
+    if round_compared_scalars(gm):
+        gm.recompile()
     keep_apart = own_outputs(gm)
     with no_autograd_cache() if sharded else contextlib.nullcontext():
         try:
