@@ -114,18 +114,31 @@ def inline(graph: Graph, module: GraphModule, inputs: Sequence[Any]) -> Any:
     return map_arg(module.graph.output_node().args[0], copies.__getitem__)
 
 
-def expand(node: Node, function: Callable[..., Any]) -> None:
-    """Replace a pure call by the trace of `function`, which takes the same arguments."""
+def trace_call(node: Node, function: Callable[..., Any], functionalise: bool = True) -> GraphModule:
+    """The trace of `function` on a call's arguments. It takes the call's `all_input_nodes`."""
     inputs = node.all_input_nodes
 
     def on_values(*values: Any) -> Any:
         args: Any = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
-        return function(*args[0], **args[1])
+        result = function(*args[0], **args[1])
+        return tuple(result) if isinstance(result, tuple) else result  # A named one would be a call.
 
-    with node.graph.inserting_before(node):
-        result = inline(node.graph, trace(on_values, [value_of(n) for n in inputs]), inputs)
-    node.replace_all_uses_with(result)
+    return trace(on_values, [value_of(n) for n in inputs], functionalise)
+
+
+def replace_results(node: Node, results: Node | Sequence[Any]) -> None:
+    """Erase a call, and give its readers `results`: one node, or one for each of its outputs."""
+    if isinstance(results, Node):
+        node.replace_all_uses_with(results)
+    for item in list(node.users):
+        replace_results(item, results[item.args[1]] if item.users else ())  # type: ignore[index]
     node.graph.erase_node(node)
+
+
+def expand(node: Node, function: Callable[..., Any]) -> None:
+    """Replace a pure call by the trace of `function`, which takes the same arguments."""
+    with node.graph.inserting_before(node):
+        replace_results(node, inline(node.graph, trace_call(node, function), node.all_input_nodes))
 
 
 def ancestors(nodes: Iterable[Node], stop: Iterable[Node] = ()) -> set[Node]:

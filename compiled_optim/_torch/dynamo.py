@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import inspect
 import itertools
+import logging
 import re
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -97,8 +98,13 @@ def raising_errors(raises: bool) -> Any:
 
 
 def tracing_backward() -> Any:
-    """A context in which Dynamo traces `torch.autograd.grad`. It needs `TRACED_BACKWARD`."""
-    return torch._dynamo.config.patch(trace_autograd_ops=True)
+    """A context in which Dynamo traces `torch.autograd.grad`. It needs `TRACED_BACKWARD`.
+
+    It drops the `warning_once` that transformers adds to loggers, which would break GPT-2's graph.
+    """
+    once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
+    ignored = torch._dynamo.config.ignore_logging_functions | once
+    return torch._dynamo.config.patch(trace_autograd_ops=True, ignore_logging_functions=ignored)
 
 
 def complaints() -> collections.Counter[str]:

@@ -59,6 +59,13 @@ def is_mutating(op: OpOverload) -> bool:
     return op._schema.is_mutable
 
 
+def decomposition_of(op: OpOverload) -> Any:
+    """torch's own spelling of an op in other ops, or None."""
+    function = torch._decomp.decomposition_table.get(op)
+    # torchair and torch_npu put functions there that give only shapes.
+    return function if getattr(function, "__module__", "").startswith("torch.") else None
+
+
 def overload_for(packet: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> OpOverload:
     """The overload of an op, such as `aten.add`, that these arguments select."""
     return getattr(packet, torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs))
@@ -67,3 +74,11 @@ def overload_for(packet: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Op
 def symbolic_size(shapes: ShapeEnv, name: str, example: int) -> Any:
     source = ConstantSource(name)
     return shapes.create_symintnode(shapes.create_symbol(example, source), hint=example, source=source)
+
+
+def static_example(value: Any) -> Any:
+    """A new tensor or a number like `value`, with each symbol at the value that it was traced with."""
+    if isinstance(value, torch.Tensor):
+        layout = tree_map(static_example, (list(value.shape), list(value.stride())))
+        return torch.empty_strided(*layout, dtype=value.dtype, device=value.device)
+    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value

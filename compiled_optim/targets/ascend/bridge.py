@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
-from compiled_optim._torch.tracing import FakeTensorMode, isolated
+from compiled_optim._torch.tracing import FakeTensorMode, isolated, static_example, tree_leaves
 from compiled_optim.ir.cann_ops import APPLY_ADAM_W, APPLY_MOMENTUM, COPY_AFTER
+from compiled_optim.passes.analysis.nodes import value_of
 from compiled_optim.passes.splice import trace
 
 # Marks a graph that our passes have already been through.
@@ -57,6 +59,33 @@ def lower(function: Callable[..., Any], inputs: Sequence[torch.Tensor], config: 
         gm: GraphModule = trace(lambda *args: function(*args) or (), fakes, functionalise=False)
         gm.meta[LOWERED] = True
         return load_torchair().get_compiler(config)(gm, fakes)
+
+
+def converts(node: Node) -> bool:
+    """Whether torchair converts this call. Nothing is handed to CANN."""
+    inputs = node.all_input_nodes
+    if node.target.namespace not in ("aten", "prims"):  # type: ignore[union-attr]
+        return True  # Nothing else has a decomposition.
+    torchair = load_torchair()
+    try:
+        with isolated(), FakeTensorMode():
+            fakes = {n: static_example(value_of(n)) for n in inputs}
+            tensors = [n for n in inputs if isinstance(fakes[n], torch.Tensor)]
+
+            def alone(*values: torch.Tensor) -> list[torch.Tensor]:
+                args: Any = map_arg(
+                    (node.args, node.kwargs), {**fakes, **dict(zip(tensors, values, strict=True))}.__getitem__
+                )
+                results = tree_leaves(node.target(*args[0], **args[1]))  # type: ignore[operator]
+                return [result for result in results if isinstance(result, torch.Tensor)]
+
+            examples = [fakes[n] for n in tensors]
+            torchair.get_compiler(torchair.CompilerConfig())(
+                trace(alone, examples, functionalise=False), examples
+            )
+    except Exception:  # Converters refuse with errors of every type.
+        return False
+    return True
 
 
 def has_fp8(device: torch.device) -> bool:

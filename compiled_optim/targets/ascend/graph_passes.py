@@ -16,6 +16,7 @@ from compiled_optim.passes import (
     unroll_foreach,
 )
 from compiled_optim.passes.analysis.nodes import dtype_of, value_of
+from compiled_optim.passes.ascend.decompose_unconverted import decompose_unconverted
 from compiled_optim.passes.fusion.chain_update import fused_nodes
 from compiled_optim.passes.splice import call, inline
 from compiled_optim.targets.ascend import bridge
@@ -61,9 +62,12 @@ class _AscendPasses:
         def inline_kernels(gm: GraphModule) -> int:
             return _inline_kernels(gm, config)
 
+        def close_gaps(gm: GraphModule) -> int:
+            return decompose_unconverted(gm, bridge.converts)
+
         passes = (
             separate_writes,  # First, so that the graph again means what its order says.
-            *(unroll_foreach, fuse_elementwise, inline_kernels, decompose_for_torchair),
+            *(unroll_foreach, fuse_elementwise, inline_kernels, decompose_for_torchair, close_gaps),
             *(separate_writes, order_writes),  # Last, since they must see every reader and writer.
         )
         # Autograd and autocast have already had their say in this graph.

@@ -123,6 +123,7 @@ def parse_graph(serialized, options):
 def parse_node(op):
     # A leading underscore marks the engine's bookkeeping, which is no part of the op's prototype.
     attrs = {name: parse_attr(attr) for name, attr in op.attr.items() if not name.startswith("_")}
+    attrs = {name: value for name, value in attrs.items() if not name.endswith("_layout_info")}
     input_names = [desc.name for desc in op.input_desc]
     if op.type in INPUT_TYPES:
         desc = op.output_desc[0]

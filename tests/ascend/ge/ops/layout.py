@@ -96,7 +96,7 @@ def unpack(x, *, num, axis=0):
 def concat(*operands, N):
     *tensors, (axis,) = operands
     shared_dtype(tensors)
-    return torch.cat(tensors, axis)
+    return torch.cat(torch.atleast_1d(tensors), axis)  # torchair's dropout joins two scalars.
 
 
 @op("SplitV", index_operands=[1, 2])
@@ -157,3 +157,13 @@ def pad(x, paddings, value=None, *, mode="constant", paddings_contiguous=True):
     if value is not None:
         shared_dtype([x, value])
     return torch.nn.functional.pad(x, amounts, value=0 if value is None or value.is_meta else value.item())
+
+
+@op("FlattenV2", aliases=True)
+def flatten(x, *, axis=1, end_axis=-1):
+    return x.flatten(axis, end_axis)
+
+
+@op("GatherElements")
+def gather_elements(x, index, *, dim=0):
+    return x.gather(dim, index.long())

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tests.ascend.ge.graph import torch_dtype
+from tests.ascend.ge.graph import GraphError, torch_dtype
 from tests.ascend.ge.ops.dtypes import BOOLS, FLOATS, KERNEL_FLOATS, NUMBERS, shared_dtype, widen
 from tests.ascend.ge.ops.registry import op
 
@@ -32,6 +32,13 @@ reduce_mean = op("ReduceMean", index_operands=[1])(reduction(FLOATS, torch.mean)
 @op("ReduceMeanWithCast", index_operands=[1])
 def reduce_mean_with_cast(x, axes, *, dtype, **attrs):
     return reduce_mean(x.to(torch_dtype(dtype)), axes, **attrs)
+
+
+@op("Cumsum", index_operands=[1])
+def cumsum(x, axis, *, exclusive=False, reverse=False):
+    if exclusive or reverse:
+        raise GraphError("only the plain sum is modelled")
+    return widen(x).cumsum(*axis).to(x.dtype)
 
 
 @op("ArgMaxWithValue")

@@ -1,0 +1,126 @@
+"""Replace each op that torchair refuses by torch's own decomposition of it, as deep as is needed.
+
+    silu_backward(g, x)    ->    s = sigmoid(x); g * s * (1 + x * (1 - s))
+
+Many of torchair's converters only raise, and others raise for some arguments. So no list is kept: each
+distinct call is put to torchair on its own. An op that cannot be mended stays, for torchair to name.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from compiled_optim._torch.tracing import OpOverload, decomposition_of, is_mutating
+from compiled_optim.passes.analysis.nodes import dtype_of, op_name, value_of
+from compiled_optim.passes.ascend.decompose_for_torchair import decompose_for_torchair
+from compiled_optim.passes.splice import inline, replace_results, trace_call
+
+aten, prims = torch.ops.aten, torch.ops.prims
+# A decomposition may lead back to its own op, by way of others.
+_DEEPEST = 6
+
+
+def _broadcast_in_dim(x: Tensor, shape: Sequence[int], kept: Sequence[int]) -> Tensor:
+    sizes = dict(zip(kept, x.shape, strict=True))
+    return x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]).expand(shape)
+
+
+def _variance(x: Tensor, dims: Sequence[int], correction: float = 1) -> Tensor:
+    deviation, count = x - x.mean(dims, keepdim=True), math.prod(x.shape[axis] for axis in dims)
+    return (deviation * deviation).sum(dims) / max(count - correction, 0)
+
+
+def _padded(x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
+    for axis, before, after in zip(reversed(range(x.dim())), pad[::2], pad[1::2], strict=False):
+        x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+        ends = [
+            x.new_full((*x.shape[:axis], max(n, 0), *x.shape[axis + 1 :]), value) for n in (before, after)
+        ]
+        x = torch.cat([part for part in (ends[0], x, ends[1]) if part.shape[axis]] or [x], axis)
+    return x
+
+
+# Where torch's decompositions end in primitives that torchair lacks, or write into slices.
+_OUR_OWN: dict[Any, Callable[..., Tensor]] = {
+    prims.broadcast_in_dim.default: _broadcast_in_dim,
+    prims.squeeze.default: lambda x, dims: x.reshape(
+        [n for axis, n in enumerate(x.shape) if axis not in dims]
+    ),
+    prims.var.default: _variance,
+    prims.sum.default: torch.sum,
+    prims.div.default: torch.div,
+    aten.constant_pad_nd.default: _padded,
+}
+
+
+def decompose_unconverted(gm: GraphModule, converts: Callable[[Node], bool]) -> int:
+    """Return the number of ops replaced. `converts` says whether torchair takes a call."""
+    # The layers of a model repeat the same calls.
+    known: dict[str, GraphModule | bool] = {}
+
+    def mended(node: Node, depth: int) -> GraphModule | bool:
+        """True if the call converts, else a module that does the same and converts, else False."""
+        if not isinstance(node.target, OpOverload) or not _is_pure(node):
+            return True
+        if (signature := _signature(node)) not in known:
+            is_fine = not _is_mistranslated(node) and converts(node)
+            known[signature] = is_fine or (depth < _DEEPEST and decomposed(node, depth))
+        return known[signature]
+
+    def decomposed(node: Any, depth: int) -> GraphModule | bool:
+        if (function := _OUR_OWN.get(node.target) or decomposition_of(node.target)) is None:
+            return False
+        try:
+            module = trace_call(node, function, functionalise=False)  # That refuses torch's primitive views.
+            if not all(map(_is_pure, module.graph.nodes)):
+                module = trace_call(node, function)
+        except (NotImplementedError, RuntimeError):  # It does not cover these arguments.
+            return False
+        module.graph.eliminate_dead_code()
+        if module.graph.find_nodes(op="get_attr"):
+            return False
+        decompose_for_torchair(module)
+        return module if all(mend_all(module, depth + 1)) else False
+
+    def mend_all(module: GraphModule, depth: int) -> list[GraphModule | bool]:
+        outcomes = {node: mended(node, depth) for node in module.graph.nodes}
+        for node, outcome in outcomes.items():
+            if isinstance(outcome, GraphModule):
+                with module.graph.inserting_before(node):
+                    replace_results(node, inline(module.graph, outcome, node.all_input_nodes))
+        return list(outcomes.values())
+
+    return sum(isinstance(outcome, GraphModule) for outcome in mend_all(gm, 0))
+
+
+def _is_pure(node: Node) -> bool:
+    return not (isinstance(node.target, OpOverload) and is_mutating(node.target))
+
+
+def _is_mistranslated(node: Node) -> bool:
+    """Whether torchair converts the call to something that computes other values."""
+    if node.target in (aten.gelu.default, aten.gelu_backward.default):
+        return node.kwargs.get("approximate", "none") == "none"  # It always becomes the tanh form.
+    if node.target is aten.constant_pad_nd.default:
+        return dtype_of(node) != torch.float32  # The value to pad with is always given as fp32.
+    if node.target is aten.select_backward.default:
+        return True  # What was not selected is left uninitialised, where it must be zero.
+    # Training returns its statistics in another order than torch's. A2 and A3 also save the variance where
+    # torch saves the reciprocal root, so backward has to go with it.
+    name = op_name(node) or ""
+    return "native_batch_norm" in name and not name.endswith("no_training")
+
+
+def _signature(node: Node) -> str:
+    def describe(argument: Node) -> Any:
+        value, position = value_of(argument), node.all_input_nodes.index(argument)
+        if not isinstance(value, torch.Tensor):
+            return position, value
+        return position, value.dtype, value.device, value.shape, value.stride()
+
+    return repr((node.target, map_arg((node.args, node.kwargs), describe)))
