@@ -18,7 +18,7 @@ QUICKER := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1
 PYTEST := $(CONDA) $(QUICKER) $(BIN)/python -m pytest -q -n 2 --dist worksteal
 with_version = TORCH=torch==$${version%/*} PYTHON=python$${version\#*/} VENV=$(ENVS)/$${version%/*}
 
-.PHONY: test downloads suite quick test-versions test-oldest lint bench finetune triton gpu third-party test-large-scale
+.PHONY: test downloads suite quick test-versions test-oldest lint bench finetune triton triton-ascend gpu third-party test-large-scale
 
 # Lint takes one core, and the downloads next to none.
 test: $(VENV)/.has-everything
@@ -34,6 +34,10 @@ suite: $(VENV)/.has-test $(VENV)/.has-bench $(VENV)/.has-finetune $(VENV)/.has-f
 # In .triton/, where only the tests of that target look.
 triton: | $(BIN)/python
 	test "$$(uname)" != Linux || $(BIN)/python -m tests.targets.triton.install
+
+# Lowers the kernels for Ascend with Huawei's compilers, which it installs in .triton/.
+triton-ascend: $(VENV)/.has-test
+	$(BIN)/python -m tests.targets.triton.lower_for_ascend
 
 # With the machine's own Python and packages. The two limits add up to under 8 minutes.
 gpu:

@@ -1,6 +1,7 @@
 """`python -m compiled_optim doctor`: which targets work on this machine, each compared with eager torch."""
 
 import importlib.metadata
+import math
 import platform
 import warnings
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import torch
 
 from compiled_optim._torch.features import FEATURES
 from compiled_optim.frontends.compile_step import compile_step
+from compiled_optim.measure import routes
 from compiled_optim.step import native_scan
 from compiled_optim.targets.base import FallbackWarning, is_disabled, summary
 
@@ -20,10 +22,13 @@ _STEPS = 5
 _TOLERANCE = 1e-5
 
 
-def doctor() -> int:
-    """Print the report. The exit status is 1 if a target is wrong, or if none could be checked."""
+def doctor(report: bool = False) -> int:
+    """Print the checks, and with `report` a table of all routes.
+
+    The exit status is 1 if a target is wrong, or if none could be checked.
+    """
     print(f"python {platform.python_version()} on {platform.system()} {platform.machine()}")
-    for package in ("compiled_optim", "torch", "torch_npu", "triton"):
+    for package in ("compiled_optim", "torch", "torch_npu", "triton", "triton-ascend"):
         print(f"{package} {_version(package)}")
     for feature in FEATURES:
         absent = f"missing, so {feature.without}; torch {feature.since} has it"
@@ -38,7 +43,24 @@ def doctor() -> int:
         outcome, detail = _check(target, device)
         outcomes.add(outcome)
         print(f"{target:<9}{device:<6}{outcome:<13}{detail}", flush=True)
+    if report:
+        outcomes |= _print_routes()
     return int("MISMATCH" in outcomes or "ok" not in outcomes)
+
+
+def _print_routes() -> set[str]:
+    """As a Markdown table. Returns the outcomes of the checks."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device = "cpu" if accelerator is None else accelerator.type
+    name = torch.get_device_module(device).get_device_name() if accelerator else platform.machine()
+    elements = sum(map(math.prod, routes.SHAPES))
+    print(f"\n{device} ({name}), {len(routes.SHAPES)} tensors, {elements:,} elements\n")
+    print("|", " | ".join(routes.HEADER), "|\n" + "|---" * len(routes.HEADER) + "|")
+    outcomes = set()
+    for row in routes.report_rows(device):
+        print("|", " | ".join(row), "|", flush=True)
+        outcomes.add(row[routes.HEADER.index("check")].split()[0])
+    return outcomes
 
 
 def _version(package: str) -> str:
@@ -53,7 +75,7 @@ def _targets() -> Iterator[tuple[str, str]]:
     yield from (("cpu", "cpu"), ("inductor", "cpu"))
     if accelerator is not None:
         yield "inductor", accelerator.type
-    yield "triton", "cuda" if accelerator is not None and accelerator.type == "cuda" else "cpu"
+    yield "triton", accelerator.type if accelerator and accelerator.type in ("cuda", "npu") else "cpu"
     yield "ascend", "npu" if accelerator is not None and accelerator.type == "npu" else "cpu"
 
 

@@ -1,8 +1,13 @@
 import re
+import sys
+from unittest import mock
 
 import pytest
+import torch
 
+from tests.distributed.frameworks.recipes import recipe
 from tests.support.documented import ASCEND_PAGES, FRAMEWORK_PAGE, PAGES, ROOT, examples, run_examples
+from tests.support.twins import Twins
 
 RUN_ELSEWHERE = (*ASCEND_PAGES, FRAMEWORK_PAGE)
 
@@ -16,3 +21,26 @@ def test_examples_run(page):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / page).read_text())
     assert [link for link in links if not (ROOT / page).parent.joinpath(link).exists()] == []
+
+
+def test_the_mindspeed_recipe_resumes_its_checkpoints_compiled(monkeypatch):
+    """MindSpeed needs an NPU, so its modules are mocks, and the call is Megatron 0.12's."""
+    for name in (
+        "mindspeed",
+        "mindspeed.megatron_adaptor",
+        "megatron",
+        "megatron.core",
+        "megatron.core.optimizer",
+    ):
+        monkeypatch.setitem(sys.modules, name, mock.Mock())
+    twins, settings = Twins(target=None).step(2), {"lr": 0.01, "weight_decay": 0.01, "betas": (0.9, 0.999)}
+    saved = twins.optimizer.state_dict()
+    saved["state"] = {k: {n: v for n, v in own.items() if n != "step"} for k, own in saved["state"].items()}
+    group = {**settings, "eps": 1e-8, "amsgrad": False, "maximize": False, "step": torch.tensor(2)}
+    saved["param_groups"] = [{**group, "params": list(saved["state"])}]
+    twins.optimizer = recipe("mindspeed").megatron.Adam(
+        params=[{"params": twins.params}], eps=1e-8, **settings
+    )
+    twins.optimizer.load_state_dict(saved)
+    torch.testing.assert_close(twins.step(2).params, twins.expected)
+    assert {bucket.target for bucket in twins.report.buckets} == {"cpu"}

@@ -6,6 +6,7 @@ import pytest
 
 import compiled_optim as co
 from compiled_optim import doctor
+from compiled_optim.measure import routes
 from compiled_optim.targets.base import Launch
 from compiled_optim.targets.inductor import InductorTarget
 from tests.support.twins import parameters
@@ -45,3 +46,16 @@ def test_import_leaves_torchair_and_torch_npu_alone(tmp_path):
         (tmp_path / f"{name}.py").write_text("raise SystemExit(__name__ + ' was imported')")
     done = subprocess.run([sys.executable, "-c", "import compiled_optim"], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_the_report_checks_and_times_each_route(is_right, monkeypatch, capsys):
+    monkeypatch.setattr(routes, "SHAPES", [(40, 30), (7,)])
+    monkeypatch.setattr(doctor, "_targets", lambda: [("cpu", "cpu")])
+    monkeypatch.setattr(routes, "targets_for", lambda device: ["cpu" if is_right else "inductor"])
+    monkeypatch.setattr(InductorTarget, "prepare", lambda _, bucket: Launch(lambda: None))
+    assert doctor.doctor(report=True) == (not is_right)
+    rows = re.findall(
+        r"^\| .* \| (ok|MISMATCH) \S+ \| [\d.]+ \| [\d.]+ \|", capsys.readouterr().out, re.MULTILINE
+    )
+    assert rows == ["ok" if is_right else "MISMATCH"] * len(routes.CASES)

@@ -8,8 +8,8 @@ import torch
 from bench.finetune.training import Training
 from bench.shared.errors import Disagreement
 from bench.shared.footprint import Footprint
-from bench.shared.table import align, format_ms
-from bench.shared.timing import Timing
+from compiled_optim.measure.table import align, format_ms
+from compiled_optim.measure.timing import Timing
 
 # In nats. Rounding alone separates the curves by about 1e-6, a learning rate 5% off by over 1e-3.
 LOSS_TOLERANCE = 2e-4

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from bench.shared.agreement import MASTER
-from bench.shared.devices import seconds_taken
+from compiled_optim.measure.timing import seconds_taken
 
 WEIGHT_DECAY = 0.1
 WARM_UP_SHARE = 0.1

@@ -11,13 +11,15 @@ from bench.gpu.clipping import time_clipped_steps
 from bench.shared.bandwidth import BUFFER_BYTES, REPEATS
 from bench.shared.case import Case
 from bench.shared.comparison import Comparison, check_fits, compare
-from bench.shared.devices import DEVICES, open_device, seconds_taken
+from bench.shared.devices import DEVICES, open_device
 from bench.shared.errors import exit_status
 from bench.shared.machine import describe_machine
 from bench.shared.parameter_sets import PARAMETER_SETS
 from bench.shared.preflight import TARGETS, at_least, prepare_output_folder, require_compiling_enabled
 from bench.shared.report import write_report
-from bench.shared.table import align, format_table
+from bench.shared.table import format_table
+from compiled_optim.measure.table import align
+from compiled_optim.measure.timing import seconds_taken
 
 ROWS = ["foreach", "fused", "compiled"]
 SPEEDUP_GOALS = {"gpt2": 1.0, "llama": 1.0, "lora": 2.0, "tiny": 2.0}

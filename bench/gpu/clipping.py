@@ -7,7 +7,7 @@ from bench.shared.case import Case
 from bench.shared.errors import Disagreement
 from bench.shared.optimizers import OPTIMIZERS
 from bench.shared.tensors import as_parameters, random_gradients, random_weights
-from bench.shared.timing import Timing, time_interleaved
+from compiled_optim.measure.timing import Timing, time_interleaved
 
 MAX_NORM = 1.0
 # Both work in fp32, in which torch also sums the norm. A step without clipping is off by a factor.

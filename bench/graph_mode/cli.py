@@ -10,14 +10,14 @@ from torch.nn.utils import clip_grad_norm_
 
 import compiled_optim as co
 from bench.shared.case import Case
-from bench.shared.devices import DEVICES, open_device, seconds_taken
+from bench.shared.devices import DEVICES, open_device
 from bench.shared.errors import Disagreement, exit_status
 from bench.shared.instruction_set import add_instruction_set_option, use_instruction_set
 from bench.shared.machine import describe_machine
 from bench.shared.parameter_sets import PARAMETER_SETS
 from bench.shared.preflight import require_compiling_enabled
 from bench.shared.tensors import as_parameters, random_gradients, random_weights
-from bench.shared.timing import time_interleaved
+from compiled_optim.measure.timing import seconds_taken, time_interleaved
 
 MAX_NORM = 1.0
 SCALE = 1024.0

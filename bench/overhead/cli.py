@@ -20,7 +20,7 @@ from bench.shared.parameter_sets import PARAMETER_SETS
 from bench.shared.preflight import TARGETS, at_least, prepare_output_folder, require_compiling_enabled
 from bench.shared.progress import stage
 from bench.shared.report import write_report
-from bench.shared.table import align, format_ms
+from compiled_optim.measure.table import align, format_ms
 
 HOST_ROWS = ["foreach", "fused", "compiled"]
 

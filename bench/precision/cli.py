@@ -22,7 +22,7 @@ from bench.shared.preflight import (
     require_memory,
 )
 from bench.shared.report import write_report
-from bench.shared.table import align, format_ms, format_quartiles
+from compiled_optim.measure.table import align, format_ms, format_quartiles
 
 # Our row, the peer that it replaces, and how many times faster it should be.
 RIVALS = [

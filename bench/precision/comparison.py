@@ -6,7 +6,6 @@ import torch
 from tqdm import tqdm
 
 from bench.precision.rows import PRECISION_ROWS
-from bench.shared import memory
 from bench.shared.agreement import MASTER, Reference, checked_gradients, update_error
 from bench.shared.case import DTYPES, Case
 from bench.shared.errors import Disagreement
@@ -15,7 +14,8 @@ from bench.shared.optimizers import OPTIMIZERS
 from bench.shared.progress import stage
 from bench.shared.rows import Stepper
 from bench.shared.tensors import as_parameters, flip, random_weights
-from bench.shared.timing import Timing, time_interleaved
+from compiled_optim.measure import memory
+from compiled_optim.measure.timing import Timing, time_interleaved
 
 # Per parameter: the first weights, the gradients of each checked step, fp32 AdamW's result, and temporaries.
 CHECK_BYTES = 24

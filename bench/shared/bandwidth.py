@@ -2,7 +2,7 @@
 
 import torch
 
-from bench.shared.devices import seconds_taken
+from compiled_optim.measure.timing import seconds_taken
 
 BUFFER_BYTES = 512 * 2**20
 REPEATS = 5

@@ -10,12 +10,13 @@ from unittest import mock
 
 import torch
 
-from bench.shared import memory
 from bench.shared.case import Case
-from bench.shared.devices import open_device, seconds_taken
+from bench.shared.devices import open_device
 from bench.shared.fresh_process import run_in_fresh_process
 from bench.shared.rows import ROWS
 from bench.shared.tensors import as_parameters, random_gradients, random_weights
+from compiled_optim.measure import memory
+from compiled_optim.measure.timing import seconds_taken
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from bench.shared.preflight import require_memory
 from bench.shared.progress import stage
 from bench.shared.rows import ROWS, require_our_kernel
 from bench.shared.tensors import as_parameters, flip, random_weights
-from bench.shared.timing import Timing, time_interleaved
+from compiled_optim.measure.timing import Timing, time_interleaved
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
-"""Opening a device and timing work on it."""
+"""Opening a device, and asking what it can do."""
 
 import importlib
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -36,13 +34,3 @@ def cpu_has(feature: str) -> bool:
     description = Path("/proc/cpuinfo")
     flags = description.read_text().replace("_", "").split() if description.exists() else []
     return feature.replace("_", "").replace("fma3", "fma") in flags
-
-
-def seconds_taken(work: Callable[[], object], device: str) -> float:
-    """Wall time from an idle device until it is idle again, so launches and kernels both count."""
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    work()
-    synchronize()
-    return time.perf_counter() - start

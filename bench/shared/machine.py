@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from bench.shared.instruction_set import instruction_set_in_use
-from bench.shared.memory import capacity_bytes
+from compiled_optim.measure.memory import capacity_bytes
 
 
 @dataclass(frozen=True)

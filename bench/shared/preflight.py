@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.shared import memory
 from bench.shared.case import Case
 from bench.shared.errors import BenchError
+from compiled_optim.measure import memory
 
 TARGETS = ("auto", "cpu", "triton", "inductor", "ascend", "eager")
 

@@ -1,7 +1,7 @@
 """A comparison as a text table."""
 
 from bench.shared.comparison import Comparison, RowResult
-from bench.shared.timing import Timing
+from compiled_optim.measure.table import align, format_ms, format_quartiles
 
 LEGEND = """\
 step ms     median, then the lower and upper quartile, of interleaved steps
@@ -20,22 +20,6 @@ def format_table(comparison: Comparison, bandwidth: float) -> str:
     header = ["", "step ms", "quartiles", f"vs {comparison.baseline}", "GB/s", "of max"]
     header += ["first call s", "peak MiB", "share", "error"]
     return f"{title}\n{align([header, *(_cells(row, bandwidth) for row in comparison.rows)])}"
-
-
-def align(cells: list[list[str]]) -> str:
-    """Labels to the left and figures to the right."""
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join([label.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]) for label, *figures in cells
-    )
-
-
-def format_quartiles(timing: Timing) -> str:
-    return f"{format_ms(timing.lower_quartile_s)}-{format_ms(timing.upper_quartile_s)}"
-
-
-def format_ms(seconds: float) -> str:
-    return f"{seconds * 1e3:.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
 
 
 def _cells(row: RowResult, bandwidth: float) -> list[str]:

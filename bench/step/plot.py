@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from bench.shared.comparison import Comparison
 from bench.shared.machine import Machine
-from bench.shared.table import format_ms
+from compiled_optim.measure.table import format_ms
 
 _COLOURS = {**dict.fromkeys(("compiled", "ours-torch-compile", "backend"), "#1f6fb4"), "eager": "#9ec5e6"}
 _PEER_COLOUR = "#b0b0b0"

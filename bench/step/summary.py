@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from bench.shared.case import Case
 from bench.shared.comparison import Comparison
 from bench.shared.rows import ROWS
-from bench.shared.table import align, format_ms
+from compiled_optim.measure.table import align, format_ms
 
 EAGER_FORMS = ("for-loop", "foreach", "fused")
 # A fused kernel already runs at the speed of memory, so the aim is only to match it.

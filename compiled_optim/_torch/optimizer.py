@@ -1,9 +1,10 @@
 """An optimizer's hooks, and the marks that torch and its schedulers look for."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch._C._autograd import _profiler_enabled
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
@@ -42,3 +43,8 @@ def check_capture(optimizer: Any) -> None:
 def state_initialiser(cls: Any) -> Callable[..., Any]:
     """The method by which a class of torch.optim makes its state, without the wrapper that Dynamo adds."""
     return inspect.unwrap(cls._init_group)
+
+
+def fused_adamw(tensors: Sequence[list[Any]], steps: list[Any], **hyperparameters: float) -> None:
+    """torch's fused AdamW on the weights, gradients and both moments. `steps` already count this step."""
+    torch._fused_adamw_(*tensors, [], steps, amsgrad=False, maximize=False, **hyperparameters)  # type: ignore[call-overload]

@@ -14,7 +14,6 @@ from compiled_optim.frontends.recording import record
 from compiled_optim.state.scalars import as_scalars
 from compiled_optim.state.signals import uninterrupted
 from compiled_optim.state.spec import is_capturable, spec_of
-from compiled_optim.step.execute import Executor
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.selection import GroupSlice, select
 from compiled_optim.step.stepper import Stepper, stepper_of
@@ -41,18 +40,21 @@ class Replay:
         self._optimizer, self._scaler = optimizer, scaler
         self._held = HeldTensors(optimizer)
         device, slices = self._held.device, select(optimizer, spec_of(optimizer))
-        count = sum(len(part.scalars) for part in slices)
-        self._hyperparameters = torch.zeros(count, dtype=torch.float64, device=device)
-        self._inverse_scale = torch.ones((), dtype=torch.float32, device=device)
-        # Set during warm-up and recording, which therefore change nothing.
-        self._skip = torch.ones((), dtype=torch.float32, device=device)
-        self._overflow = torch.zeros((), dtype=torch.float32, device=device)
-        self._load_hyperparameters(slices)
-        self._launch: Callable[[], None] | None = self._record(slices, device)
+        self._stepper, self._executor = Stepper(), stepper_of(optimizer).executor(optimizer)
+        self._stepper.master_watch = stepper_of(optimizer).master_watch  # For `refresh_masters`.
+        own = [self._held.in_place_of(part, part.scalars) for part in slices]
+        for _, reason in self._stepper.planner.prepare(
+            own, GradScaling(), self._executor.target_for
+        ).leftovers:
+            raise RuntimeError(f"This step cannot be captured: {reason}")
+        self._is_released = False
+        self._graph: Callable[[], None] | None = None
+        if self._executor.target_for(device).can_be_recorded:
+            self._graph = self._record(slices, device)
         self._held.adopt(slices)
 
     def __call__(self) -> None:
-        if self._launch is None:
+        if self._is_released:
             raise RuntimeError("This captured step has been released")
         mark_stepped(self._optimizer)
         stepper_of(self._optimizer).last = self._executor
@@ -60,55 +62,71 @@ class Replay:
 
     def release(self) -> None:
         """Free the graph and the buffers that it holds. The optimizer can still step as usual."""
-        self._launch, self._held.params = None, {}
+        self._is_released, self._graph, self._held.params = True, None, {}
 
     def _record(self, own_slices: list[GroupSlice], device: torch.device) -> Callable[[], None]:
         """The recorded step sees only the held tensors, and reads its hyperparameters from a buffer."""
+        count = sum(len(part.scalars) for part in own_slices)
+        self._hyperparameters = torch.zeros(count, dtype=torch.float64, device=device)
+        self._inverse_scale = torch.ones((), dtype=torch.float32, device=device)
+        # Set during warm-up and recording, which therefore change nothing.
+        self._skip = torch.ones((), dtype=torch.float32, device=device)
+        self._overflow = torch.zeros((), dtype=torch.float32, device=device)
+        self._load_hyperparameters(own_slices)
         buffers = iter(self._hyperparameters.unbind())
         slices = [
             self._held.in_place_of(part, {name: next(buffers) for name in part.scalars})
             for part in own_slices
         ]
-        grads = [held.grad for _, held in sorted(self._held.params.items())]
-        counter, counts = spec_of(self._optimizer).counter, self._held.counts
-        own, stepper = stepper_of(self._optimizer), Stepper()
-        self._executor = executor = own.executor(self._optimizer)
-        if not executor.target_for(device).can_be_recorded(device):
-            self._executor = executor = Executor("eager")
-        for _, reason in stepper.planner.prepare(slices, GradScaling(), executor.target_for).leftovers:
-            raise RuntimeError(f"This step cannot be captured: {reason}")
-        request = own.request(self._optimizer, self._scaler and self._inverse_scale, self._skip)
+        step = self._step(slices, self._scaler and self._inverse_scale, self._skip)
         overflow = self._overflow
 
+        def recorded() -> None:
+            overflow.copy_(step())
+
+        return record(recorded, device)
+
+    def _step(self, slices: list[GroupSlice], inverse_scale: Any, overflowed: Any) -> Callable[[], Any]:
+        """A function that steps the held tensors and returns the skip flag."""
+        grads = [held.grad for _, held in sorted(self._held.params.items())]
+        counter, counts = spec_of(self._optimizer).counter, self._held.counts
+        request = stepper_of(self._optimizer).request(self._optimizer, inverse_scale, overflowed)
+        stepper, executor = self._stepper, self._executor
+
         @torch.no_grad()
-        def step() -> None:
+        def step() -> Any:
             scaling = executor.resolve(request, grads)
             stepper.update(slices, scaling, executor)
             counter.advance(counts, scaling.skip)
-            overflow.copy_(scaling.skip)  # type: ignore[arg-type]
+            return scaling.skip
 
-        return record(step, device)
+        return step
 
     @torch.no_grad()
     def _replay(self, optimizer: torch.optim.Optimizer) -> None:
         slices = select(optimizer, spec_of(optimizer))
         self._held.check(slices)
         inverse_scale, overflowed = self._scaler._begin_step(optimizer) if self._scaler else (None, None)
-        self._load_hyperparameters(slices)
-        for buffer, value, default in (
-            (self._inverse_scale, inverse_scale, 1.0),
-            (self._skip, overflowed, 0.0),
-        ):
-            buffer.fill_(default) if value is None else buffer.copy_(value)
-        uninterrupted(lambda: self._write(slices))
+        if self._graph is None:
+            own = [self._held.in_place_of(part, part.scalars) for part in slices]
+            launch = self._step(own, inverse_scale, overflowed)
+        else:
+            self._load_hyperparameters(slices)
+            for buffer, value, default in (
+                (self._inverse_scale, inverse_scale, 1.0),
+                (self._skip, overflowed, 0.0),
+            ):
+                buffer.fill_(default) if value is None else buffer.copy_(value)
+            launch = self._graph
+        uninterrupted(lambda: self._write(slices, launch))
 
-    def _write(self, slices: list[GroupSlice]) -> None:
-        assert self._launch is not None
+    def _write(self, slices: list[GroupSlice], launch: Callable[[], Any]) -> None:
         self._held.adopt(slices)
-        torch.autograd.graph.increment_version([held.param for held in self._held.params.values()])
-        self._launch()
+        skip = launch()
+        if self._graph is not None:
+            torch.autograd.graph.increment_version([held.param for held in self._held.params.values()])
         if self._scaler:
-            self._scaler._end_step(self._optimizer, self._overflow.clone())
+            self._scaler._end_step(self._optimizer, self._overflow.clone() if self._graph else skip)
 
     def _load_hyperparameters(self, slices: list[GroupSlice]) -> None:
         values = [value for part in slices for value in as_scalars(part.scalars).values()]

@@ -43,6 +43,8 @@ class KernelKey:
     amax: int = 0
     # For trying the kernel out: by position, a value for each scalar that not just any fraction suits.
     examples: dict[int, float] = field(default_factory=dict, compare=False)
+    # The scalars' names, if the update is torch's AdamW on the weight or on a trusted fp32 master.
+    as_adamw: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         # Each step looks its keys up, and hashing a formula anew costs as much as updating a small tensor.

@@ -17,7 +17,8 @@ def mean_square(average: Tensor, value: Tensor, beta: Tensor) -> Tensor:
 
 
 def bias_correction(beta: Tensor, step: Tensor) -> Tensor:
-    return 1 - beta**step
+    """`1 - beta**step`, in a form that cancels nothing, so that an NPU can work it out in fp32."""
+    return -(step * beta.log()).expm1()
 
 
 def shrunk(param: Tensor, lr: Tensor, weight_decay: Tensor) -> Tensor:

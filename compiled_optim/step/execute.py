@@ -24,7 +24,7 @@ from compiled_optim.targets.base import (
     is_disabled,
     summary,
 )
-from compiled_optim.targets.registry import AUTOMATIC, TARGETS, check_choice
+from compiled_optim.targets.registry import AUTOMATIC, TARGETS, VARIANTS, check_choice
 
 
 class StalePlan(Exception):
@@ -39,7 +39,9 @@ class Executor:
         if fallback is None or target != fallback.name:
             check_choice(target, compiler_config)
         self.target, self.strict, self.compiler_config = target, strict, compiler_config
-        self._targets = {name: cls(compiler_config) for name, cls in TARGETS.items()}
+        self._targets: dict[Any, Target] = {
+            name: cls(compiler_config) for name, cls in {**TARGETS, **VARIANTS}.items()
+        }
         self._eager = self._targets["eager"]
         self.fallback = fallback or self._eager
         self._failed: set[tuple[KernelKey | None, torch.device]] = set()
@@ -59,7 +61,7 @@ class Executor:
         if self._successors and device in self._successors:
             return self._successors[device]
         name = AUTOMATIC.get(device.type, "") if self.target == "auto" else self.target
-        return self._targets.get(name, self.fallback)
+        return self._targets.get((name, device.type)) or self._targets.get(name, self.fallback)
 
     def run(self, plan: Plan) -> None:
         """Compile whatever the plan needs, and only then run its kernels and commit it."""
@@ -75,10 +77,8 @@ class Executor:
         for bucket in plan.buckets:
             target, launch = self._prepare(bucket)
             launches.setdefault(target, []).append(launch)
-            sizes = len(bucket.sizes), bucket.ends[-1]
-            reports.append(
-                BucketReport(bucket.key, bucket.device, target.name, *sizes, bucket.staged, launch.kernel)
-            )
+            how = len(bucket.sizes), bucket.ends[-1], bucket.staged, launch.kernel, launch.route
+            reports.append(BucketReport(bucket.key, bucket.device, target.name, *how))
         self.last = reports
 
         def write() -> None:

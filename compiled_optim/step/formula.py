@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.kernel import Advance, KernelKey
+from compiled_optim.rules.adam import AdamRule
 from compiled_optim.rules.rule import call_rule
 from compiled_optim.state.spec import StateSpec
 from compiled_optim.step.purity import require_elementwise
@@ -85,9 +86,16 @@ def kernel_key(
     scales = [name(key) for key in spec.storage.scaled for name in (scale_key, new_scale_name)]
     special = {"skip": 0.0, "steps_taken": 7.0, "seed": 3.0, **dict.fromkeys(scales, 0.5)}
     examples = {index: special[name] for index, name in enumerate(names) if name in special}
+    as_adamw = names if _is_torchs_adamw(spec) else ()
     return KernelKey(
-        RuleFormula(spec, names), len(names), dtypes, writes, spec.storage.stochastic, 0, examples
+        RuleFormula(spec, names), len(names), dtypes, writes, spec.storage.stochastic, 0, examples, as_adamw
     )
+
+
+def _is_torchs_adamw(spec: StateSpec) -> bool:
+    storage = spec.storage
+    is_plain = not (storage.stochastic or storage.scaled or (storage.master and storage.reconciles))
+    return is_plain and spec.rule == AdamRule(l2_decay=False)
 
 
 @functools.cache

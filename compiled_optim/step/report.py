@@ -19,6 +19,7 @@ class BucketReport:
     elements: int
     staged: bool
     _kernel: Kernel | None = field(repr=False)
+    route: str = ""
 
     @property
     def kind(self) -> str:
@@ -32,6 +33,8 @@ class BucketReport:
         lines = [
             f"{self.kind}, {self.device}: {self.tensors} tensors, {self.elements:,} elements -> {self.target}"
         ]
+        if self.route:
+            lines.append(f"  route: {self.route}")
         if self.staged:
             lines.append("  staged: complex, or copied each step because the strides differ or leave gaps")
         return "\n".join(lines + _lines(self.passes))

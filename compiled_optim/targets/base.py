@@ -4,7 +4,7 @@ import os
 import textwrap
 from array import array
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -72,6 +72,12 @@ class Bucket:
         """The running total of `sizes`."""
         return array("q", list(accumulate(self.sizes)))
 
+    def only(self, rows: Sequence[int]) -> "Bucket":
+        """A bucket of some of these rows, with all the sets of scalars."""
+        lists: tuple[Any, ...] = self.sizes, self.set_of_row, *self.columns
+        sizes, set_of_row, *columns = ([own[row] for row in rows] for own in lists)
+        return replace(self, columns=columns, sizes=sizes, set_of_row=set_of_row)
+
     def stage(self) -> list[tuple[Tensor, Tensor]]:
         """Put in real, dense copies where needed. Returns (original, copy) pairs to write back."""
         rows, pairs = zip(*(layout.stage(row, self.key.writes) for row in self.rows), strict=True)
@@ -101,6 +107,8 @@ class Launch:
     run: Callable[[], Any]
     kernel: Kernel | None = None
     compilations: int = 0
+    # How it runs, where the target has more than one way.
+    route: str = ""
 
 
 class Target:
@@ -117,6 +125,8 @@ class Target:
     advances_scalars = False
     # Whether a device runs behind the host, so that each launch and each check in Python delays it.
     queues_launches = False
+    # Whether its launches may be part of a CUDA or NPU graph.
+    can_be_recorded = True
     # The target that takes a device over if this one fails there. Without one, only that kernel falls back.
     successor: str | None = None
 
@@ -157,10 +167,6 @@ class Target:
     ) -> bool:
         """Store `finish(L2 norm, *scalars)` in `outputs` with no torch op, or return False and do nothing."""
         return False
-
-    def can_be_recorded(self, device: torch.device) -> bool:
-        """Whether its launches may be part of a CUDA or NPU graph."""
-        return True
 
     def graph_backend(self) -> Any:
         """The `torch.compile` backend for a model on this target."""

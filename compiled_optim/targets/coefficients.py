@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch.fx import GraphModule
 
 from compiled_optim.ir.kernel import Kernel, Scalar
 from compiled_optim.passes.analysis.nodes import value_of
+from compiled_optim.passes.ascend.narrow_prologue import NarrowPrologue, narrow_prologue
+
+_CPU = torch.device("cpu")
 
 
 def table_dtype(kernel: Kernel) -> torch.dtype:
@@ -23,32 +27,55 @@ def table_width(kernel: Kernel) -> int:
 
 
 def coefficient_table(
-    kernel: Kernel, scalars: Sequence[Sequence[Scalar]], device: torch.device
+    kernel: Kernel, scalars: Sequence[Sequence[Scalar]], device: torch.device, avoids_fp64: bool = False
 ) -> torch.Tensor:
     """One row of coefficients per row of scalars, on `device`, with one upload and no read back."""
     columns = [[row[index] for row in scalars] for index in kernel.scalars]
-    on_device = [isinstance(value, torch.Tensor) for column in columns for value in column]
-    where = device if any(on_device) else torch.device("cpu")
-    vectors: list[Any] = [None] * len(columns)
-    if not all(on_device):  # Inside a captured graph they all are, and nothing may be uploaded.
-        on_host = [[0.0 if isinstance(v, torch.Tensor) else v for v in column] for column in columns]
-        vectors = list(upload(torch.tensor(on_host, dtype=torch.float64, device="cpu"), where))
-    vectors = [
-        _with_device_values(column, vector, where) for column, vector in zip(columns, vectors, strict=True)
-    ]
-    table = torch.zeros(len(scalars), table_width(kernel), dtype=table_dtype(kernel), device=where)
-    for index, coefficient in enumerate(_prologue_on(kernel, where)(*vectors)):
-        table[:, index] = coefficient
-    return upload(table, device)
+    places = [{isinstance(value, torch.Tensor) for value in column} for column in columns]
+    on_device = tuple([True in own for own in places])
+    where, rows, dtype = device if any(on_device) else _CPU, len(scalars), table_dtype(kernel)
+    may_narrow = avoids_fp64 and any(on_device) and dtype == torch.float32 and {True, False} not in places
+    if may_narrow and (narrow := narrow_prologue(kernel.prologue, on_device)):
+        coefficients = _in_fp32(narrow, columns, on_device, device)
+    else:
+        vectors: list[Any] = [None] * len(columns)
+        if any(False in own for own in places):  # Inside a captured graph nothing may be uploaded.
+            vectors = list(upload(_on_host(columns), where))
+        vectors = [_with_device_values(*pair, where) for pair in zip(columns, vectors, strict=True)]
+        coefficients = _prologue_on(kernel, where)(*vectors)
+    padding = [torch.zeros(rows, dtype=dtype, device=where)] * (table_width(kernel) - len(coefficients))
+    return upload(_side_by_side([*coefficients, *padding], rows, dtype), device)
 
 
-def _with_device_values(column: list[Scalar], uploaded: Any, device: torch.device) -> torch.Tensor:
+def _in_fp32(
+    prologue: NarrowPrologue, columns: list[list[Any]], on_device: tuple[bool, ...], device: torch.device
+) -> Any:
+    known = prologue.host(*_on_host([own for own, away in zip(columns, on_device, strict=True) if not away]))
+    uploaded = upload(_side_by_side(known, len(columns[0]), torch.float32), device).unbind(1) if known else ()
+    return prologue.device(
+        *(new.bool() if old.dtype == torch.bool else new for old, new in zip(known, uploaded, strict=True)),
+        *(_with_device_values(own, None, device, torch.float32) for own in compress(columns, on_device)),
+    )
+
+
+def _on_host(columns: list[list[Scalar]]) -> torch.Tensor:
+    values = [[0.0 if isinstance(value, torch.Tensor) else value for value in column] for column in columns]
+    return torch.tensor(values, dtype=torch.float64, device="cpu")
+
+
+def _side_by_side(vectors: Sequence[torch.Tensor], rows: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.stack([(own if own.dim() else own.expand(rows)).to(dtype=dtype) for own in vectors], 1)
+
+
+def _with_device_values(
+    column: list[Any], uploaded: Any, device: torch.device, dtype: torch.dtype = torch.float64
+) -> torch.Tensor:
     if not any(isinstance(value, torch.Tensor) for value in column):
         return uploaded
     if all(value is column[0] for value in column):
-        return column[0].to(device, torch.float64).expand(len(column))  # type: ignore[union-attr]
+        return column[0].to(device, dtype).expand(len(column))
     tensors = [v.to(device) if isinstance(v, torch.Tensor) else uploaded[i] for i, v in enumerate(column)]
-    return torch.stack(tensors).to(device, torch.float64)  # Unless the device is named, an NPU gives fp32.
+    return torch.stack(tensors).to(device, dtype)  # Unless the device is named, an NPU gives fp32.
 
 
 @functools.cache

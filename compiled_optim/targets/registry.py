@@ -8,6 +8,7 @@ from compiled_optim.targets.ascend.target import AscendTarget
 from compiled_optim.targets.base import Target, is_disabled
 from compiled_optim.targets.cpu.target import CpuTarget
 from compiled_optim.targets.inductor import InductorTarget
+from compiled_optim.targets.triton.npu import NpuTritonTarget
 from compiled_optim.targets.triton.target import TritonTarget
 
 
@@ -19,6 +20,8 @@ class EagerTarget(Target):
 TARGETS: dict[str, type[Target]] = {
     t.name: t for t in (CpuTarget, TritonTarget, InductorTarget, AscendTarget, EagerTarget)
 }
+# Where a name means another class on one type of device.
+VARIANTS: dict[Any, type[Target]] = {("triton", "npu"): NpuTritonTarget}
 AUTOMATIC = {"cpu": "cpu", "cuda": "triton", "xpu": "inductor", "npu": "ascend"}
 
 

@@ -8,6 +8,10 @@ from torch import Tensor
 
 from compiled_optim.ir.kernel import KernelKey
 
+SIZE = 1027
+# Where terms cancel, an NPU's own division and roots can move an element further than any fixed bound.
+NPU_OUTLIERS = 0.005
+
 
 def example_scalars(key: KernelKey, count: int) -> list[float]:
     """Large and unequal, so that two that are swapped or a term that is missing shows."""

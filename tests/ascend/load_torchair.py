@@ -5,8 +5,8 @@ import sys
 
 import torch
 
-from compiled_optim.targets.ascend import bridge
-from tests.ascend import native_stand_in
+from compiled_optim.targets.ascend import bridge, fused_op
+from tests.ascend import apply_adam_w_v2, native_stand_in
 from tests.ascend.fetch_torchair import fetch_torchair
 
 
@@ -33,3 +33,4 @@ def install_stand_in():
         )
     sys.path.insert(0, str(fetch_torchair()))
     sys.modules["torchair.core._torchair"] = native_stand_in
+    fused_op.fused_adamw = apply_adam_w_v2.fused_adamw

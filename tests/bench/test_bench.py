@@ -13,7 +13,6 @@ import pytest
 import torch
 
 from bench.overhead import cli as overhead
-from bench.shared import memory
 from bench.shared.agreement import check_agreement
 from bench.shared.case import DTYPES, Case
 from bench.shared.cold_start import ColdStart
@@ -23,8 +22,9 @@ from bench.shared.optimizers import OPTIMIZERS
 from bench.shared.parameter_sets import PARAMETER_SETS
 from bench.shared.rows import ROWS, Stepper, select_rows
 from bench.shared.tensors import as_parameters, random_gradients, random_weights
-from bench.shared.timing import Timing, time_interleaved
 from bench.step import cli
+from compiled_optim.measure import memory
+from compiled_optim.measure.timing import Timing, time_interleaved
 
 ROOT = Path(__file__).parents[2]
 

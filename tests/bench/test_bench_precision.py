@@ -9,9 +9,9 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from bench.precision import cli as precision
 from bench.precision.rows import PRECISION_ROWS
-from bench.shared import memory
 from bench.shared.footprint import bytes_of
 from bench.shared.parameter_sets import PARAMETER_SETS
+from compiled_optim.measure import memory
 
 SHAPES = [(64, 768), (33, 17)]
 ELEMENTS = 64 * 768 + 33 * 17

@@ -106,7 +106,11 @@ def current_stream(device: torch.device) -> int:
 
 def may_have_private_format(tensor: torch.Tensor) -> bool:
     """For a traced tensor, which does not record its format."""
-    if tensor.device.type != "npu" or tensor.dim() < 2:
+    return tensor.dim() >= 2 and allows_private_formats(tensor.device)
+
+
+def allows_private_formats(device: torch.device) -> bool:
+    if device.type != "npu":
         return False
     return sys.modules["torch_npu"]._C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"enable"
 

@@ -21,9 +21,6 @@ from compiled_optim.targets.base import FallbackWarning, TargetError, summary
 
 _CANN_NAMES = {APPLY_ADAM_W: "ApplyAdamW", APPLY_MOMENTUM: "ApplyMomentumD"}
 _RECOGNISERS = (recognise_adam, recognise_momentum)
-_TRIAL_SIZE = 1027
-# Where terms cancel, the chip's own division and roots can move an element further than any fixed bound.
-_OUTLIERS = 0.005
 
 # Why a kernel must not be used on a device, or None.
 verdicts: dict[tuple[Kernel, torch.device], str | None] = {}
@@ -65,10 +62,8 @@ def _build(update: KernelKey, fuses: bool) -> Kernel:
 
 
 def _problem(update: KernelKey, kernel: Kernel, device: torch.device, config: Any) -> str | None:
-    if (
-        kernel,
-        device,
-    ) not in verdicts and device.type != "meta":  # Meta tensors have no values to get wrong.
+    # Meta tensors have no values to get wrong.
+    if (kernel, device) not in verdicts and device.type != "meta":
         try:
             with isolated(), torch.no_grad():
                 verdicts[kernel, device] = _compare_with_eager(update, kernel, device, config)
@@ -81,7 +76,7 @@ def _problem(update: KernelKey, kernel: Kernel, device: torch.device, config: An
 
 def _compare_with_eager(update: KernelKey, kernel: Kernel, device: torch.device, config: Any) -> str | None:
     scalars = trial.as_tensors(trial.example_scalars(update, update.scalar_count))
-    expected = trial.example_operands(update, _TRIAL_SIZE)
+    expected = trial.example_operands(update, trial.SIZE)
     found = [tensor.to(device, copy=True) for tensor in expected]
     values = zip(
         kernel.prologue(*(scalars[i] for i in kernel.scalars)), kernel.coefficient_nodes, strict=True
@@ -99,4 +94,8 @@ def _compare_with_eager(update: KernelKey, kernel: Kernel, device: torch.device,
         return (
             None if all(torch.equal(own.cpu(), wanted) for own, wanted in pairs) else "its shifts are inexact"
         )
-    return None if all(trial.agree(*pair, _OUTLIERS) for pair in pairs) else "it differs from eager torch"
+    return (
+        None
+        if all(trial.agree(*pair, trial.NPU_OUTLIERS) for pair in pairs)
+        else "it differs from eager torch"
+    )

@@ -1,33 +1,44 @@
-"""The `ascend` target: static GE graphs over one tensor, or over `SLOTS` tensors of one size.
+"""The `ascend` target: one static GE graph for a whole bucket, or CANN's eager op where that moves less.
 
-A size therefore needs at most two graphs, however deep the model and whichever gradients are missing.
+A bucket whose tensors change from step to step runs in graphs over one tensor, or over `SLOTS` tensors of
+one shape. A shape needs at most those two, whichever gradients are missing.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from compiled_optim.ir.kernel import Kernel, Row, positions
+from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
 from compiled_optim.passes.analysis.nodes import value_of
-from compiled_optim.targets.ascend import bridge
+from compiled_optim.targets.ascend import bridge, fused_op
 from compiled_optim.targets.ascend.graph_passes import torchair_backend
 from compiled_optim.targets.ascend.kernel import ascend_kernel
 from compiled_optim.targets.base import Bucket, Launch, Target, TargetError, flat
 from compiled_optim.targets.coefficients import coefficient_table, table_dtype, table_width
 
 SLOTS = 8
+# A kernel's first set of tensors gets a whole graph at once, and another after this many steps in a row.
+STEADY_STEPS = 3
+MOST_WHOLE_GRAPHS = 4
+# torchair's and CANN's compile times grow with a graph, so a bucket is cut at about this many nodes.
+_MOST_NODES = 10_000
+
+Formats = tuple[int | None, ...]
 
 
 class _Signature(NamedTuple):
     kernel: Kernel
     device: torch.device
-    shape: torch.Size
-    slots: int
+    shapes: tuple[torch.Size, ...]
+    # For each tensor, its row of the table of coefficients. Last, the number of rows.
+    sets: tuple[int, ...]
     config_id: int
     # A graph keeps the formats of its first call without checking them, and refuses any other stream.
-    formats: tuple[int | None, ...]
+    formats: Formats
     stream: int
 
 
@@ -35,14 +46,35 @@ class _Signature(NamedTuple):
 _graphs: dict[_Signature, tuple[Callable[..., Any], Any]] = {}
 
 
+class _Patterns:
+    """Decides which of one kernel's sets of tensors get a graph of their own."""
+
+    def __init__(self) -> None:
+        self._whole: list[Any] = []
+        self._last: Any = None
+        self._repeats = 0
+
+    def is_steady(self, pattern: Any) -> bool:
+        self._last, self._repeats = pattern, self._repeats + 1 if pattern == self._last else 1
+        if pattern in self._whole:
+            return True
+        if not self._whole or (self._repeats >= STEADY_STEPS and len(self._whole) < MOST_WHOLE_GRAPHS):
+            self._whole.append(pattern)
+            return True
+        return False
+
+
 class AscendTarget(Target):
     name = "ascend"
     compares_masters = False  # In a GE graph, that would triple the nodes.
     joins_graphs = True
+    # A GE graph is not known to run inside a capture, and the eager op would have its lr frozen there.
+    can_be_recorded = False
 
-    def can_be_recorded(self, device: torch.device) -> bool:
-        """A GE graph is not known to run inside a capture, which takes only torch_npu's own ops."""
-        return device.type != "npu"
+    def __init__(self, compiler_config: Any = None) -> None:
+        super().__init__(compiler_config)
+        self._patterns: dict[tuple[Any, ...], _Patterns] = defaultdict(_Patterns)
+        self._plain: dict[KernelKey, list[int]] = {}
 
     def graph_backend(self) -> Any:
         return torchair_backend(self.compiler_config)
@@ -51,75 +83,114 @@ class AscendTarget(Target):
         bridge.load_torchair()
         if torch.float8_e4m3fn in bucket.key.dtypes and not bridge.has_fp8(bucket.device):
             raise TargetError("fp8 state needs an Ascend 950, since no other chip has fp8 casts")
-        known, config = len(_graphs), self.compiler_config
-        rows, stream = list(bucket.rows), bridge.current_stream(bucket.device)
-        by_format: dict[tuple[int | None, ...], list[int]] = defaultdict(list)
-        for index, row in enumerate(rows):
-            by_format[tuple(map(bridge.private_format, row))].append(index)
+        known, private = len(_graphs), self._by_private_formats(bucket)
+        if not private and fused_op.suits(bucket):
+            return Launch(fused_op.prepare(bucket), route="ApplyAdamWV2")
+        calls, order = [], list[int]()
+        for formats, rows in (private or {(): range(len(bucket.sizes))}).items():
+            kernel = ascend_kernel(bucket.key, bucket.device, self.compiler_config, not formats)
+            calls += self._calls(bucket.only(rows) if private else bucket, kernel, formats, rows, order)
 
-        calls: list[tuple[Callable[..., Any], list[torch.Tensor]]] = []
-        order: list[int] = []
-        for formats, indices in by_format.items():
-            plain = formats.count(None) == len(formats)
-            kernel = ascend_kernel(bucket.key, bucket.device, config, plain)
-            # A private format is tied to its shape, so such a tensor cannot be viewed as flat.
-            operands = {
-                i: tuple(flat(rows[i][k]) if plain else rows[i][k] for k in kernel.operands) for i in indices
-            }
-            chunks = list(_chunks(operands))
-            order += [index for chunk in chunks for index in chunk]
-            scalars = [bucket.scalar_sets[bucket.set_of_row[index]] for index in order[-len(indices) :]]
-            table = coefficient_table(kernel, scalars, bucket.device).view(-1)
-            slices = table.split([len(chunk) * table_width(kernel) for chunk in chunks])
-            for chunk, coefficients in zip(chunks, slices, strict=True):
-                example = operands[chunk[0]]
-                signature = _Signature(
-                    kernel, bucket.device, example[0].shape, len(chunk), id(config), formats, stream
-                )
-                if signature not in _graphs:
-                    _graphs[signature] = _compile(signature, example, config), config
-                calls.append(
-                    (_graphs[signature][0], [coefficients, *(t for i in chunk for t in operands[i])])
-                )
-
-        def run() -> torch.Tensor | None:
+        def run() -> Tensor | None:
             results = [graph(*inputs) for graph, inputs in calls]
             if not bucket.key.amax:
                 return None
-            amax = dict(
-                zip(order, torch.cat([result[0] for result in results]).view(len(order), -1), strict=True)
+            amax = torch.cat([result[0] for result in results]).view(len(order), -1)
+            places = sorted(range(len(order)), key=order.__getitem__)
+            return amax if places == order == sorted(order) else torch.stack([amax[i] for i in places])
+
+        route = f"{len(calls)} GE graph call{'s' * (len(calls) > 1)}"
+        return Launch(run, kernel, len(_graphs) - known, route)
+
+    def _by_private_formats(self, bucket: Bucket) -> dict[Formats, Any]:
+        """The rows by their tensors' formats, with () for all plain. Empty if no row has a private one."""
+        # Asking takes a call per tensor, and no such tensor is made while torch_npu does not allow it.
+        if self._plain.get(bucket.key) == bucket.sizes and not bridge.allows_private_formats(bucket.device):
+            return {}
+        rows: dict[Formats, list[int]] = defaultdict(list)
+        for index, row in enumerate(bucket.rows):
+            formats = tuple(map(bridge.private_format, row))
+            rows[() if set(formats) == {None} else formats].append(index)
+        is_plain = rows.keys() == {()}
+        self._plain[bucket.key] = list(bucket.sizes) if is_plain else []
+        return {} if is_plain else rows
+
+    def _calls(
+        self, bucket: Bucket, kernel: Kernel, formats: Formats, rows: Sequence[int], order: list[int]
+    ) -> Iterator[tuple[Callable[..., Any], list[Tensor]]]:
+        """Each graph with its inputs. `order` receives `rows` as the calls take them."""
+        config, device, stream = self.compiler_config, bucket.device, bridge.current_stream(bucket.device)
+        columns, sets = [bucket.columns[index] for index in kernel.operands], bucket.set_of_row
+        shapes = tuple([tensor.shape for tensor in columns[0]])
+        pattern = shapes, tuple(sets), stream
+        is_steady = self._patterns[bucket.key, device, bucket.staged, formats].is_steady(pattern)
+        # A private format is tied to its shape, so such a tensor cannot be viewed as flat.
+        if not formats and not (
+            is_steady and () not in shapes and all(map(Tensor.is_contiguous, columns[0]))
+        ):
+            columns = [list(map(flat, column)) for column in columns]
+            shapes = tuple([tensor.shape for tensor in columns[0]])
+        operands, chunks = list(zip(*columns, strict=True)), list[Sequence[int]]()
+        if is_steady:
+            most = max(1, _MOST_NODES // len(kernel.body.graph.nodes))
+            chunks += [range(len(rows))[start : start + most] for start in range(0, len(rows), most)]
+            tables = [coefficient_table(kernel, bucket.scalar_sets, device, avoids_fp64=True)] * len(chunks)
+        else:
+            chunks += _by_shape(shapes)
+            scalars = [bucket.scalar_sets[sets[index]] for index in chain(*chunks)]
+            table = coefficient_table(kernel, scalars, device, avoids_fp64=True)
+            tables = list(table.split(list(map(len, chunks))))
+        for chunk, table in zip(chunks, tables, strict=True):
+            own_sets = tuple(map(sets.__getitem__, chunk) if is_steady else range(len(chunk)))
+            own_shapes = tuple(map(shapes.__getitem__, chunk))
+            signature = _Signature(
+                kernel, device, own_shapes, (*own_sets, len(table)), id(config), formats, stream
             )
-            return torch.stack([amax[index] for index in range(len(order))])
+            if (found := _graphs.get(signature)) is None:
+                found = _graphs[signature] = _compile(signature, [operands[i] for i in chunk], config), config
+            order += map(rows.__getitem__, chunk)
+            yield found[0], [table.view(-1), *chain.from_iterable(map(operands.__getitem__, chunk))]
 
-        return Launch(run, kernel, len(_graphs) - known)
 
-
-def _chunks(rows: dict[int, Row]) -> Iterator[list[int]]:
+def _by_shape(shapes: Sequence[torch.Size]) -> Iterator[list[int]]:
     by_shape = defaultdict(list)
-    for index, row in rows.items():
-        by_shape[row[0].shape].append(index)
+    for index, shape in enumerate(shapes):
+        by_shape[shape].append(index)
     for indices in by_shape.values():
         full = len(indices) - len(indices) % SLOTS
         yield from (indices[start : start + SLOTS] for start in range(0, full, SLOTS))
         yield from ([index] for index in indices[full:])
 
 
-def _compile(signature: _Signature, example: Row, config: Any) -> Callable[..., Any]:
-    kernel, width = signature.kernel, table_width(signature.kernel)
-    dtypes = [value_of(node).dtype for node in kernel.coefficient_nodes]
+def _compile(signature: _Signature, rows: list[Row], config: Any) -> Callable[..., Any]:
+    kernel, width, (*sets, set_count) = signature.kernel, table_width(signature.kernel), signature.sets
+    dtypes, operands = [value_of(node).dtype for node in kernel.coefficient_nodes], len(kernel.operands)
 
-    def step(table: torch.Tensor, *tensors: torch.Tensor) -> Row:
+    def step(table: Tensor, *tensors: Tensor) -> Row:
         values, amax = table.unbind(), []
-        where = [positions(tensors[0])] if kernel.positioned else []
-        for slot in range(signature.slots):
-            coefficients = [values[slot * width + index].to(dtype) for index, dtype in enumerate(dtypes)]
-            row = tensors[slot * len(example) : (slot + 1) * len(example)]
-            amax += [magnitudes.max() for magnitudes in kernel.body(*coefficients, *row, *where) or ()]
+        coefficients = {
+            own: [values[own * width + index].to(dtype) for index, dtype in enumerate(dtypes)]
+            for own in dict.fromkeys(sets)
+        }
+        for slot, own in enumerate(sets):
+            row = tensors[slot * operands : (slot + 1) * operands]
+            where = [positions(row[0])] if kernel.positioned else []
+            amax += [magnitudes.max() for magnitudes in kernel.body(*coefficients[own], *row, *where) or ()]
         return (torch.stack(amax),) if amax else ()
 
-    table = torch.zeros(signature.slots * width, dtype=table_dtype(kernel), device=signature.device)
-    scratch = [table, *[torch.zeros_like(tensor) for tensor in example] * signature.slots]
+    table = torch.zeros(set_count * width, dtype=table_dtype(kernel), device=signature.device)
+    scratch = [table, *chain(*_scratch(rows, signature.formats))]
     graph = bridge.lower(step, scratch, config)
     # CANN compiles on the first call. If that fails, it must be before any weight has been written.
     graph(*scratch)
     return graph
+
+
+def _scratch(rows: list[Row], formats: Formats) -> list[Row]:
+    """Stand-ins that share memory: the largest row's, or with private formats one row's for each shape."""
+    if formats:
+        examples = {row[0].shape: row for row in rows}
+        by_shape = {shape: tuple(map(torch.zeros_like, row)) for shape, row in examples.items()}
+        return [by_shape[row[0].shape] for row in rows]
+    buffers = [own[0].new_zeros(max(map(Tensor.numel, own))) for own in zip(*rows, strict=True)]
+    return [tuple(b[: t.numel()].view(t.shape) for b, t in zip(buffers, row, strict=True)) for row in rows]

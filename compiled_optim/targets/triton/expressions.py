@@ -65,6 +65,10 @@ _IN_FP32 = {
     "rsqrt": "tl.div_rn(tl.full([], 1, tl.float32), tl.sqrt_rn({0}))",
     "reciprocal": "tl.div_rn(tl.full([], 1, tl.float32), {0})",
 }
+_WITHOUT_FP64 = {
+    **{name: text for name, text in _IN_FP32.items() if "each_" not in text},
+    **{name: f"tl.{name}({{0}})" for name in ("exp", "log")},
+}
 
 
 def type_of(node: Node) -> Type:
@@ -92,7 +96,9 @@ def module(*functions: list[str]) -> str:
 class Printer:
     """Collects the lines of one function. `shape` is that of its constants."""
 
-    def __init__(self, shape: str = "[]") -> None:
+    def __init__(self, shape: str = "[]", narrow_math: bool = False) -> None:
+        """With `narrow_math`, no function may work in fp64."""
+        self._in_fp32 = _WITHOUT_FP64 if narrow_math else _IN_FP32
         self.lines: list[str] = []
         self.names: dict[Node, str] = {}
         self._shape, self._numbers = shape, itertools.count()
@@ -138,7 +144,7 @@ class Printer:
             if dtype.itemsize < 4:
                 return own.load.format(self.stored(node))
             return f"{self.names[node.args[0]]}.to({own.register}, bitcast=True)"
-        expressions = _IN_FP32 if own.register == "tl.float32" else _EXPRESSIONS
+        expressions = self._in_fp32 if own.register == "tl.float32" else _EXPRESSIONS
         arguments = arguments_of(node, self.names, expressions, "triton")
         return expressions[str(name)].format(*arguments)
 

@@ -128,8 +128,12 @@ def _interpret(launch: Callable[..., None], arguments: tuple[Any, ...]) -> None:
 
 @functools.cache
 def load_source(source: str) -> Any:
-    """Generated source as a module. Triton reads its text through `linecache`, so no file is made."""
     load_triton()
+    return module_from(source)
+
+
+def module_from(source: str) -> Any:
+    """Generated source as a module. Triton reads its text through `linecache`, so no file is made."""
     name = f"compiled_optim_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     loaded, filename = types.ModuleType(name), f"<{name}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename

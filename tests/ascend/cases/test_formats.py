@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.targets.ascend import bridge
+from compiled_optim.targets.ascend import bridge, fused_op
 from tests.ascend.cases.checks import assert_safe, counts
 from tests.support.configurations import FORMATS, FP8, build
 from tests.support.twins import assert_unchanged, give_gradients, parameters, snapshot, train
@@ -34,7 +34,8 @@ def test_every_format_lowers_and_equals_eager(form, device, engine, monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "FusedAdam"])
-def test_bf16_with_an_fp32_master_takes_three_nodes(name, device, engine):
+def test_bf16_with_an_fp32_master_takes_three_nodes_in_a_graph(name, device, engine, monkeypatch):
+    monkeypatch.setattr(fused_op, "suits", lambda bucket: False)
     optimizer = train(
         build(name, parameters([(3, 4)] * 8, torch.bfloat16, device), "ascend", master_weights=True), range(1)
     )

@@ -9,7 +9,6 @@ from torch.optim.lr_scheduler import OneCycleLR
 from torch.overrides import TorchFunctionMode
 
 import compiled_optim as co
-from bench.shared.parameter_sets import PARAMETER_SETS
 from compiled_optim.targets import coefficients
 from compiled_optim.targets.ascend import bridge
 from compiled_optim.targets.ascend import kernel as ascend_kernel
@@ -50,7 +49,7 @@ def test_one_node_per_tensor_over_20_scheduled_steps(name, options, op, library,
     runs = one_step(engine, twins.step(18))
     twins.check(tolerance=1e-5)
     assert counts(runs) == {op: 10, "Unpack": len(runs)}
-    assert len(runs) == 3 and len(engine.graphs) == loaded
+    assert len(runs) == 1 and len(engine.graphs) == loaded
     assert_safe(runs)
 
 
@@ -104,11 +103,11 @@ def test_zero_lr_changes_no_weight(device):
     assert twins.params[0].tolist() == [0, 1, 2, 3]
 
 
-def test_missing_gradients_compile_at_most_two_graphs_per_size(device):
+def test_missing_gradients_compile_at_most_two_graphs_per_size_and_the_first_steps(device):
     twins = on_ascend(device, shapes=[(3, 4)] * 10 + [(6, 2), (5,)])
     for _ in range(30):
         twins.step(missing=set(torch.randperm(12)[: torch.randint(12, ())].tolist()))
-    assert twins.check(tolerance=1e-5).report.compilations == 3
+    assert twins.check(tolerance=1e-5).report.compilations == 4
 
 
 def on_meta(shapes):
@@ -119,14 +118,14 @@ def on_meta(shapes):
     return optimizer
 
 
-@pytest.mark.stand_in
-def test_48_layers_need_no_graph_that_12_did_not(engine):
-    shapes = list(PARAMETER_SETS["gpt2"])
-    assert co.explain(on_meta(shapes)).compilations == len(engine.graphs) <= 13
-    assert co.explain(on_meta(shapes + shapes[2:-2] * 3)).compilations == 0
-    for graph in engine.graphs:
-        assert set(graph.input_placements) == {"device"}
-        assert "ge.exec.outputReuseInputMemIndexes" in graph.options
+def test_a_new_steady_set_of_gradients_gets_one_graph_a_bounded_number_of_times(device, engine):
+    twins, calls = on_ascend(device, shapes=[(size,) for size in range(2, 8)]), []
+    for missing in [*range(6), 0]:
+        twins.step(ascend.STEADY_STEPS, missing={missing})
+        before = len(engine.runs)
+        calls.append(len(twins.step(missing={missing}) and engine.runs[before:]))
+    twins.check(tolerance=1e-5)
+    assert calls[:6] == [1] * ascend.MOST_WHOLE_GRAPHS + [5, 5]
 
 
 @pytest.mark.stand_in
@@ -157,6 +156,7 @@ def test_private_formats_keep_their_shape_and_stay_elementwise(device, engine, m
 @pytest.mark.stand_in
 def test_a_graph_serves_one_stream_and_one_set_of_formats(device, engine, monkeypatch):
     twins, graphs = on_ascend(device, shapes=[(3, 4)]), []
+    monkeypatch.setattr(bridge, "allows_private_formats", lambda _: True)
     for form, stream in [(29, 0), (29, 0), (3, 0), (3, 1), (29, 0)]:
         monkeypatch.setattr(bridge, "private_format", lambda _, form=form: form)
         monkeypatch.setattr(bridge, "current_stream", lambda _, stream=stream: stream)

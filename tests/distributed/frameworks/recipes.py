@@ -9,8 +9,8 @@ from tests.support.documented import FRAMEWORK_PAGE, examples
 
 @functools.cache
 def recipe(package):
-    """The manual's example that imports `package`, as a module."""
-    (source,) = [example for example in examples(FRAMEWORK_PAGE) if package in example]
+    """The manual's first example that imports `package`, as a module."""
+    source = next(example for example in examples(FRAMEWORK_PAGE) if package in example)
     # Dataclasses look their module up by name.
     module = sys.modules[f"{package}_recipe"] = types.ModuleType(f"{package}_recipe")
     exec(compile(source, FRAMEWORK_PAGE, "exec"), vars(module))

@@ -23,7 +23,7 @@ def bytes_in_use(device: str) -> int:
         return torch.get_device_module(device).memory_allocated()
     # Freed pages that malloc holds on to would be reused by a step's temporaries without showing.
     ctypes.CDLL(None).malloc_trim(0)
-    return _process_status_bytes("VmRSS")
+    return _status_bytes("VmRSS")
 
 
 def peak_extra_bytes(work: Callable[[], object], device: str) -> int:
@@ -32,7 +32,7 @@ def peak_extra_bytes(work: Callable[[], object], device: str) -> int:
     if device == "cpu":
         _CLEAR_REFS.write_text(_RESET_PEAK)
         work()
-        return max(0, _process_status_bytes("VmHWM") - before)
+        return max(0, _status_bytes("VmHWM") - before)
     allocator = torch.get_device_module(device)
     allocator.reset_peak_memory_stats()
     work()
@@ -45,6 +45,16 @@ def capacity_bytes(device: str) -> int:
     return torch.get_device_module(device).get_device_properties(0).total_memory
 
 
-def _process_status_bytes(field: str) -> int:
-    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+def free_bytes(device: str) -> int | None:
+    """None where the system does not say."""
+    if device == "cpu":
+        return _status_bytes("MemAvailable", "meminfo") if Path("/proc/meminfo").exists() else None
+    module = torch.get_device_module(device)
+    if not hasattr(module, "mem_get_info"):
+        return None
+    return module.mem_get_info()[0] + module.memory_reserved() - module.memory_allocated()
+
+
+def _status_bytes(field: str, file: str = "self/status") -> int:
+    fields = dict(line.split(":", 1) for line in Path("/proc", file).read_text().splitlines())
     return int(fields[field].split()[0]) * 1024

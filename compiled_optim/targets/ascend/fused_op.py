@@ -1,0 +1,113 @@
+"""AdamW on 16-bit weights through CANN's eager ApplyAdamWV2, which moves fewer bytes than a GE graph.
+
+GE's own op takes only fp32, so a graph casts every 16-bit operand in and out.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiled_optim._torch.optimizer import fused_adamw
+from compiled_optim._torch.tracing import isolated
+from compiled_optim.ir.kernel import KernelKey
+from compiled_optim.targets import trial
+from compiled_optim.targets.base import Bucket, FallbackWarning, flat, summary
+from compiled_optim.targets.coefficients import upload
+
+_HYPERPARAMETERS = ("lr", "beta1", "beta2", "eps", "weight_decay")
+# Scaled copies of gradients are made for this many elements at a time, or for one larger tensor.
+_COPIED = 1 << 26
+
+# Whether the op passed its check.
+verdicts: dict[tuple[KernelKey, torch.device], bool] = {}
+
+
+def suits(bucket: Bucket) -> bool:
+    """It goes by dtypes, options and where scalars live, so every replica decides alike."""
+    key, names = bucket.key, bucket.key.as_adamw
+    weight, grad, *state = key.dtypes
+    if not names or weight.itemsize != 2 or grad != weight or "skip" in names:
+        return False
+    if state not in ([weight] * 2, [torch.float32] * 3):
+        return False
+    if "grad_factor" in names and weight == torch.float16:  # Unscaled, small gradients would be zero.
+        return False
+    # The op takes these as attributes, and would have to read them back.
+    values = (own[names.index(name)] for own in bucket.scalar_sets for name in _HYPERPARAMETERS)
+    return not any(isinstance(value, Tensor) for value in values) and _is_proven(key, bucket.device)
+
+
+def prepare(bucket: Bucket) -> Callable[[], None]:
+    names, columns = bucket.key.as_adamw, bucket.columns
+    if not all(map(Tensor.is_contiguous, columns[0])):
+        columns = [list(map(flat, column)) for column in columns]
+    sets = [dict(zip(names, values, strict=True)) for values in bucket.scalar_sets]
+    steps = _steps([own["steps_taken"] for own in sets], bucket.device)
+    settings = [tuple([own[name] for name in _HYPERPARAMETERS]) for own in sets]
+    factor = sets[0].get("grad_factor")
+    calls: dict[tuple[Any, ...], list[int]] = {}
+    for row, index in enumerate(bucket.set_of_row):
+        calls.setdefault(settings[index], []).append(row)
+
+    def run() -> None:
+        for values, all_rows in calls.items():
+            for rows in [all_rows] if factor is None else _limited(all_rows, bucket):
+                weights, grads, first, second, *masters = [[own[row] for row in rows] for own in columns]
+                if factor is not None:
+                    grads = [grad * factor for grad in grads]
+                fused_adamw(
+                    (masters[0] if masters else weights, grads, first, second),
+                    [steps[bucket.set_of_row[row]] for row in rows],
+                    **dict(zip(_HYPERPARAMETERS, values, strict=True)),
+                )
+                if masters:
+                    torch._foreach_copy_(weights, masters[0])
+
+    return run
+
+
+def _steps(taken: list[Any], device: torch.device) -> tuple[Tensor, ...]:
+    if any(isinstance(count, Tensor) for count in taken):
+        return (torch.stack([torch.as_tensor(count, device=device) for count in taken]).float() + 1).unbind()
+    return upload(
+        torch.tensor([own + 1 for own in taken], dtype=torch.float32, device="cpu"), device
+    ).unbind()
+
+
+def _limited(rows: list[int], bucket: Bucket) -> Iterator[list[int]]:
+    start = elements = 0
+    for end, row in enumerate(rows):
+        if elements and elements + bucket.sizes[row] > _COPIED:
+            yield rows[start:end]
+            start, elements = end, 0
+        elements += bucket.sizes[row]
+    yield rows[start:]
+
+
+def _is_proven(key: KernelKey, device: torch.device) -> bool:
+    if (key, device) not in verdicts and device.type != "meta":
+        try:
+            with isolated():
+                problem = None if _agrees_with_eager(key, device) else "it differs from eager torch"
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            problem = summary(error)
+        if problem:
+            message = f"ApplyAdamWV2 failed its check on {device}: {problem}. A GE graph runs instead."
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+        verdicts[key, device] = problem is None
+    return verdicts.get((key, device), True)
+
+
+def _agrees_with_eager(key: KernelKey, device: torch.device) -> bool:
+    values, expected = trial.example_scalars(key, key.scalar_count), trial.example_operands(key, trial.SIZE)
+    if "grad_factor" in key.as_adamw:
+        values[key.as_adamw.index("grad_factor")] = 0.25  # The scaled copy then rounds nothing.
+    found = [tensor.to(device, copy=True) for tensor in expected]
+    prepare(Bucket(key, device, [[tensor] for tensor in found], [trial.SIZE], [tuple(values)], [0]))()
+    key.formula(*trial.as_tensors(values), *expected)
+    return all(trial.agree(*pair, trial.NPU_OUTLIERS) for pair in zip(found, expected, strict=True))

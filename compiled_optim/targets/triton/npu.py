@@ -1,0 +1,139 @@
+"""The `triton` target on an Ascend NPU, through triton-ascend: one launch for any rule and format.
+
+That compiler has no fp64 and wants a program per vector core. So the coefficients arrive in fp32, and each
+program loops over all tensors and takes every `cores`-th block.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiled_optim._torch.tracing import isolated
+from compiled_optim.ir.kernel import Kernel, KernelKey, positions
+from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar, op_name
+from compiled_optim.passes.build import build_kernel
+from compiled_optim.targets import trial
+from compiled_optim.targets.ascend import bridge
+from compiled_optim.targets.base import Bucket, Launch, Target, TargetError
+from compiled_optim.targets.coefficients import coefficient_table, table_width, upload
+from compiled_optim.targets.triton.expressions import Printer, block, function, module, type_of
+from compiled_optim.targets.triton.runtime import module_from
+
+# Larger blocks overflow a core's buffer, and the compiler then stops overlapping copies with arithmetic.
+BLOCK = 2048
+# A row of the table: these, and then the operands' addresses.
+_SIZE, _BLOCKS, _LEAD, _SET, _ADDRESSES = range(5)
+
+_proven: set[tuple[KernelKey, torch.device]] = set()
+
+
+class NpuTritonTarget(Target):
+    name = "triton"
+    successor = "ascend"
+    can_be_recorded = False  # Each step uploads its tables.
+
+    def prepare(self, bucket: Bucket) -> Launch:
+        if any(bridge.private_format(tensor) is not None for column in bucket.columns for tensor in column):
+            raise TargetError("a tensor has a private format, which a Triton kernel cannot read")
+        if is_new := (bucket.key, bucket.device) not in _proven:
+            with isolated():
+                _compare_with_eager(bucket.key, bucket.device)
+            _proven.add((bucket.key, bucket.device))
+        return Launch(_bind(bucket), build_kernel(bucket.key), int(is_new), "triton-ascend")
+
+
+def print_update(kernel: Kernel) -> str:
+    if any(dtype_of(node) == torch.float64 for node in kernel.body.graph.nodes):
+        raise TargetError("an NPU's vector cores have no fp64")
+    printer, amax = Printer(narrow_math=True), range(len(kernel.amax_nodes))
+    printer.lines += [f"row = table + index * {_ADDRESSES + len(kernel.operands)}"]
+    printer.lines += [f"own = coefficients + tl.load(row + {_SET}) * {table_width(kernel)}"]
+    for slot, node in enumerate(kernel.coefficient_nodes):
+        printer.define(node, f"tl.load(own + {slot}){' != 0' * (dtype_of(node) == torch.bool)}")
+    calls: list[Any] = [node for node in kernel.body.graph.nodes if node.op == "call_function"]
+    for node in filter(is_scalar, calls):
+        printer.define(node)
+    firsts = [
+        printer.let(type_of(node).pointer(f"tl.load(row + {_ADDRESSES + column})"))
+        for column, node in enumerate(kernel.operand_nodes)
+    ]
+    printer.lines += [f"size = tl.load(row + {_SIZE})", f"blocks = tl.load(row + {_BLOCKS}).to(tl.int32)"]
+    printer.lines += [f"lead = (core + tl.load(row + {_LEAD}).to(tl.int32)) % cores"]
+    printer.lines += [f"largest{k} = tl.zeros([{BLOCK}], tl.float32)" for k in amax]
+    tensor = printer.take()
+
+    printer.lines += [f"start = tl.cast(done, tl.int64) * {BLOCK}", f"lane = tl.arange(0, {BLOCK})"]
+    printer.lines += [f"live = lane < tl.minimum(size - start, {BLOCK}).to(tl.int32)"]
+    pointers = {}
+    for node, first in zip(kernel.operand_nodes, firsts, strict=True):
+        pointers[node] = printer.let(f"{first} + start + lane")
+        printer.define(node, type_of(node).load.format(f"tl.load({pointers[node]}, live)"))
+    if kernel.position_node is not None:
+        printer.define(kernel.position_node, "start.to(tl.int32) + lane")
+    for node in (node for node in calls if not is_scalar(node)):
+        if op_name(node) == "copy_":
+            printer.lines.append(f"tl.store({pointers[node.args[0]]}, {printer.stored(node.args[1])}, live)")
+        else:
+            printer.define(node)
+    for k, node in enumerate(kernel.amax_nodes):
+        printer.lines.append(
+            f"largest{k} = tl.maximum(largest{k}, tl.where(live, {printer.names[node]}, 0.0))"
+        )
+
+    tensor += block("for done in range(lead, blocks, cores)", printer.take())
+    tensor += [
+        f"tl.store(amax + (index * {len(amax)} + {k}) * cores + core, tl.max(largest{k}))" for k in amax
+    ]
+    lines = ["core, cores = tl.program_id(0), tl.num_programs(0)", *block("for index in range(rows)", tensor)]
+    return module(function("update", ("table", "rows", "coefficients", "amax"), lines))
+
+
+@functools.cache
+def _function(kernel: Kernel) -> Any:
+    return module_from(print_update(kernel)).update
+
+
+@functools.cache
+def _cores(device: torch.device) -> int:
+    try:
+        driver = importlib.import_module("triton.runtime").driver.active
+        return driver.utils.get_device_properties(device.index)["num_vectorcore"]
+    except Exception as error:  # It is missing, or is a Triton for GPUs.
+        raise TargetError(f"on an NPU the triton target needs triton-ascend: {error!r}") from error
+
+
+def _bind(bucket: Bucket) -> Callable[[], Tensor | None]:
+    kernel, device, cores = build_kernel(bucket.key), bucket.device, _cores(bucket.device)
+    update, rows = _function(kernel), len(bucket.sizes)
+    blocks = [-(-size // BLOCK) for size in bucket.sizes]
+    # Each tensor starts on the core after the last one's end, so that small tensors spread over all cores.
+    leads = [-before % cores for before in accumulate(blocks[:-1], initial=0)]
+    addresses = [bucket.addresses[index * rows : (index + 1) * rows] for index in kernel.operands]
+    entries = list(zip(bucket.sizes, blocks, leads, bucket.set_of_row, *addresses, strict=True))
+    table = upload(torch.tensor(entries, dtype=torch.int64, device="cpu"), device)
+    coefficients = coefficient_table(kernel, bucket.scalar_sets, device, avoids_fp64=True)
+    amax = coefficients.new_empty(rows, bucket.key.amax, cores) if bucket.key.amax else coefficients
+
+    def run() -> Tensor | None:
+        update[(cores,)](table, rows, coefficients, amax)
+        return amax.amax(2) if bucket.key.amax else None
+
+    return run
+
+
+def _compare_with_eager(key: KernelKey, device: torch.device) -> None:
+    size, values = BLOCK + trial.SIZE, trial.example_scalars(key, key.scalar_count)
+    expected = trial.example_operands(key, size)
+    found = [tensor.to(device, copy=True) for tensor in expected]
+    amax = _bind(Bucket(key, device, [[tensor] for tensor in found], [size], [tuple(values)], [0]))()
+    where = [positions(expected[0])] if key.positioned else []
+    magnitudes = key.formula(*trial.as_tensors(values), *expected, *where)
+    if amax is not None:
+        found, expected = [amax[0]], [torch.stack([own.max() for own in magnitudes])]
+    if not all(trial.agree(*pair, trial.NPU_OUTLIERS) for pair in zip(found, expected, strict=True)):
+        raise TargetError(f"the triton kernel for {key} failed its check against eager torch")

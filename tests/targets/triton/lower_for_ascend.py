@@ -1,0 +1,79 @@
+"""Lowers every rule and format for A2 and A3 with Huawei's compilers: `make triton-ascend`.
+
+Without CANN they stop after planning buffers and synchronisation, and make no binary.
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+import compiled_optim as co
+from compiled_optim.passes.build import build_kernel
+from compiled_optim.step.formula import amax_key
+from compiled_optim.targets.triton import npu
+from tests.support.configurations import EVERY_RULE, FORMATS, build
+from tests.support.folders import CHECKOUT, installed
+from tests.support.twins import parameters, train
+
+CHIPS = ("Ascend910B1", "Ascend910_9391")
+PACKAGES = ("triton-ascend==3.2.0", "ascendnpu-ir==1.2.0", "pybind11")
+SIGNATURE = {"table": "*i64", "rows": "i32", "coefficients": "*fp32", "amax": "*fp32"}
+
+
+def keys():
+    cases = [(name, torch.float32, options) for name, options in EVERY_RULE]
+    for name, dtype, options in [*cases, *(("AdamW", *form) for form in FORMATS.values())]:
+        optimizer = build(name, parameters([(4,)], dtype), None, **options)
+        (bucket,) = co.explain(train(co.compile_step(optimizer, "eager", 1.0), range(1))).buckets
+        yield bucket._key
+        if bucket._key.formula.spec.storage.scaled:
+            yield amax_key(bucket._key)
+
+
+def to_linalg(key, chip):
+    from triton._C.libtriton import ir
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler.compiler import ASTSource, make_backend
+
+    backend, context, stages = make_backend(GPUTarget("npu", chip, 0)), ir.context(), {}
+    options = backend.parse_options({})
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    backend.add_stages(stages, options)
+    source = ASTSource(npu._function(build_kernel(key)), SIGNATURE, {})
+    module = source.make_ir(options, backend.get_codegen_implementation(), backend.get_module_map(), context)
+    metadata = {**vars(options), "hash": "lowering"}
+    return stages["ttadapter"](stages["ttir"](module, metadata), metadata)
+
+
+def problem_with(key, chip, compiler):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.mlir").write_text(to_linalg(key, chip))
+        flags = ("auto-multi-buffer", "hfusion-compile", "hivm-compile", "triton-kernel-compile")
+        command = [compiler, "kernel.mlir", f"--target={chip}", *(f"--enable-{flag}=true" for flag in flags)]
+        done = subprocess.run(
+            [*command, f"--save-temps={folder}", "-o", "kernel"], cwd=folder, capture_output=True, text=True
+        )
+        planned = next(Path(folder).rglob("module.hivm.opt.mlir"), None)
+        if planned is None or "multi-buffer to false" in done.stderr:
+            return done.stderr[:600]
+        return None if "call @v" in planned.read_text() else "it has no vector instruction"
+
+
+def main():
+    folder = installed(CHECKOUT / ".triton" / f"ascend-{sys.implementation.cache_tag}", *PACKAGES)
+    sys.path.insert(0, str(folder))
+    failures = 0
+    for key in keys():
+        for chip in CHIPS:
+            problem = problem_with(key, chip, folder / "ascendnpuir" / "bin" / "bishengir-compile")
+            print(f"{chip}, {key}: {problem or 'ok'}", flush=True)
+            failures += problem is not None
+    return failures
+
+
+if __name__ == "__main__":
+    sys.exit(main())

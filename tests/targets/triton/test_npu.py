@@ -1,0 +1,38 @@
+"""The kernels for triton-ascend, run by Triton's interpreter. lower_for_ascend.py compiles them."""
+
+import pytest
+import torch
+
+import compiled_optim as co
+from compiled_optim.targets import registry
+from compiled_optim.targets.triton import npu
+from tests.support.configurations import FORMATS, build
+from tests.support.twins import parameters, snapshot, train
+from tests.targets.triton.workers import interpreted
+
+
+def as_on_an_npu(monkeypatch):
+    monkeypatch.setitem(registry.VARIANTS, ("triton", "cpu"), npu.NpuTritonTarget)
+    monkeypatch.setattr(npu, "_cores", lambda device: 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [("NAdam", None), ("RAdam", "master"), ("AdamW", "8_bytes"), ("Lion", "stochastic")]
+)
+@interpreted
+def test_equals_the_cpu_target(name, form, monkeypatch):
+    as_on_an_npu(monkeypatch)
+    runs, (dtype, options) = [], FORMATS.get(form, (torch.float32, {}))
+    for target in ("triton", "cpu"):
+        torch.manual_seed(0)
+        params = parameters([(5,), (4 * npu.BLOCK + 3,), (), (7, 3)], dtype)
+        runs.append(train(build(name, params, target, **options), range(2)))
+    assert co.explain(runs[0]).buckets[0].route == "triton-ascend"
+    torch.testing.assert_close(*map(snapshot, runs), rtol=0, atol=0)
+
+
+@interpreted
+def test_fp64_is_refused(monkeypatch):
+    as_on_an_npu(monkeypatch)
+    with pytest.raises(RuntimeError, match="no fp64"):
+        train(build("SGD", parameters([(5,)], torch.float64), "triton"), range(1))
