@@ -4,19 +4,24 @@ import sys as _sys
 from types import ModuleType as _ModuleType
 
 from torch import optim as _optim
-from torch.optim import LBFGS, Adafactor, Optimizer, SparseAdam, lr_scheduler, swa_utils
+from torch.optim import LBFGS, Optimizer, SparseAdam, lr_scheduler, swa_utils
 
+from compiled_optim import rules
 from compiled_optim._torch import features as _features
 from compiled_optim.amp.scaler import AmpScaler, GradScaler
 from compiled_optim.frontends.capture import capture
 from compiled_optim.frontends.compile_step import compile_step, explain
 from compiled_optim.frontends.compile_step import restore_compiled as _restore_compiled
+from compiled_optim.frontends.in_backward import step_in_backward
 from compiled_optim.frontends.train_step import compile_train_step
+from compiled_optim.measure.benchmark import benchmark
+from compiled_optim.optim.ademamix import AdEMAMix
 from compiled_optim.optim.base import RuleOptimizer
 from compiled_optim.optim.classes import (
     ASGD,
     SGD,
     Adadelta,
+    Adafactor,
     Adagrad,
     Adam,
     Adamax,
@@ -28,19 +33,22 @@ from compiled_optim.optim.classes import (
 )
 from compiled_optim.optim.fused_adam import FusedAdam
 from compiled_optim.optim.fused_sgd import FusedSGD
+from compiled_optim.optim.layerwise import Lamb, Lars
 from compiled_optim.optim.lion import Lion
 from compiled_optim.optim.moving import optimizer_to
+from compiled_optim.optim.muon import Muon
+from compiled_optim.optim.trainer import use_in_trainer
 from compiled_optim.rules.rule import Rule
 from compiled_optim.targets.ascend.graph_passes import install_ascend_passes
 from compiled_optim.targets.base import FallbackWarning
 
-Muon = _features.from_torch_optim(_features.MUON)
 swap_in_optimizer_params_and_state = _features.from_torch_optim(_features.SWAP_IN)
 
 __all__ = [
     "ASGD",
     "LBFGS",
     "SGD",
+    "AdEMAMix",
     "Adadelta",
     "Adafactor",
     "Adagrad",
@@ -52,6 +60,8 @@ __all__ = [
     "FusedAdam",
     "FusedSGD",
     "GradScaler",
+    "Lamb",
+    "Lars",
     "Lion",
     "Muon",
     "NAdam",
@@ -62,6 +72,7 @@ __all__ = [
     "Rule",
     "RuleOptimizer",
     "SparseAdam",
+    "benchmark",
     "capture",
     "compile_step",
     "compile_train_step",
@@ -69,8 +80,11 @@ __all__ = [
     "install_ascend_passes",
     "lr_scheduler",
     "optimizer_to",
+    "rules",
+    "step_in_backward",
     "swa_utils",
     "swap_in_optimizer_params_and_state",
+    "use_in_trainer",
 ]
 
 # Whatever a newer torch adds to torch.optim is here too.

@@ -2,6 +2,7 @@ import argparse
 import sys
 
 from compiled_optim.doctor import doctor
+from compiled_optim.measure import command
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m compiled_optim")
@@ -10,4 +11,11 @@ if __name__ == "__main__":
         "doctor", help="print versions, and compare each target that works here with eager"
     )
     check.add_argument("--report", action="store_true", help="also check and time every route, as a table")
-    sys.exit(doctor(parser.parse_args().report))
+    command.add_arguments(commands.add_parser("bench", help="time an optimizer's eager and compiled steps"))
+    arguments = parser.parse_args()
+    if arguments.command == "doctor":
+        sys.exit(doctor(arguments.report))
+    try:
+        command.run(arguments)
+    except (ValueError, TypeError, ImportError, MemoryError) as error:
+        parser.exit(2, f"{parser.prog} bench: error: {error}\n")

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from compiled_optim._torch.tracing import isolated
 from compiled_optim.ir.fused import MultiTensorUpdate
 from compiled_optim.ir.kernel import Kernel, KernelKey
+from compiled_optim.ir.whole_ops import kept_whole
 from compiled_optim.passes.analysis.nodes import is_scalar
 from compiled_optim.passes.kernel.canonicalise import canonicalise
 from compiled_optim.passes.pipeline import KERNEL_PASSES, Pass, run_passes
@@ -18,10 +19,13 @@ from compiled_optim.passes.splice import extract, inline, trace
 
 @functools.cache
 def build_kernel(update: KernelKey, passes: Sequence[Pass] = KERNEL_PASSES) -> Kernel:
-    with isolated():
+    with isolated(), kept_whole():
         scalars = [torch.zeros((), dtype=torch.float64) for _ in range(update.scalar_count)]
         dtypes = (*update.dtypes, torch.int32) if update.positioned else update.dtypes
-        gm = trace(update.formula, [*scalars, *(torch.zeros(2, dtype=dtype) for dtype in dtypes)])
+        tensors = [
+            torch.zeros(1 if i in update.blocked else 2, dtype=dtype) for i, dtype in enumerate(dtypes)
+        ]
+        gm = trace(update.formula, [*scalars, *tensors])
         reports = run_passes(gm, passes)
 
     position = {node: index for index, node in enumerate(gm.graph.find_nodes(op="placeholder"))}
@@ -37,6 +41,7 @@ def build_kernel(update: KernelKey, passes: Sequence[Pass] = KERNEL_PASSES) -> K
         tuple(position[node] - update.scalar_count for node in operands),
         reports,
         update.positioned,
+        update.blocked,
     )
 
 

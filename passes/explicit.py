@@ -64,6 +64,9 @@ def evaluate(
     if widen_scalars and is_scalar(node):
         common = torch.float64 if common == torch.float32 else common
         result_dtype = torch.float64 if result_dtype == torch.float32 else result_dtype
+    if op.name == "nan_to_num":
+        defaults = {"nan": 0.0, "posinf": torch.finfo(common).max, "neginf": torch.finfo(common).min}
+        arguments = {**defaults, **{name: value for name, value in arguments.items() if value is not None}}
     compares = op.name in COMPARISONS
     moves_only = op.name in ("cast", "copy", "zero") or common == torch.bool
     compute = common if moves_only else torch.promote_types(common, torch.float32)

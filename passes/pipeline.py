@@ -15,6 +15,7 @@ from compiled_optim.passes.ascend.recognise_momentum import recognise_momentum
 from compiled_optim.passes.ascend.separate_writes import separate_writes
 from compiled_optim.passes.fusion.allocate_outputs import allocate_outputs
 from compiled_optim.passes.fusion.fuse_elementwise import fuse_elementwise
+from compiled_optim.passes.fusion.fuse_reducing import fuse_reducing
 from compiled_optim.passes.fusion.lift_host_scalars import lift_host_scalars
 from compiled_optim.passes.fusion.unroll_foreach import unroll_foreach
 from compiled_optim.passes.kernel.cancel_step_size import cancel_step_size
@@ -28,6 +29,7 @@ Pass = Callable[[GraphModule], int]
 GRAPH_PASSES: tuple[Pass, ...] = (
     unroll_foreach,
     allocate_outputs,
+    fuse_reducing,  # First, since the next would take the end of each such chain.
     fuse_elementwise,
     lift_host_scalars,  # After the fusion, which takes each chain's scalar work along.
 )

@@ -21,3 +21,12 @@ def all_reduce(value: Tensor, op: str, mesh: Any, dim: int) -> Tensor:
     from torch.distributed import _functional_collectives as collectives
 
     return collectives.wait_tensor(collectives.all_reduce(value, op, (mesh, dim)))
+
+
+def local_start(tensor: Any) -> tuple[int, ...]:
+    """The index of this rank's first element in the whole tensor."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return tuple(
+        compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
+    )

@@ -6,7 +6,9 @@ import ctypes
 import inspect
 import itertools
 import logging
+import os
 import re
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -22,6 +24,7 @@ from compiled_optim._torch.features import ISOLATED_RECOMPILES
 # Sets this thread's Dynamo callback, or pauses Dynamo if given None. Returns the previous callback.
 set_callback = eval_frame.set_eval_frame
 _copies = itertools.count()
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 def run_in_python(function: Callable[..., Any]) -> None:
@@ -132,3 +135,26 @@ def hiding_floats(examples: Iterable[Any]) -> Iterator[None]:
     finally:
         for known, symbol, value in hidden:
             known[symbol] = value
+
+
+def user_line(stack: Iterable[traceback.FrameSummary] | None) -> str | None:
+    """The innermost frame that is neither torch's nor ours, and then the innermost outside any package."""
+    frames = [frame for frame in stack or () if not frame.filename.startswith(_LIBRARIES)]
+    own = [frame for frame in frames if "-packages" not in frame.filename]
+    chosen = dict.fromkeys(f"{frame.filename}, line {frame.lineno}" for frame in (*frames[-1:], *own[-1:]))
+    return ", called from ".join(chosen) or None
+
+
+def failing_line(error: Exception) -> str | None:
+    """Where Dynamo was in the user's code when it raised."""
+    return user_line(getattr(error, "real_stack", None))
+
+
+@contextlib.contextmanager
+def user_lines() -> Iterator[list[str]]:
+    """A list that afterwards has the place of each graph break inside the context."""
+    places, reasons = list[str](), torch._dynamo.utils.graph_break_reasons
+    known = len(reasons)
+    yield places
+    own = [reason for reason in reasons[known:] if "graph_break" not in reason.reason]
+    places += filter(None, (user_line(reason.user_stack) for reason in own))

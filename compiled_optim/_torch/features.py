@@ -21,7 +21,7 @@ class Feature(NamedTuple):
         return f"torch {torch.__version__} lacks {self.name}, which torch {self.since} has"
 
 
-MUON = Feature("torch.optim.Muon", hasattr(torch.optim, "Muon"), "2.9", "Muon raises")
+MUON = Feature("torch.optim.Muon", hasattr(torch.optim, "Muon"), "2.9", "our Muon is no subclass of it")
 GRAD_DTYPE = Feature(
     "Tensor.grad_dtype",
     hasattr(torch.Tensor, "grad_dtype"),

@@ -1,5 +1,6 @@
 """An optimizer's hooks, and the marks that torch and its schedulers look for."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 from torch._C._autograd import _profiler_enabled
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+_NO_RANGE = contextlib.nullcontext()
 
 
 def has_pre_hooks(optimizer: Any) -> bool:
@@ -48,3 +51,13 @@ def state_initialiser(cls: Any) -> Callable[..., Any]:
 def fused_adamw(tensors: Sequence[list[Any]], steps: list[Any], **hyperparameters: float) -> None:
     """torch's fused AdamW on the weights, gradients and both moments. `steps` already count this step."""
     torch._fused_adamw_(*tensors, [], steps, amsgrad=False, maximize=False, **hyperparameters)  # type: ignore[call-overload]
+
+
+def named_range(name: str) -> Any:
+    """A context that shows in `torch.profiler`, and costs next to nothing without it."""
+    return torch.profiler.record_function(f"compiled_optim::{name}") if _profiler_enabled() else _NO_RANGE
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass, have `callback` run at its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

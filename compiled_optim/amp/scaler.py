@@ -12,6 +12,7 @@ from compiled_optim.amp.paddle_names import PaddleNames
 from compiled_optim.frontends import method
 from compiled_optim.state.shards import global_flag, is_sharded, local
 from compiled_optim.state.spec import spec_of
+from compiled_optim.step.stepper import STEPPER
 
 _REQUIREMENTS = {
     "init_scale": (lambda value: 0 < value < math.inf, "positive and finite"),
@@ -60,6 +61,10 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscale and step, unless a gradient overflowed. With our step, `.grad` itself stays scaled."""
+        if self._enabled and getattr(getattr(optimizer, STEPPER, None), "steps_in_backward", False):
+            raise RuntimeError(
+                "step_in_backward cannot serve a GradScaler: backward has already stepped, unchecked"
+            )
         if not self._enabled or args or kwargs or not method.can_fold_scaling(optimizer):
             return super().step(optimizer, *args, **kwargs)
         return method.scaled_step(optimizer, self)

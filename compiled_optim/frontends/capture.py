@@ -84,7 +84,12 @@ class Replay:
         def recorded() -> None:
             overflow.copy_(step())
 
-        return record(recorded, device)
+        counter = stepper_of(self._optimizer).request(self._optimizer).skipped_steps
+        before = None if counter is None else counter.clone()
+        graph = record(recorded, device)
+        if counter is not None:
+            counter.copy_(before)  # type: ignore[arg-type]  # The warm-up was skipped, but was no step.
+        return graph
 
     def _step(self, slices: list[GroupSlice], inverse_scale: Any, overflowed: Any) -> Callable[[], Any]:
         """A function that steps the held tensors and returns the skip flag."""

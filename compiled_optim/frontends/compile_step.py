@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-import numbers
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,8 +16,9 @@ from compiled_optim.state.checkpoint import load_checked
 from compiled_optim.state.stock import stock_class
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.report import Report
-from compiled_optim.step.scaling import norm_buffer
-from compiled_optim.step.stepper import STEPPER, stepper_of
+from compiled_optim.step.scaling import checked_max_norm, norm_buffer, skip_counter
+from compiled_optim.step.stepper import GUARDS, STEPPER, stepper_of
+from compiled_optim.storage.options import DEFAULTS
 from compiled_optim.targets.base import is_disabled
 
 OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
@@ -32,47 +33,58 @@ def compile_step(
     strict: bool = False,
     *,
     compiler_config: Any = None,
+    skip_nonfinite: bool = False,
 ) -> OptimizerT:
     """Make `optimizer.step` run compiled, in place, and return the optimizer.
 
     Args:
         target: "auto" picks by device. "cpu", "triton", "inductor", "ascend" and "eager" are used as asked.
         max_grad_norm: clip the gradients' global L2 norm in the step, and keep it in `optimizer.grad_norm`.
+            `math.inf` only keeps it. 0 switches clipping off, and None leaves it to our constructors' keyword.
         strict: raise, before anything is written, where the step would otherwise warn and run eagerly.
         compiler_config: a `torchair.CompilerConfig` for the `ascend` target.
+        skip_nonfinite: take no step if a gradient has a NaN or an inf, and count that in `skipped_steps`.
+
+    Example:
+        >>> optimizer = co.compile_step(torch.optim.AdamW(model.parameters()), max_grad_norm=1.0)
     """
     _require_optimizer(optimizer)
     if (inner := wrappers.inside(optimizer)) is not None:
-        compile_step(inner, target, max_grad_norm, strict, compiler_config=compiler_config)
+        compile_step(
+            inner,
+            target,
+            max_grad_norm,
+            strict,
+            compiler_config=compiler_config,
+            skip_nonfinite=skip_nonfinite,
+        )
         wrappers.notice_new_step(optimizer)
         return optimizer
-    if max_grad_norm is not None:
-        if (
-            isinstance(max_grad_norm, bool)
-            or not isinstance(max_grad_norm, numbers.Real)
-            or not max_grad_norm > 0
-        ):
-            raise ValueError(f"max_grad_norm must be a positive number or None, but is {max_grad_norm!r}")
-        max_grad_norm = float(max_grad_norm)
+    asked_norm, (own_norm, skips) = max_grad_norm, getattr(optimizer, GUARDS, (None, False))
+    max_grad_norm = own_norm if asked_norm is None else checked_max_norm(asked_norm)
+    skips = skips or bool(skip_nonfinite)
     executor = Executor(target, strict, compiler_config)
+    _warn_of_unread_options(optimizer)
     current = _own_step(optimizer)
     if (local := wrappers.inside_zero_redundancy(optimizer)) is not None:
         # The inner optimizer sees only this rank's parameters, so the outer one clips.
         compile_step(local, target, None, strict, compiler_config=compiler_config)
         executor = getattr(local, _EXECUTOR)
-        _set_method(optimizer, "step", foreign.make_step(current, None, max_grad_norm))
+        _set_method(optimizer, "step", foreign.make_step(current, None, max_grad_norm, skips))
     elif _follows_its_rule(optimizer, current):
-        _give_our_step(optimizer, executor, max_grad_norm)
+        _give_our_step(optimizer, executor, max_grad_norm, skips)
     else:
-        _set_method(optimizer, "step", foreign.make_step(current, executor, max_grad_norm))
+        _set_method(optimizer, "step", foreign.make_step(current, executor, max_grad_norm, skips))
     if max_grad_norm is not None:
         norm_buffer(optimizer)
-    elif getattr(optimizer, _SETTINGS, {}).get("max_grad_norm") is not None:
+    elif settings_of(optimizer).get("max_grad_norm"):
         vars(optimizer).pop("grad_norm", None)  # No step will update it any more.
+    if skips:
+        skip_counter(optimizer)
     if type(optimizer).__reduce_ex__ is object.__reduce_ex__:
         _set_method(optimizer, "__reduce_ex__", reduce_compiled)
     setattr(optimizer, _EXECUTOR, executor)
-    settings = {"target": target, "max_grad_norm": max_grad_norm, "strict": strict}
+    settings = {"target": target, "max_grad_norm": asked_norm, "strict": strict, "skip_nonfinite": skips}
     setattr(optimizer, _SETTINGS, {**settings, "compiler_config": compiler_config})
     return optimizer
 
@@ -99,6 +111,11 @@ def executor_of(optimizer: torch.optim.Optimizer) -> Executor | None:
     return getattr(optimizer, _EXECUTOR, None) if inner is None else executor_of(inner)
 
 
+def settings_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """The arguments that `compile_step` was last given for it."""
+    return getattr(optimizer, _SETTINGS, {})
+
+
 def reduce_compiled(self: torch.optim.Optimizer, protocol: Any) -> Any:
     """A copy or a pickle is compiled like the original: losing `max_grad_norm` would change its training."""
     settings = getattr(self, _SETTINGS, None)
@@ -119,15 +136,31 @@ def restore_compiled(cls: type[OptimizerT], state: dict[str, Any], settings: dic
     return compile_step(optimizer, **settings)
 
 
-def _give_our_step(optimizer: torch.optim.Optimizer, executor: Executor, max_grad_norm: float | None) -> None:
+def _give_our_step(
+    optimizer: torch.optim.Optimizer, executor: Executor, max_grad_norm: float | None, skips: bool
+) -> None:
     stepper = stepper_of(optimizer)
     stepper.chosen, stepper.last, stepper.max_grad_norm = executor, None, max_grad_norm
+    stepper.skip_nonfinite = skips
     # Switched off, a stock optimizer keeps torch's own step, unless it needs what only ours does.
-    needs_ours = max_grad_norm is not None or any(g.get("capturable") for g in optimizer.param_groups)
+    needs_ours = (
+        max_grad_norm is not None or skips or any(g.get("capturable") for g in optimizer.param_groups)
+    )
     if not method.is_ours(type(optimizer).step) and (needs_ours or not is_disabled()):
         _set_method(optimizer, "step", method.step)
         if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
             _set_method(optimizer, "load_state_dict", _load_state_dict)
+
+
+def _warn_of_unread_options(optimizer: torch.optim.Optimizer) -> None:
+    """torch's classes keep any key that a group is given, and its state stays as torch would have it."""
+    if not hasattr(optimizer, "_optimizer_spec") and stock_class(optimizer):
+        names = (*DEFAULTS, "cautious")
+        if unread := [name for name in names if any(group.get(name) for group in optimizer.param_groups)]:
+            warnings.warn(
+                f"{type(optimizer).__name__} ignores {', '.join(unread)} in its groups. Our own classes take them.",
+                stacklevel=3,
+            )
 
 
 def _load_state_dict(self: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:

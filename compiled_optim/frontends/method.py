@@ -121,9 +121,16 @@ def _update(executor: Executor, scaling: GradScaling | None, optimizer: Any, clo
     if _has_accelerator() and "capturable" in optimizer.defaults and stock_class(optimizer):
         check_capture(optimizer)
     with torch.no_grad():
-        if _passes_torchs_scaler(optimizer):
-            stepper = stepper_of(optimizer)
-            stepper.step(optimizer, scaling or stepper.scaling(optimizer, executor), executor)
+        if not _passes_torchs_scaler(optimizer):
+            return loss
+        stepper = stepper_of(optimizer)
+        if scaling is None:
+            scaling = stepper.scaling(optimizer, executor)
+            if scaling.skip is not None and not is_capturable(optimizer):
+                if scaling.skip.item():
+                    return loss
+                scaling = GradScaling(scaling.grad_factor)
+        stepper.step(optimizer, scaling, executor)
     return loss
 
 

@@ -9,7 +9,9 @@ from torch.fx import GraphModule
 
 from compiled_optim._torch.dynamo import private_copy, tracing_backward
 from compiled_optim._torch.inductor import KEEP_TEMPORARIES
+from compiled_optim._torch.tracing import tree_leaves
 from compiled_optim.frontends.dynamo.backend import RecordingBackend
+from compiled_optim.ir.kernel import Scalar
 from compiled_optim.state.init import State, adopt
 from compiled_optim.state.scalars import as_scalar, as_scalars, cell_type
 from compiled_optim.state.spec import StateSpec, is_capturable, spec_of
@@ -27,10 +29,34 @@ class _Entry(NamedTuple):
     """What the graph needs to update one parameter."""
 
     spec: StateSpec
-    scalars: Scalars
+    # Where its scalars are among those that the graph is given.
+    scalars: dict[str, int]
     state: list[Tensor]
     # Only the scalar state that the graph itself writes. A count on the host is one of `scalars` instead.
     numbers: Scalars
+
+
+def loss_in(outputs: Any) -> Tensor:
+    loss = outputs
+    if isinstance(outputs, dict):
+        loss = outputs["loss"] if "loss" in outputs else None  # noqa: SIM401  # Dynamo lacks ModelOutput.get.
+    elif isinstance(outputs, (tuple, list)) and outputs:
+        loss = outputs[0]
+    if not isinstance(loss, Tensor):
+        raise TypeError(
+            'The function must return the loss, a tuple that starts with it, or a dict with "loss"'
+        )
+    return loss
+
+
+def detached(outputs: Any) -> Any:
+    """Dicts become plain ones, and lists and tuples keep their kind."""
+    if isinstance(outputs, dict):
+        return {key: detached(value) for key, value in outputs.items()}
+    if isinstance(outputs, (tuple, list)):
+        items = [detached(value) for value in outputs]
+        return items if isinstance(outputs, list) else tuple(items)
+    return outputs.detach() if isinstance(outputs, Tensor) else outputs
 
 
 def _train(
@@ -40,10 +66,11 @@ def _train(
     sums: list[Tensor | None],
     accumulate: int,
     scaler: Any,
-    update: tuple[list[_Entry], float | None, Tensor | None] | None,
-) -> tuple[Tensor, list[Any], Tensor | None]:
-    """Returns the loss, the gradients that have no sum yet (after an update, which had one), and the skip."""
-    loss = loss_fn(*batch[0], **batch[1])
+    update: tuple[list[_Entry], Tensor, list[Tensor], ScalingRequest] | None,
+) -> tuple[Any, list[Any], Tensor | None]:
+    """Returns the outputs, the gradients without a sum yet (after an update, which had one), and the skip."""
+    outputs = loss_fn(*batch[0], **batch[1])
+    loss = loss_in(outputs)
     objective = loss if scaler is None else loss * scaler._scale
     objective = objective if accumulate == 1 else objective / accumulate
     new = torch.autograd.grad(objective, params, allow_unused=True)
@@ -53,16 +80,20 @@ def _train(
             for total, grad in pairs:
                 if total is not None and grad is not None:
                     total.add_(grad)
-            return loss.detach(), [grad if total is None else None for total, grad in pairs], None
+            return detached(outputs), [grad if total is None else None for total, grad in pairs], None
         grads = [grad if total is None else total if grad is None else total + grad for total, grad in pairs]
-        request = ScalingRequest(update[1], update[2], None if scaler is None else scaler._scale.reciprocal())
+        entries, on_host, on_device, asked = update
+        given = [*on_host.unbind(), *on_device]
+        inverse_scale = None if scaler is None else scaler._scale.reciprocal()
+        request = ScalingRequest(asked.max_norm, asked.norm_buffer, inverse_scale, None, asked.skipped_steps)
         scaling = request.resolve([grad for grad in grads if grad is not None], emit_norm)
-        for entry, param, grad in zip(update[0], params, grads, strict=True):
+        for entry, param, grad in zip(entries, params, grads, strict=True):
             if grad is not None:
-                emit_row(entry.spec, entry.scalars, (param, grad, *entry.state), entry.numbers, scaling)
+                scalars = {name: given[index] for name, index in entry.scalars.items()}
+                emit_row(entry.spec, scalars, (param, grad, *entry.state), entry.numbers, scaling)
         if scaler is not None:
             scaler._adjust(scaling.skip)
-    return loss.detach(), [grad is not None for grad in grads], scaling.skip
+    return detached(outputs), [grad is not None for grad in grads], scaling.skip
 
 
 class WholeGraph:
@@ -87,8 +118,12 @@ class WholeGraph:
         loss, grads, _ = self._call(batch, None)
         if not joins:
             self._recorder.publish()
-        # Autograd and Inductor may return one tensor for two parameters, an expanded one, or an input.
-        taken = {t.untyped_storage().data_ptr() for t in (*params, *self._inputs) if _has_storage(t)}
+        # Autograd and Inductor may return one tensor for two results, an expanded one, or an input.
+        taken = {
+            t.untyped_storage().data_ptr()
+            for t in (*params, *self._inputs, *tree_leaves(loss))
+            if _has_storage(t)
+        }
         self._inputs = ()
         for param, grad in zip(params, grads, strict=True):
             if grad is not None:
@@ -107,9 +142,12 @@ class WholeGraph:
 
     def _run_with_update(self, batch: Any) -> Tensor:
         optimizer, spec = self._optimizer, spec_of(self._optimizer)
-        entries, states = self._entries()
+        on_host, on_device = list[float](), list[Tensor]()
+        entries, states = self._entries(on_host, on_device)
+        # One vector: Dynamo would take each 0-d fp64 tensor for a float, and trace everything again.
+        scalars = torch.tensor(on_host, dtype=torch.float64, device="cpu"), on_device[::-1]
         request = stepper_of(optimizer).request(optimizer)
-        loss, updated, skip = self._call(batch, (entries, request.max_norm, request.norm_buffer))
+        loss, updated, skip = self._call(batch, (entries, *scalars, request))
         self._inputs, counts, reports = (), [], []
         # Only a capturable optimizer can keep the state that it made for a skipped step.
         is_taken = skip is None or is_capturable(optimizer) or not skip.item()
@@ -132,9 +170,20 @@ class WholeGraph:
         return loss
 
     @torch.no_grad()
-    def _entries(self) -> tuple[list[_Entry], list[State]]:
-        """In the order of the parameters. Each stands in for its own gradient, which is yet to be made."""
+    def _entries(self, on_host: list[float], on_device: list[Tensor]) -> tuple[list[_Entry], list[State]]:
+        """In the order of the parameters. Each stands in for its own gradient, which is yet to be made.
+
+        The two lists receive the scalars. Those on a device are indexed from the end.
+        """
         optimizer, found = self._optimizer, {}
+
+        def place(value: Scalar) -> int:
+            if isinstance(value, Tensor):
+                on_device.append(as_tensor(value))
+                return -len(on_device)
+            on_host.append(value)
+            return len(on_host) - 1
+
         for part in select(
             optimizer, spec_of(optimizer), lambda param: param if param.requires_grad else None
         ):
@@ -153,14 +202,14 @@ class WholeGraph:
                     taken = numbers.pop("step")
                 if (taken := as_scalar("step", taken)) not in by_count:
                     values = {**as_scalars(part.scalars), "steps_taken": taken}
-                    by_count[taken] = {name: as_tensor(value) for name, value in values.items()}
+                    by_count[taken] = {name: place(value) for name, value in values.items()}
                 scalars = (
-                    {**by_count[taken], "seed": as_tensor(index)}
+                    {**by_count[taken], "seed": place(float(index))}
                     if spec.storage.stochastic
                     else by_count[taken]
                 )
                 found[index] = (
-                    _Entry(spec, scalars, [state[key] for key in spec.storage.keys], numbers),
+                    _Entry(spec, scalars, [state[key] for key in spec.storage.tensor_keys], numbers),
                     state,
                 )
         ordered = [found[index] for index in sorted(found)]

@@ -1,4 +1,4 @@
-"""The multi-tensor node that stands for a group of equal element-wise chains."""
+"""The multi-tensor node that stands for a group of equal chains."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,11 +12,15 @@ class MultiTensorUpdate(torch.nn.Module):
 
     _is_impure = True  # FX would otherwise drop the node, since nothing reads its result.
 
-    def __init__(self, chain: GraphModule, signature: str, writes: tuple[int, ...]) -> None:
+    def __init__(
+        self, chain: GraphModule, signature: str, writes: tuple[int, ...], reduces: bool = False
+    ) -> None:
         super().__init__()
         self.chain = chain
         self.signature = signature
         self.writes = writes
+        # Whether the chain reduces over its tensors, so that each shape has to be split into stages.
+        self.reduces = reduces
 
     @torch.no_grad()
     def forward(self, scalars: Sequence[Sequence[Any]], rows: Sequence[Sequence[torch.Tensor]]) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from compiled_optim.ir.stages import Extent, Reduction
+
 # Values that stay on a device are never read back, so a scalar may be a 0-d tensor.
 Scalar = float | torch.Tensor
 Row = tuple[torch.Tensor, ...]
@@ -45,10 +47,29 @@ class KernelKey:
     examples: dict[int, float] = field(default_factory=dict, compare=False)
     # The scalars' names, if the update is torch's AdamW on the weight or on a trusted fp32 master.
     as_adamw: tuple[str, ...] = field(default=(), compare=False)
+    # Operands with one value for each block of elements.
+    blocked: tuple[int, ...] = ()
+    # Set if the formula is not element-wise. It is then traced for this shape, and split into stages.
+    shape: tuple[int, ...] | None = None
+    # With a `shape`: the operands that have one of their own, by index.
+    small: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    # For the kernel of a stage: what its last operands have a number for. The target broadcasts them.
+    broadcast: tuple[Extent, ...] = ()
+    # For the kernel of a stage: how the target reduces each tensor that the formula returns.
+    reductions: tuple[Reduction, ...] = ()
+
+    @property
+    def unlike(self) -> tuple[int, ...]:
+        """The operands that do not have the weight's shape."""
+        return (*self.blocked, *dict(self.small))
+
+    @property
+    def needs_grid(self) -> bool:
+        return bool(self.broadcast or self.reductions)
 
     def __post_init__(self) -> None:
         # Each step looks its keys up, and hashing a formula anew costs as much as updating a small tensor.
-        vars(self)["_hash"] = hash((self.formula, self.dtypes))
+        vars(self)["_hash"] = hash((self.formula, self.dtypes, self.shape))
 
     def __hash__(self) -> int:
         return vars(self)["_hash"]
@@ -101,6 +122,8 @@ class Kernel:
     reports: tuple[PassReport, ...]
     # Whether the body takes `positions` after its operands.
     positioned: bool = False
+    # As in the key.
+    blocked: tuple[int, ...] = ()
 
     @property
     def coefficient_nodes(self) -> list[Node]:
@@ -113,9 +136,14 @@ class Kernel:
         ]
 
     @property
+    def blocked_nodes(self) -> list[Node]:
+        pairs = zip(self.operands, self.operand_nodes, strict=True)
+        return [node for index, node in pairs if index in self.blocked]
+
+    @property
     def position_node(self) -> Node | None:
         return self.body.graph.find_nodes(op="placeholder")[-1] if self.positioned else None
 
     @property
-    def amax_nodes(self) -> list[Node]:
+    def result_nodes(self) -> list[Node]:
         return list(self.body.graph.output_node().args[0] or ())  # type: ignore[arg-type]

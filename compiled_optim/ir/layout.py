@@ -1,6 +1,6 @@
 """How a row of tensors lies in memory: found once, then confirmed each step by a fast guard."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import torch
 
@@ -9,7 +9,7 @@ from compiled_optim.ir.kernel import Row
 from compiled_optim.ir.ops import FLOATS
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-_STORED = (*FLOATS, torch.float8_e4m3fn, torch.int16)
+_STORED = (*FLOATS, torch.float8_e4m3fn, torch.int16, torch.int8)
 # A tensor whose storage was freed has its offset for an address. Most real addresses are far above this.
 LARGEST_OFFSET = 1 << 40
 
@@ -55,9 +55,14 @@ def repeats_elements(tensor: torch.Tensor) -> bool:
     return tensor.numel() > 0 and any(stride == 0 and size > 1 for size, stride in pairs)
 
 
-def is_uniform(row: Row) -> bool:
-    """Whether a target can walk all these tensors as flat arrays, side by side."""
-    return not row[0].is_complex() and all(_lies_like(tensor, row[0]) for tensor in row)
+def is_uniform(row: Row, unlike: Container[int] = (), row_major: bool = False) -> bool:
+    """Whether a target can walk all these tensors as flat arrays, side by side.
+
+    Those in `unlike` have a shape of their own. With `row_major`, the order of the elements matters.
+    """
+    if row[0].is_complex() or (row_major and not row[0].is_contiguous()):
+        return False
+    return all(t.is_contiguous() if i in unlike else _lies_like(t, row[0]) for i, t in enumerate(row))
 
 
 def _lies_like(tensor: torch.Tensor, model: torch.Tensor) -> bool:
@@ -69,11 +74,16 @@ def _lies_like(tensor: torch.Tensor, model: torch.Tensor) -> bool:
     )
 
 
-def stage(row: Row, writes: tuple[int, ...]) -> tuple[Row, list[tuple[torch.Tensor, torch.Tensor]]]:
+def stage(
+    row: Row, writes: tuple[int, ...], unlike: Container[int] = (), row_major: bool = False
+) -> tuple[Row, list[tuple[torch.Tensor, torch.Tensor]]]:
     """A uniform, real row with copies where needed, and the (original, copy) pairs to write back."""
-    model = torch.empty_like(row[writes[0]], device="meta")
+    order = torch.contiguous_format if row_major else torch.preserve_format
+    first = next(index for index in (*writes, 0) if index not in unlike)
+    shared = torch.empty_like(row[first], device="meta", memory_format=order)
     staged, write_back = [], []
     for index, tensor in enumerate(row):
+        model = torch.empty(tensor.shape, device="meta") if index in unlike else shared
         if not _lies_like(tensor, model):
             copy = torch.empty_like(model, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
             if index in writes:

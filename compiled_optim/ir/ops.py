@@ -4,7 +4,9 @@ A formula's arguments are tensors of one dtype (masks aside). Its parameters are
 names them, so a call that does not fit the signature is a spelling that we leave alone.
 """
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,6 +40,44 @@ def _clamp(input: Tensor, min: Tensor | None = None, max: Tensor | None = None) 
     return raised if max is None else torch.minimum(raised, max)
 
 
+def _constant(value: float, like: Tensor) -> Tensor:
+    return torch.scalar_tensor(value, dtype=like.dtype)
+
+
+def _has_sign_bit(value: Tensor) -> Tensor:
+    zero = _constant(0, value)
+    return torch.logical_or(value < zero, value.reciprocal() < zero)
+
+
+def _copysign(input: Tensor, other: Tensor) -> Tensor:
+    return torch.where(_has_sign_bit(other), -input.abs(), input.abs())
+
+
+def _atan2(input: Tensor, other: Tensor) -> Tensor:
+    """In arithmetic, which every target has in vectors: a series, for an angle within pi/8 of 0 or pi/4."""
+    zero, half, quarter_turn = (_constant(value, input) for value in (0, 0.5, math.pi / 2))
+    low, high = torch.minimum(input.abs(), other.abs()), torch.maximum(input.abs(), other.abs())
+    is_far = torch.logical_or(
+        low > high * _constant(math.tan(math.pi / 8), input), low == _constant(math.inf, input)
+    )
+    tangent = torch.where(is_far, (low - high) * half, low) / torch.where(
+        is_far, low * half + high * half, high
+    )
+    tangent = torch.where(low == high, zero, tangent)
+    square, series = tangent * tangent, zero
+    for term in reversed(range(20 if input.dtype == torch.float64 else 9)):
+        series = _constant(1 / (2 * term + 1), input) - square * series
+    angle = tangent * series + torch.where(is_far, quarter_turn * half, zero)
+    angle = torch.where(input.abs() > other.abs(), quarter_turn - angle, angle)
+    return _copysign(torch.where(_has_sign_bit(other), quarter_turn + quarter_turn - angle, angle), input)
+
+
+def _nan_to_num(input: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Tensor:
+    """The caller fills in the defaults, which depend on the dtype before it was widened."""
+    finite = torch.where(input == _constant(-math.inf, input), neginf, input)
+    return torch.where(input != input, nan, torch.where(input == _constant(math.inf, input), posinf, finite))
+
+
 def _unary(op: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
     return lambda input: op(input)
 
@@ -66,6 +106,10 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "clamp": _clamp,
     "clamp_min": lambda input, min: _clamp(input, min=min),
     "clamp_max": lambda input, max: _clamp(input, max=max),
+    "sigmoid": lambda input: (_constant(1, input) + (-input).exp()).reciprocal(),
+    "copysign": _copysign,
+    "atan2": _atan2,
+    "nan_to_num": _nan_to_num,
     "isnan": lambda input: input != input,
     "where": lambda condition, input, other: torch.where(condition, input, other),
     "masked_fill": lambda input, mask, value: torch.where(mask, value, input),

@@ -1,5 +1,7 @@
 """What all our classes share, and the base for an optimizer that is nothing but a rule."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -10,12 +12,17 @@ from compiled_optim.frontends.compile_step import reduce_compiled
 from compiled_optim.rules.rule import Rule
 from compiled_optim.state.checkpoint import load_checked
 from compiled_optim.state.saving import unscale_checkpoint
+from compiled_optim.state.shards import local
 from compiled_optim.state.spec import OptimizerSpec
-from compiled_optim.step.stepper import stepper_of
+from compiled_optim.step.scaling import checked_max_norm
+from compiled_optim.step.stepper import GUARDS, stepper_of
 from compiled_optim.storage.options import DEFAULTS, check_options
+from compiled_optim.storage.storage import EMA
 
 # What our classes add to torch's keywords, with the defaults.
-OWN_KEYWORDS = {"capturable": False, "fused": None, **DEFAULTS}
+OWN_KEYWORDS = {"capturable": False, "fused": None, "cautious": False, **DEFAULTS}
+# These hold for all groups together.
+GUARD_KEYWORDS = {"max_grad_norm": None, "skip_nonfinite": False}
 
 
 class _Absent:
@@ -47,6 +54,38 @@ class WithOurStep(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: StateDict) -> None:
         load_checked(self, state_dict, super().load_state_dict)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), **{name: own for name, own in vars(self).items() if name == GUARDS}}
+
+    def _set_guards(self, max_grad_norm: float | None, skip_nonfinite: bool) -> None:
+        if (guards := (checked_max_norm(max_grad_norm), bool(skip_nonfinite))) != (None, False):
+            setattr(self, GUARDS, guards)
+            stepper_of(self).request(self)  # It makes `grad_norm` and `skipped_steps`.
+
+    @contextlib.contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """Give the weights their moving averages inside the context, and their own values back after it.
+
+        Example:
+            >>> with optimizer.ema_weights():
+            ...     evaluate(model)
+        """
+        groups = [group for group in self.param_groups if group.get("ema_decay") is not None]
+        if not groups:
+            raise RuntimeError("ema_weights needs an optimizer that was given ema_decay")
+        params = dict.fromkeys(p for group in groups for p in group["params"] if EMA in self.state.get(p, ()))
+        saved = [local(param).detach().clone() for param in params]
+        stepper = stepper_of(self)
+        was_swapped, stepper.has_ema_weights = stepper.has_ema_weights, True
+        try:
+            for param in params:
+                local(param).detach().copy_(local(self.state[param][EMA]))
+            yield
+        finally:
+            stepper.has_ema_weights = was_swapped
+            for param, weight in zip(params, saved, strict=True):
+                local(param).detach().copy_(weight)
+
     def refresh_masters(self) -> None:
         """Call this after writing weights through `.data`. Only the `ascend` target needs it."""
         stepper_of(self).master_watch.forget()
@@ -58,7 +97,21 @@ def chosen(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class RuleOptimizer(WithOurStep):
-    """Subclass it, set `rule`, and pass the rule's hyperparameters as `defaults`."""
+    """An optimizer that is a `Rule`: subclass it, set `rule`, and pass the hyperparameters as `defaults`.
+
+    Our counterparts of torch's classes take the same keywords.
+
+    Args:
+        fused: run the step compiled.
+        capturable: keep step counts on the device, so that a step never reads a value back.
+        master_weights: for 16-bit weights, True for an fp32 copy, or "remainder" for only the missing bits.
+        state_dtype: "float32", "bfloat16", "float16", "int8" or "float8_e4m3fn", or that dtype.
+        stochastic_rounding: round 16-bit weights and state up or down, so that small updates add up.
+        ema_decay: keep a moving average of the weights in `state["ema"]`. See `ema_weights`.
+        track_norms: keep each tensor's "update_norm" and "weight_norm" of the last step in its state.
+        cautious: drop the elements of an update that go against the gradient, where the rule can.
+        max_grad_norm, skip_nonfinite: as in `compile_step`.
+    """
 
     rule: ClassVar[type[Rule]]
 
@@ -72,14 +125,24 @@ class RuleOptimizer(WithOurStep):
         foreach: bool | None = None,
         fused: bool | None = None,
         master_weights: bool | str | torch.dtype | None = None,
-        state_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | str | None = None,
         stochastic_rounding: bool = False,
+        ema_decay: float | None = None,
+        track_norms: bool = False,
+        cautious: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
     ) -> None:
         rule = getattr(self, "rule", None)
         if not (isinstance(rule, type) and issubclass(rule, Rule) and hasattr(rule, "update")):
             raise TypeError(f"{type(self).__name__}.rule must be a subclass of Rule that defines update")
-        storage = dict(zip(DEFAULTS, (master_weights, state_dtype, stochastic_rounding), strict=True))
-        super().__init__(
+        if cautious and "cautious" not in rule._choices:
+            raise TypeError(f"{type(self).__name__} has no cautious form")
+        kept = master_weights, state_dtype, stochastic_rounding, ema_decay, track_norms
+        storage = {**dict(zip(DEFAULTS, kept, strict=True)), "cautious": cautious}
+        # Not `super()`: a class of torch's may come next, and has arguments of its own.
+        torch.optim.Optimizer.__init__(
+            self,
             params,
             {
                 "maximize": maximize,
@@ -88,6 +151,7 @@ class RuleOptimizer(WithOurStep):
                 **defaults,
             },
         )
+        self._set_guards(max_grad_norm, skip_nonfinite)
         try:
             rule.for_group(self.defaults).scalars(self.defaults)
         except KeyError as error:
@@ -95,3 +159,17 @@ class RuleOptimizer(WithOurStep):
 
     def _optimizer_spec(self) -> OptimizerSpec:
         return OptimizerSpec(self.rule, guards_fp16=True)
+
+
+def require_not_negative(**values: Any) -> None:
+    for name, value in values.items():
+        if not value >= 0:
+            raise ValueError(f"Invalid {'learning rate' if name == 'lr' else f'{name} value'}: {value}")
+
+
+def require_betas(betas: Sequence[Any], count: int, allows_one: bool = False) -> None:
+    if len(betas) != count:
+        raise ValueError(f"betas must have {count} values, but has {len(betas)}")
+    for index, beta in enumerate(betas):
+        if not (0 <= beta < 1 or (allows_one and beta == 1)):
+            raise ValueError(f"Invalid beta parameter at index {index}: {beta}")

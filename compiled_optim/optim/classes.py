@@ -1,20 +1,24 @@
 """torch.optim's classes with our step: arguments, defaults, errors and checkpoint layout are inherited."""
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch.optim.optimizer import StateDict
 
-from compiled_optim.optim.base import OWN_KEYWORDS, WithOurStep, chosen
-from compiled_optim.rules.rule import Group
+from compiled_optim.optim.base import GUARD_KEYWORDS, OWN_KEYWORDS, WithOurStep, chosen
+from compiled_optim.rules.rule import Group, Rule
 from compiled_optim.state.init import adopt, init_or_convert_state
 from compiled_optim.state.spec import OptimizerSpec, stock_spec
+from compiled_optim.state.stock import RULES
 from compiled_optim.storage.options import check_options
 
 
 class _LikeTorchs(WithOurStep):
     """Adds our keywords to the constructor of the torch class that is listed after it."""
+
+    # A subclass may set it, to step by a variant of the class's own rule.
+    rule: ClassVar[type[Rule] | None] = None
 
     def __init_subclass__(cls) -> None:
         stock: Any = cls.__bases__[-1]
@@ -22,14 +26,21 @@ class _LikeTorchs(WithOurStep):
             return  # A user's subclass inherits the constructor.
         signature = inspect.signature(stock.__init__)
         ours = {name: default for name, default in OWN_KEYWORDS.items() if name not in signature.parameters}
+        if not any("cautious" in RULES[base]._choices for base in RULES if issubclass(stock, base)):
+            del ours["cautious"]
 
         def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
             options = chosen({name: kwargs.pop(name) for name in ours if name in kwargs})
+            guards = [kwargs.pop(name, default) for name, default in GUARD_KEYWORDS.items()]
             check_options(options)
             stock.__init__(self, *args, **kwargs)
             self._apply_options(options)
+            self._set_guards(*guards)
 
-        keywords = [inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=d) for n, d in ours.items()]
+        keywords = [
+            inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=d)
+            for n, d in {**ours, **GUARD_KEYWORDS}.items()
+        ]
         __init__.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *keywords])  # type: ignore[attr-defined]
         cls.__init__ = __init__  # type: ignore[method-assign]
 
@@ -43,7 +54,8 @@ class _LikeTorchs(WithOurStep):
             check_options(settings)
 
     def _optimizer_spec(self) -> OptimizerSpec:
-        return stock_spec(self, {}, guards_fp16=True)
+        spec = stock_spec(self, {}, guards_fp16=True)
+        return spec if self.rule is None else OptimizerSpec(self.rule, spec.fixed, guards_fp16=True)
 
 
 class Adam(_LikeTorchs, torch.optim.Adam):
@@ -62,6 +74,10 @@ class Adadelta(_LikeTorchs, torch.optim.Adadelta):
     """`torch.optim.Adadelta`, plus the storage keywords. Compiled if `fused=True`."""
 
 
+class Adafactor(_LikeTorchs, torch.optim.Adafactor):
+    """`torch.optim.Adafactor`, plus `capturable` and the storage keywords. Compiled if `fused=True`."""
+
+
 class Adagrad(_LikeTorchs, torch.optim.Adagrad):
     """`torch.optim.Adagrad`, plus `capturable` and the storage keywords. Compiled if `fused=True`."""
 
@@ -70,7 +86,7 @@ class Adagrad(_LikeTorchs, torch.optim.Adagrad):
         super()._apply_options(options)
         for group in self.param_groups:
             for param in (param for param in group["params"] if param.is_floating_point()):
-                storage = self._optimizer_spec().state_spec(group, param.dtype).storage
+                storage = self._optimizer_spec().state_spec(group, param).storage
                 if group.get("capturable") or not storage.is_torchs:
                     self._make_state(group, param)
 
@@ -88,7 +104,7 @@ class Adagrad(_LikeTorchs, torch.optim.Adagrad):
     @torch.no_grad()
     def _make_state(self, group: Group, param: torch.Tensor) -> None:
         spec = self._optimizer_spec()
-        state = init_or_convert_state(spec.state_spec(group, param.dtype), spec.options(group), param, {})
+        state = init_or_convert_state(spec.state_spec(group, param), spec.options(group), param, {})
         adopt(self.state, param, state)
 
 

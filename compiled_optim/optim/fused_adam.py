@@ -61,9 +61,15 @@ class FusedAdam(FusedBase):
         store_param_remainders: bool = False,
         set_grad_none: bool | None = None,
         fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
     ) -> None:
         if amsgrad:
             raise RuntimeError("FusedAdam does not support the AMSGrad variant.")
+        master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype = (
+            getattr(torch, own, own) if isinstance(own, str) else own  # type: ignore[misc]
+            for own in (master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype)
+        )
         if master_weights:
             _require("master_weight_dtype", master_weight_dtype, _MASTER_DTYPES)
         _require("exp_avg_dtype", exp_avg_dtype, _MOMENT_DTYPES)
@@ -77,6 +83,7 @@ class FusedAdam(FusedBase):
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         super().__init__(params, {**defaults, "weight_decay": weight_decay, **chosen({"fused": fused})})
         self._keep_set_grad_none(set_grad_none)
+        self._set_guards(max_grad_norm, skip_nonfinite)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -201,7 +208,7 @@ class FusedAdam(FusedBase):
                 f"state_name must be one of {', '.join((*_MOMENTS, MASTER))}, not {state_name!r}"
             )
         spec, group = self._optimizer_spec(), next(iter(self.param_groups), self.defaults)
-        return spec.state_spec(group, param.dtype), spec.options(group)
+        return spec.state_spec(group, param), spec.options(group)
 
     @torch.no_grad()
     def _conform(self, param: Tensor, state: State) -> State:

@@ -35,6 +35,8 @@ class FusedSGD(FusedBase):
         materialize_master_grads: bool = True,
         set_grad_none: bool | None = None,
         fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
     ) -> None:
         for name, value in {
             "learning rate": lr,
@@ -49,6 +51,7 @@ class FusedSGD(FusedBase):
         super().__init__(params, {**defaults, "nesterov": nesterov, **chosen({"fused": fused})})
         self.wd_after_momentum, self.materialize_master_grads = wd_after_momentum, materialize_master_grads
         self._keep_set_grad_none(set_grad_none)
+        self._set_guards(max_grad_norm, skip_nonfinite)
 
     def _optimizer_spec(self) -> OptimizerSpec:
         return OptimizerSpec(

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from compiled_optim.optim.base import RuleOptimizer
+from compiled_optim.optim.base import RuleOptimizer, require_betas, require_not_negative
 from compiled_optim.rules.lion import LionRule
 
 
@@ -22,11 +22,6 @@ class Lion(RuleOptimizer):
         weight_decay: float = 0.0,
         **options: Any,
     ) -> None:
-        if not lr >= 0:
-            raise ValueError(f"Invalid learning rate: {lr}")
-        for index, beta in enumerate(betas):
-            if not 0 <= beta <= 1:
-                raise ValueError(f"Invalid beta parameter at index {index}: {beta}")
-        if not weight_decay >= 0:
-            raise ValueError(f"Invalid weight_decay value: {weight_decay}")
+        require_not_negative(lr=lr, weight_decay=weight_decay)
+        require_betas(betas, 2, allows_one=True)
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay}, **options)

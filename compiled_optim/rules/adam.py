@@ -5,17 +5,25 @@ from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.rule import Group
-from compiled_optim.rules.terms import DecayingRule, bias_correction, mean_square
+from compiled_optim.rules.terms import CautiousRule, DecayingRule, bias_correction, mean_square
 
 
-class AdamRule(DecayingRule):
+class AdamRule(DecayingRule, CautiousRule):
+    """Adam, or AdamW if the group has `decoupled_weight_decay`. A variant can override `change` alone."""
+
     amsgrad: bool = False
     bias_correction: bool = True
+    # Only for the name: without decay the formulas are the same.
+    decoupled_weight_decay: bool = False
     second_moments = ("exp_avg_sq", "max_exp_avg_sq")
 
     @property
     def state_keys(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if self.amsgrad else ("exp_avg", "exp_avg_sq")
+
+    @property
+    def name(self) -> str:
+        return "AdamW" if type(self) is AdamRule and self.decoupled_weight_decay else super().name
 
     def sparse_refusal(self, group: Group) -> str | None:
         return "Adam does not support sparse gradients, please consider SparseAdam instead"
@@ -34,4 +42,8 @@ class AdamRule(DecayingRule):
         root = state[-1].sqrt()
         if self.bias_correction:
             lr, root = lr / bias_correction(beta1, step), root * bias_correction(beta2, step).rsqrt()
-        return param - lr * exp_avg / (root + eps), *state
+        return param - self.change(lr, self.masked(exp_avg, grad), root, eps), *state
+
+    def change(self, lr: Tensor, exp_avg: Tensor, root: Tensor, eps: Tensor) -> Tensor:
+        """What is taken off the weight. `lr` and `root` include the bias corrections."""
+        return lr * exp_avg / (root + eps)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
-from compiled_optim.rules.terms import DecayingRule, bias_correction
+from compiled_optim.rules.terms import CautiousRule, DecayingRule, bias_correction
 
 
-class AdamaxRule(DecayingRule):
+class AdamaxRule(DecayingRule, CautiousRule):
     state_keys = ("exp_avg", "exp_inf")
     second_moments = ("exp_inf",)
 
@@ -18,4 +18,8 @@ class AdamaxRule(DecayingRule):
         grad = self.penalised(grad, param, weight_decay)
         exp_avg = portable_lerp(exp_avg, grad, 1 - beta1)
         exp_inf = torch.maximum(beta2 * exp_inf, grad.abs() + eps)
-        return param - lr / bias_correction(beta1, step) * exp_avg / exp_inf, exp_avg, exp_inf
+        return (
+            param - lr / bias_correction(beta1, step) * self.masked(exp_avg, grad) / exp_inf,
+            exp_avg,
+            exp_inf,
+        )

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.rule import Group
-from compiled_optim.rules.terms import DecayingRule, bias_correction, mean_square
+from compiled_optim.rules.terms import CautiousRule, DecayingRule, bias_correction, mean_square
 
 
 def _momentum(beta1: Tensor, momentum_decay: Tensor, step: Tensor) -> Tensor:
     return beta1 * (1 - 0.5 * (math.log(0.96) * momentum_decay * step).exp())
 
 
-class NAdamRule(DecayingRule):
+class NAdamRule(DecayingRule, CautiousRule):
     state_keys = ("exp_avg", "exp_avg_sq")
     number_keys = ("mu_product",)
     second_moments = ("exp_avg_sq",)
@@ -35,7 +35,7 @@ class NAdamRule(DecayingRule):
         product = mu_product * mu
         change = lr * (1 - mu) / (1 - product) * grad + lr * mu_next / (1 - product * mu_next) * exp_avg
         root = exp_avg_sq.sqrt() * bias_correction(beta2, step).rsqrt()
-        return param - change / (root + eps), exp_avg, exp_avg_sq
+        return param - self.masked(change, grad) / (root + eps), exp_avg, exp_avg_sq
 
     def advance(
         self, *, beta1: Tensor, momentum_decay: Tensor, mu_product: Tensor, step: Tensor

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
-from compiled_optim.rules.terms import DecayingRule, bias_correction, mean_square
+from compiled_optim.rules.terms import CautiousRule, DecayingRule, bias_correction, mean_square
 
 
-class RAdamRule(DecayingRule):
+class RAdamRule(DecayingRule, CautiousRule):
     state_keys = ("exp_avg", "exp_avg_sq")
     second_moments = ("exp_avg_sq",)
 
@@ -26,4 +26,4 @@ class RAdamRule(DecayingRule):
         # Until the variance is tractable, this is SGD with momentum.
         rate = lr / bias_correction(beta1, step) * torch.where(rho > 5, rectified, 1.0)
         denominator = torch.where(rho > 5, exp_avg_sq.sqrt() + eps, 1.0)
-        return param - rate * exp_avg / denominator, exp_avg, exp_avg_sq
+        return param - rate * self.masked(exp_avg, grad) / denominator, exp_avg, exp_avg_sq

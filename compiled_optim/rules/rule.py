@@ -2,14 +2,15 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from torch import Tensor
-from typing_extensions import Self, dataclass_transform
+from typing_extensions import dataclass_transform
 
 Group = dict[str, Any]
-_BETAS = {"beta1": 0, "beta2": 1}
+RULE_TYPES: list[type["Rule"]] = []
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -17,13 +18,17 @@ _BETAS = {"beta1": 0, "beta2": 1}
 class Rule:
     """An optimizer's state and formula. A subclass becomes a frozen dataclass of the formula's choices."""
 
-    # `update(param, grad, *state, **scalars)` returns `(param, *state)`, and is pure and element-wise.
+    # `update(param, grad, *state, **scalars)` returns `(param, *state)`, and is pure.
     # Its keywords arrive as fp64 0-d tensors: `step` (from 1), `number_keys`, and the rest from `scalars`.
     update: ClassVar[Callable[..., tuple[Tensor, ...]]]
     # `advance(**scalars)` returns the next value of each of `number_keys`.
     advance: ClassVar[Callable[..., tuple[Tensor, ...]]]
     _keywords: ClassVar[dict[str, tuple[str, ...]]]
     _choices: ClassVar[tuple[str, ...]]
+    # For each keyword such as `beta3`, its index in `betas`.
+    _betas: ClassVar[dict[str, int]]
+    # Its index in `RULE_TYPES`, by which a trace can name it.
+    _number: ClassVar[int]
 
     maximize: bool = False
 
@@ -31,6 +36,10 @@ class Rule:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
         cls._choices = tuple(field.name for field in dataclasses.fields(cls))
         cls._keywords = {name: _keywords_of(getattr(cls, name, None)) for name in ("update", "advance")}
+        names = [name for own in cls._keywords.values() for name in own]
+        cls._betas = {name: int(name[4:]) - 1 for name in names if re.fullmatch(r"beta[1-9]\d*", name)}
+        cls._number = len(RULE_TYPES)
+        RULE_TYPES.append(cls)
 
     @classmethod
     def choices(cls, group: Group) -> dict[str, Any]:
@@ -38,13 +47,23 @@ class Rule:
         return {name: group[name] for name in cls._choices if name in group}
 
     @classmethod
-    def for_group(cls, group: Group) -> Self:
+    def param_choices(cls, param: Tensor) -> dict[str, Any]:
+        """The values of fields that depend on the parameter, such as on its number of dimensions."""
+        return {}
+
+    @classmethod
+    def for_group(cls, group: Group) -> "Rule":
         return cls(**cls.choices(group))
 
     @property
     def state_keys(self) -> tuple[str, ...]:
-        """State of the parameter's shape, in the order that `update` takes it."""
+        """The state, in the order that `update` takes it."""
         return ()
+
+    @property
+    def state_shapes(self) -> dict[str, str]:
+        """For state that is smaller than the parameter: "rows", "columns" or "tensor"."""
+        return {}
 
     @property
     def number_keys(self) -> tuple[str, ...]:
@@ -72,14 +91,16 @@ class Rule:
         return self.counts_steps
 
     def initial(self, group: Group) -> dict[str, Any]:
-        """The first value of state that does not start at zero."""
+        """The first value of state that does not start at zero: a number, or a function of the weight."""
         return {}
 
     def scalars(self, group: Group) -> dict[str, Any]:
         """The hyperparameters. By default each is the group's option of that name, or one of `betas`."""
         own = ("step", *self.number_keys)
         return {
-            name: group["betas"][_BETAS[name]] if name in _BETAS and name not in group else group[name]
+            name: group["betas"][self._betas[name]]
+            if name in self._betas and name not in group
+            else group[name]
             for name in (*self._keywords["update"], *self._keywords["advance"])
             if name not in own
         }

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from compiled_optim.rules.rule import Group, Rule
@@ -24,6 +25,24 @@ def bias_correction(beta: Tensor, step: Tensor) -> Tensor:
 def shrunk(param: Tensor, lr: Tensor, weight_decay: Tensor) -> Tensor:
     """Decoupled decay (Loshchilov and Hutter, 2019). The factor is exactly 1 if the decay is 0."""
     return param * (1 - lr * weight_decay)
+
+
+def trust_ratio(weight_norm: Tensor, other_norm: Tensor, ratio: Tensor) -> Tensor:
+    """`ratio`, or 1 where either norm is 0, as for a layer that starts at zero."""
+    return torch.where((weight_norm > 0) & (other_norm > 0), ratio, 1.0)
+
+
+class CautiousRule(Rule):
+    """A rule with `cautious` (Liang et al., 2024), scaled as in timm."""
+
+    cautious: bool = False
+
+    def masked(self, update: Tensor, grad: Tensor) -> Tensor:
+        """Without the elements that go against the gradient, and with the others scaled up to make up."""
+        if not self.cautious:
+            return update
+        agrees = (update * grad > 0).to(update.dtype)
+        return update * (agrees * agrees.mean().clamp(min=1e-3).reciprocal())
 
 
 class DecayingRule(Rule):

@@ -13,6 +13,7 @@ from compiled_optim.rules.rule import Group
 from compiled_optim.state.copying import out_of_harm
 from compiled_optim.state.init import State, init_or_convert_state, is_bf16
 from compiled_optim.state.scalars import as_scalar
+from compiled_optim.state.shards import is_sharded
 from compiled_optim.state.signals import uninterrupted
 from compiled_optim.state.spec import OptimizerSpec, StateSpec, spec_of
 from compiled_optim.state.stock import stock_class
@@ -86,6 +87,13 @@ def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Gro
     """How state is kept is the optimizer's choice, where it has made one. All else is the checkpoint's."""
     group.update(with_dtypes(group))
     group.update({name: old[name] for name in DEFAULTS if old.get(name) is not None})
+    group.update(
+        {
+            name: old[name]
+            for name in ("cautious", "algorithm", "flatten")
+            if name in old.keys() - group.keys()
+        }
+    )
     if old.get("capturable"):
         group["capturable"] = True
     if stock_class(optimizer) is None:  # torch's classes fill in their own missing flags.
@@ -93,7 +101,9 @@ def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Gro
             group.setdefault(name, old.get(name, default))
     refusal = f"The checkpoint does not fit {type(optimizer).__name__}: group {index}"
     try:
-        for name, value in spec.state_spec(group, torch.float32).rule.scalars(spec.options(group)).items():
+        for name, value in (
+            spec.state_spec(group, torch.empty(0, dtype=torch.float32)).scalars(spec.options(group)).items()
+        ):
             as_scalar(name, value)
     except KeyError as error:
         raise ValueError(f"{refusal} has no {error}") from None
@@ -102,10 +112,13 @@ def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Gro
 
 
 def _loaded(spec: OptimizerSpec, group: Group, param: Tensor, saved: Any, old: Any) -> State:
-    state_spec, options = spec.state_spec(group, param.dtype), spec.options(group)
+    state_spec, options = spec.state_spec(group, param), spec.options(group)
     if not isinstance(saved, dict):
         raise _Misfit(ValueError, why_state_misfits(state_spec, param, saved))
     state = dict(saved)
+    for key, kept in zip(state_spec.storage.keys, state_spec.storage.formats, strict=True):
+        if kept.shape and is_sharded(state.get(key)):  # torch's Adafactor keeps a DTensor there.
+            state[key] = state[key].full_tensor()
     _refuse_foreign_formats(state_spec, state)
     if problem := why_state_misfits(state_spec, param, state):
         raise _Misfit(ValueError, problem)
@@ -121,7 +134,7 @@ def _loaded(spec: OptimizerSpec, group: Group, param: Tensor, saved: Any, old: A
             state.pop(scale_key(key), None)  # torch.optim has cast the true values, and carried this along.
     if any(state.get(key) is not None for key in state_spec.keys):
         is_narrow = isinstance(old, dict) and any(map(is_bf16, old.values()))
-        # A missing master is made at the next step, since the weights may be loaded after this.
+        # A missing master or EMA is made at the next step, since the weights may be loaded after this.
         return init_or_convert_state(
             state_spec, options, param, state, make_master=False, widen=not is_narrow
         )

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiled_optim.ir.whole_ops import BLOCK, block_count
 from compiled_optim.state.shards import local, spread_like
+from compiled_optim.storage import blocks
 from compiled_optim.storage.formats import Format, magnitudes
 
 _PIECE = 1 << 20
@@ -47,3 +49,33 @@ def _pieces(source: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         yield from zip(source.split(rows), target.split(rows), strict=True)
     elif source.numel():
         yield source, target
+
+
+def decoded_blocks(kept: Format, stored: Tensor, offsets: Tensor, dtype: torch.dtype) -> Tensor:
+    source = local(stored)
+    values = source.new_empty(source.shape, dtype=dtype)
+    for piece, own, target in _block_pieces(source, offsets, values):
+        target.copy_(kept.decode(piece, own))
+    return spread_like(stored, torch.empty_like(source, dtype=dtype).copy_(values))
+
+
+def encoded_blocks(kept: Format, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The stored tensor and its offsets."""
+    source = local(values)
+    stored, offsets = source.new_empty(source.shape, dtype=torch.int8), zero_offsets(values)
+    for piece, own, target in _block_pieces(source, offsets, stored):
+        for tensor, new in zip(
+            (target, own), blocks.encode(piece.float(), not kept.second_moment, None), strict=True
+        ):
+            tensor.copy_(new)
+    return spread_like(values, torch.empty_like(source, dtype=torch.int8).copy_(stored)), offsets
+
+
+def zero_offsets(param: Tensor) -> Tensor:
+    """They belong to this rank's part alone, and are never saved."""
+    return torch.zeros(block_count(local(param).numel()), dtype=torch.int16, device=param.device)
+
+
+def _block_pieces(source: Tensor, offsets: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    pieces = source.reshape(-1).split(_PIECE), offsets.split(_PIECE // BLOCK), target.view(-1).split(_PIECE)
+    return zip(*pieces, strict=True)

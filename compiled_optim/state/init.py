@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from compiled_optim.rules.rule import Group
-from compiled_optim.state.conversion import decoded, encoded
+from compiled_optim.state.conversion import decoded, decoded_blocks, encoded, encoded_blocks, zero_offsets
 from compiled_optim.state.megatron import master_entry
 from compiled_optim.state.scalars import from_numpy
-from compiled_optim.state.shards import local, spread_like
+from compiled_optim.state.shards import is_sharded, local, spread_like
 from compiled_optim.state.spec import StateSpec
 from compiled_optim.state.validate import is_new
 from compiled_optim.storage import masters
 from compiled_optim.storage.formats import FP8, Format
-from compiled_optim.storage.storage import MASTER, REMAINDER, REMAINDER_DTYPES, scale_key
+from compiled_optim.storage.storage import EMA, MASTER, REMAINDER, REMAINDER_DTYPES, offsets_key, scale_key
 
 State = dict[str, Any]
 
@@ -33,7 +33,9 @@ def init_or_convert_state(
     """
     storage, new = spec.storage, dict(state)
     fresh = is_new(spec, state)
-    initial = {key: from_numpy(value) for key, value in spec.rule.initial(options).items()} if fresh else {}
+    given = spec.rule.initial(options) if fresh else {}
+    initial = {key: own(param.detach()) if callable(own) else from_numpy(own) for key, own in given.items()}
+    copies = (MASTER, EMA) if EMA in storage.watching else (MASTER,)
     keeps_bf16 = options.get("fused") and param.dtype == torch.float32 and not widen
     if spec.counted:
         new["step"] = _number(state.get("step"), float(not fresh), spec, options, param)
@@ -42,11 +44,13 @@ def init_or_convert_state(
     for key, kept in zip(storage.keys, storage.formats, strict=True):
         if keeps_bf16 and kept.dtype is None and is_bf16(state.get(key)):
             continue
-        if key != MASTER or make_master or state.get(key) is not None:
-            new[key], scale = _entry(key, kept, param, state, initial.get(key))
+        if key not in copies or make_master or state.get(key) is not None:
+            first = param.detach() if key in copies and state.get(key) is None else initial.get(key)
+            new[key], scale = _entry(key, kept, param, state, first)
             if scale is not None:
-                new[scale_key(key)] = scale
-    for key in (MASTER, *(scale_key(key) for key in (*spec.rule.state_keys, MASTER))):
+                new[offsets_key(key) if kept.blocked else scale_key(key)] = scale
+    companions = [name(key) for key in (*spec.rule.state_keys, MASTER) for name in (scale_key, offsets_key)]
+    for key in (MASTER, *companions):
         if key in new and key not in spec.keys:
             del new[key]
     if storage.master is None:
@@ -91,11 +95,20 @@ def _entry(key: str, kept: Format, param: Tensor, state: State, initial: Any) ->
     if tensor is None:
         return _first_entry(kept, param, param.detach() if key == MASTER else initial)
 
+    if tensor.dtype == torch.int8:
+        offsets = state[offsets_key(key)]
+        if kept.blocked:
+            return tensor, offsets
+        tensor = decoded_blocks(
+            Format(torch.int8, second_moment=kept.second_moment), tensor, offsets, torch.bfloat16
+        )
     found, found_scale = found_format(key, kept, state)
     dtype = kept.dtype_for(param.dtype, torch.float32 if found.scaled else tensor.dtype)
     if tensor.dtype == dtype and found.scaled == kept.scaled:
         return tensor, _scale(scale, param) if kept.scaled else None
     values = decoded(found, tensor, found_scale, torch.float32) if found.scaled else tensor
+    if kept.blocked:
+        return encoded_blocks(kept, values)
     if kept == REMAINDER:
         return spread_like(values, masters.remainder_beside_cast(local(values).float())), None
     return encoded(kept, values, scale) if kept.scaled else (values.to(dtype), None)
@@ -103,14 +116,23 @@ def _entry(key: str, kept: Format, param: Tensor, state: State, initial: Any) ->
 
 def _first_entry(kept: Format, param: Tensor, value: Any) -> tuple[Tensor, Tensor | None]:
     dtype = kept.dtype_for(param.dtype)
+    if kept.shape is not None:  # Every rank keeps all of it.
+        tensor = torch.zeros(kept.shape_for(param.shape), dtype=dtype, device=param.device)
+        return tensor if value is None else tensor.add_(
+            value.full_tensor() if is_sharded(value) else value
+        ), None
+    if value is None and kept.blocked:
+        return torch.zeros_like(param, dtype=dtype), zero_offsets(param)
     if value is None or kept == REMAINDER:
         return torch.zeros_like(param, dtype=dtype), _scale(1.0, param) if kept.scaled else None
-    tensor = torch.empty_like(param, dtype=torch.float32 if kept.scaled else dtype)
+    tensor = torch.empty_like(param, dtype=torch.float32 if kept.scaled or kept.blocked else dtype)
     if isinstance(value, Tensor) and value.dim():
         tensor.copy_(value)
     else:
         real = torch.view_as_real(local(tensor)) if tensor.is_complex() else local(tensor)
         real.copy_(local(value).reshape(())) if isinstance(value, Tensor) else real.fill_(value)
+    if kept.blocked:
+        return encoded_blocks(kept, tensor)
     return encoded(kept, tensor) if kept.scaled else (tensor, None)
 
 

@@ -5,20 +5,23 @@ from typing import Any
 import torch
 from torch.optim.optimizer import StateDict
 
-from compiled_optim.state.conversion import decoded
+from compiled_optim.state.conversion import decoded, decoded_blocks
 from compiled_optim.state.init import State, found_format
 from compiled_optim.state.megatron import holds_master
 from compiled_optim.state.shards import is_sharded
 from compiled_optim.state.spec import StateSpec, spec_of
 from compiled_optim.storage.formats import FP8, Format
 from compiled_optim.storage.options import with_dtype_names
-from compiled_optim.storage.storage import MASTER
+from compiled_optim.storage.storage import MASTER, offsets_key
 
 
 def true_value(state_spec: StateSpec, state: State, key: str, in_fp32: bool) -> torch.Tensor:
     """Exactly what `state[key]` stands for. A remainder stays as it is, and so does what needs no change."""
     found, scale = found_format(key, Format(second_moment=key in state_spec.rule.second_moments), state)
     tensor = state[key]
+    if tensor.dtype == torch.int8:
+        kept = Format(torch.int8, second_moment=key in state_spec.rule.second_moments)
+        return decoded_blocks(kept, tensor, state[offsets_key(key)], torch.bfloat16)  # That holds it exactly.
     if found.scaled:
         # bf16 holds any fp8 value times a power of two, and its square.
         return decoded(
@@ -38,7 +41,7 @@ def unscale_checkpoint(optimizer: Any, checkpoint: StateDict) -> None:
             state = optimizer.state.get(param)
             if not isinstance(state, dict) or not state:
                 continue
-            state_spec = spec.state_spec(group, param.dtype)
+            state_spec = spec.state_spec(group, param)
             if state_spec.storage.master is None and MASTER in state and not holds_master(state):
                 state = states[index] = {key: value for key, value in state.items() if key != MASTER}
             present = [
@@ -48,4 +51,5 @@ def unscale_checkpoint(optimizer: Any, checkpoint: StateDict) -> None:
             if MASTER in values and values[MASTER].dtype == torch.int16 and (is_sent or is_sharded(param)):
                 values[MASTER] = values[MASTER].int()  # gloo has no collectives for int16.
             if any(value is not state[key] for key, value in values.items()):
-                states[index] = {**state, **values}
+                offsets = set(map(offsets_key, present))  # They follow from the true values.
+                states[index] = {key: own for key, own in {**state, **values}.items() if key not in offsets}

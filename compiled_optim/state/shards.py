@@ -1,4 +1,4 @@
-"""DTensors, of which an element-wise step needs only this rank's part."""
+"""DTensors, of which a kernel takes only this rank's part."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -32,7 +32,9 @@ def local_row(row: Sequence[Any]) -> tuple[Any, ...]:
     if not is_sharded(row[0]):
         return tuple(row)
     param, *rest = row[0], aligned(row[0], row[1]), *row[2:]
-    if not all(placed_like(param, tensor) and tensor.shape == param.shape for tensor in rest):
+    # State with a shape of its own is a plain tensor.
+    shared = [rest[0], *[tensor for tensor in rest[1:] if is_sharded(tensor)]]
+    if not all(placed_like(param, tensor) and tensor.shape == param.shape for tensor in shared):
         return tuple(row)
     return tuple(local(tensor) for tensor in (param, *rest))
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from compiled_optim.rules.rule import Group, Rule, advance_reads
 from compiled_optim.state.counters import ParamCounter
 from compiled_optim.state.stock import OPTIONS, RULES, stock_class
-from compiled_optim.storage.formats import Format
+from compiled_optim.storage.formats import SHAPES, Format
 from compiled_optim.storage.options import DEFAULTS, check_options, storage_for, with_dtypes
-from compiled_optim.storage.storage import Storage, scale_key
+from compiled_optim.storage.storage import EMA, NORMS, Storage, scale_key
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,12 @@ class StateSpec:
 
     @property
     def keys(self) -> tuple[str, ...]:
-        return (*self.storage.keys, *self.number_keys)
+        return (*self.storage.tensor_keys, *self.number_keys)
+
+    def scalars(self, options: Group) -> dict[str, Any]:
+        """The kernel's hyperparameters."""
+        own = self.rule.scalars(options)
+        return {**own, "ema_decay": options["ema_decay"]} if EMA in self.storage.watching else own
 
     def device_numbers(self, options: Group) -> int:
         """How many of `number_keys`, from the end, are made on the weight's device and not on the host."""
@@ -54,7 +59,7 @@ class StateSpec:
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    """How one optimizer turns a group and a weight's dtype into a `StateSpec`."""
+    """How one optimizer turns a group and a weight into a `StateSpec`."""
 
     rule_type: type[Rule]
     # Options that the optimizer sets for all groups, whatever they say.
@@ -85,8 +90,8 @@ class OptimizerSpec:
         grads = [self.grad(param) for group in groups for param in group["params"]]
         return [grad for grad in grads if grad is not None]
 
-    def state_spec(self, group: Group, weight: torch.dtype) -> StateSpec:
-        options = self.options(group)
+    def state_spec(self, group: Group, param: Tensor) -> StateSpec:
+        options, weight = {**self.options(group), **self.rule_type.param_choices(param)}, param.dtype
         check_options(options)
         if self.weight_dtypes and weight not in self.weight_dtypes:
             *others, last = map(str, self.weight_dtypes)
@@ -97,7 +102,8 @@ class OptimizerSpec:
 
     def asked(self, options: Group) -> tuple[Any, ...]:
         """The values of the options that choose the storage."""
-        return tuple([options.get(name) for name in (*DEFAULTS, "differentiable")])
+        chosen = {**options, "ema_decay": options.get("ema_decay") is not None}  # Its value is a scalar.
+        return tuple([chosen.get(name) for name in (*DEFAULTS, "differentiable")])
 
     def build_state_spec(self, rule: Rule, weight: torch.dtype, asked: tuple[Any, ...]) -> StateSpec:
         # Dynamo would trace through the cache, and warn of it.
@@ -119,7 +125,17 @@ def _make_state_spec(
     wide = narrow and (torch.float64 if weight == torch.float64 else torch.float32)
     chosen = state_dtypes or [wide if key in rule.wide_keys else narrow for key in rule.state_keys]
     dtypes = dict(zip(rule.state_keys, chosen, strict=True))
-    storage = storage_for(options, weight, dtypes, rule.second_moments, guards_fp16)
+    for key in [key for key, shape in rule.state_shapes.items() if shape not in SHAPES or key not in dtypes]:
+        raise TypeError(f"state_shapes must map state_keys to one of {SHAPES}, but has {key!r}")
+    for key in [
+        key
+        for key in (EMA, *NORMS)
+        if key in dtypes and options["ema_decay" if key == EMA else "track_norms"]
+    ]:
+        raise ValueError(
+            f"{rule.name} has its own state {key!r}, which ema_decay or track_norms would also use"
+        )
+    storage = storage_for(options, weight, dtypes, rule.second_moments, rule.state_shapes, guards_fp16)
 
     counted = not group_counts and (rule.counts_steps or storage.stochastic)
     numbers = (*rule.number_keys, *(scale_key(key) for key in storage.scaled))
@@ -134,7 +150,7 @@ def spec_of(optimizer: Any) -> OptimizerSpec:
     """Our classes state their own. A stock class keeps torch's storage, whatever a checkpoint says."""
     if hasattr(optimizer, "_optimizer_spec"):
         return optimizer._optimizer_spec()
-    return stock_spec(optimizer, DEFAULTS, False)
+    return stock_spec(optimizer, {**DEFAULTS, "cautious": False}, False)
 
 
 def stock_spec(optimizer: Any, fixed: dict[str, Any], guards_fp16: bool) -> OptimizerSpec:
@@ -142,7 +158,7 @@ def stock_spec(optimizer: Any, fixed: dict[str, Any], guards_fp16: bool) -> Opti
     assert cls is not None
     if cls is torch.optim.Adagrad:  # It ignores a group's own value.
         fixed = {**fixed, "initial_accumulator_value": optimizer.defaults["initial_accumulator_value"]}
-    return OptimizerSpec(RULES[cls], fixed, guards_fp16, known=(*OPTIONS[cls], *DEFAULTS))
+    return OptimizerSpec(RULES[cls], fixed, guards_fp16, known=(*OPTIONS[cls], *DEFAULTS, "cautious"))
 
 
 def is_capturable(optimizer: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from compiled_optim.rules.adadelta import AdadeltaRule
+from compiled_optim.rules.adafactor import AdafactorRule
 from compiled_optim.rules.adagrad import AdagradRule
 from compiled_optim.rules.adam import AdamRule
 from compiled_optim.rules.adamax import AdamaxRule
@@ -22,6 +23,7 @@ RULES: dict[type[torch.optim.Optimizer], type[Rule]] = {
     torch.optim.Adam: AdamRule,  # AdamW is a subclass that inherits its step.
     torch.optim.SGD: SGDRule,
     torch.optim.Adadelta: AdadeltaRule,
+    torch.optim.Adafactor: AdafactorRule,
     torch.optim.Adagrad: AdagradRule,
     torch.optim.Adamax: AdamaxRule,
     torch.optim.ASGD: ASGDRule,
@@ -34,7 +36,6 @@ RULES: dict[type[torch.optim.Optimizer], type[Rule]] = {
 OPTIONS = {cls: (*inspect.signature(cls).parameters, "fused", "capturable") for cls in RULES}
 # Why no compiler is tried on these.
 LEFT_TO_TORCH: dict[type[torch.optim.Optimizer], str] = {
-    torch.optim.Adafactor: "it reads norms back to the host",
     torch.optim.LBFGS: "its line search branches on the loss",
     torch.optim.SparseAdam: "its gradients are sparse",
 }

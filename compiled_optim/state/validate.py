@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.layout import repeats_elements
+from compiled_optim.ir.whole_ops import block_count
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.shards import is_sharded, local
 from compiled_optim.state.spec import StateSpec
 from compiled_optim.storage.formats import FP8
-from compiled_optim.storage.storage import MASTER, REMAINDER_DTYPES, scale_key
+from compiled_optim.storage.storage import MASTER, REMAINDER_DTYPES, offsets_key, scale_key
 
 
 def is_new(spec: StateSpec, state: dict[str, Any]) -> bool:
@@ -31,9 +32,12 @@ def why_no_step(
             return problem
     if problem := why_state_misfits(spec, param, state):
         return problem
-    present = {f"state {key!r}": state[key] for key in spec.storage.keys if state.get(key) is not None}
-    for name, tensor in {"the parameter": param, **present}.items():
-        if problem := _why_elsewhere(name, tensor, param):
+    storage = spec.storage
+    shared = [key for key, kept in zip(storage.keys, storage.formats, strict=True) if kept.shape is None]
+    present = [(key, state[key]) for key in storage.tensor_keys if state.get(key) is not None]
+    for key, tensor in [(None, param), *present]:
+        name = "the parameter" if key is None else f"state {key!r}"
+        if problem := _why_elsewhere(name, tensor, param if key is None or key in shared else local(param)):
             return problem
         if tensor.layout == torch.strided and repeats_elements(local(tensor)):
             return f"{name} is an expanded tensor, whose elements share memory"
@@ -49,7 +53,8 @@ def why_state_misfits(spec: StateSpec, param: Tensor, state: Any) -> str | None:
     for key in () if is_new(spec, state) else (*rule.state_keys, *rule.number_keys, *count):
         if state.get(key) is None:
             return f"state {key!r} is missing"
-    for key in (key for key in spec.keys if state.get(key) is not None):
+    formats = dict(zip(spec.storage.keys, spec.storage.formats, strict=True))
+    for key in (key for key in (*formats, *spec.number_keys) if state.get(key) is not None):
         value, name = state[key], f"state {key!r}"
         if key in spec.number_keys:
             if isinstance(value, Tensor) and value.numel() != 1:
@@ -60,19 +65,31 @@ def why_state_misfits(spec: StateSpec, param: Tensor, state: Any) -> str | None:
             return f"{name} is a {type(value).__name__}, not a tensor"
         elif value.dtype == FP8 and state.get(scale_key(key)) is None:
             return f"{name} is fp8, but {scale_key(key)!r} is missing"
-        elif problem := _why_unlike(name, value, param, may_be_integer=key == MASTER):
+        elif formats[key].shape is not None:
+            if tuple(value.shape) != (wanted := formats[key].shape_for(param.shape)):
+                return f"{name} has shape {tuple(value.shape)}, but the parameter needs {wanted}"
+        elif problem := _why_unlike(name, value, param, REMAINDER_DTYPES if key == MASTER else (torch.int8,)):
             return problem
+        elif value.dtype == torch.int8 and not _are_offsets(state.get(offsets_key(key)), value):
+            return f"{name} is int8, but {offsets_key(key)!r} is missing or does not fit it"
     return None
 
 
-def _why_unlike(name: str, tensor: Tensor, param: Tensor, may_be_integer: bool = False) -> str | None:
+def _are_offsets(offsets: Any, stored: Tensor) -> bool:
+    wanted = torch.int16, (block_count(local(stored).numel()),)
+    return isinstance(offsets, Tensor) and (offsets.dtype, tuple(offsets.shape)) == wanted
+
+
+def _why_unlike(
+    name: str, tensor: Tensor, param: Tensor, integers: tuple[torch.dtype, ...] = ()
+) -> str | None:
     if tensor.shape != param.shape:
         return f"{name} has shape {tuple(tensor.shape)}, but the parameter has {tuple(param.shape)}"
     same_kind = (tensor.is_complex(), tensor.is_floating_point()) == (
         param.is_complex(),
         param.is_floating_point(),
     )
-    if not same_kind and not (may_be_integer and tensor.dtype in REMAINDER_DTYPES):
+    if not same_kind and tensor.dtype not in integers:
         return f"{name} is {tensor.dtype}, but the parameter is {param.dtype}"
     return None
 

@@ -42,7 +42,7 @@ def _is_zero(grad: Tensor) -> bool:
 def take_dummy_step(optimizer: Any, spec: OptimizerSpec) -> None:
     """Make the missing state, and count nothing."""
     new = [
-        (param, init_or_convert_state(spec.state_spec(group, param.dtype), spec.options(group), param, {}))
+        (param, init_or_convert_state(spec.state_spec(group, param), spec.options(group), param, {}))
         for group in optimizer.param_groups
         for param in group["params"]
         if not optimizer.state.get(param)

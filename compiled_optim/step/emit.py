@@ -39,7 +39,7 @@ def emit(part: GroupSlice, scaling: GradScaling) -> None:
         row = (
             param,
             grad.to_dense() if grad.is_sparse else grad,
-            *(state[k] for k in part.spec.storage.keys),
+            *(state[k] for k in part.spec.storage.tensor_keys),
         )
         emit_row(part.spec, scalars, row, {key: state[key] for key in part.spec.number_keys}, scaling)
 
@@ -55,8 +55,9 @@ def emit_row(spec: StateSpec, scalars: Scalars, row: Row, numbers: Scalars, scal
     scalars.update({key: as_tensor(number).clone() for key, number in numbers.items() if key != "step"})
     row = shards.local_row(row)
     if row[0].is_complex():
-        row = tuple(torch.view_as_real(tensor.resolve_conj()) for tensor in row)
-    row = tuple(tensor if tensor.dim() else tensor.unsqueeze(0) for tensor in row)
+        row = tuple(torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in row)
+    if not row[0].dim():
+        row = tuple(tensor if tensor.dim() else tensor.unsqueeze(0) for tensor in row)
 
     rule, storage = spec.rule, spec.storage
     values = new_values(spec, scalars, row)

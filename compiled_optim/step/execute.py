@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim._torch.dynamo import is_being_traced
+from compiled_optim._torch.optimizer import named_range
 from compiled_optim.ir.kernel import KernelKey
 from compiled_optim.state.signals import uninterrupted
 from compiled_optim.step.formula import amax_key
@@ -15,6 +16,7 @@ from compiled_optim.step.leftovers import update_leftovers
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.report import BucketReport, GraphReport, Report, merged
 from compiled_optim.step.scaling import GradScaling, ScalingRequest, emit_norm, unscaled
+from compiled_optim.step.stages import StagedLaunches, needs_row_major
 from compiled_optim.targets.base import (
     Bucket,
     FallbackWarning,
@@ -67,18 +69,27 @@ class Executor:
         """Compile whatever the plan needs, and only then run its kernels and commit it."""
         for _, reason in plan.leftovers:
             self.fall_back(f"{reason}, so the parameters concerned are updated one by one")
-        write_backs = [pair for bucket in plan.buckets if bucket.staged for pair in bucket.stage()]
+        write_backs = [
+            pair
+            for bucket in plan.buckets
+            if bucket.staged
+            for pair in bucket.stage(needs_row_major(bucket.key, bucket.device))
+        ]
         for bucket in plan.scales:
-            plan.rescale(
-                bucket, self._prepare(dataclasses.replace(bucket, key=amax_key(bucket.key)))[1].run()
-            )
+            plan.rescale(bucket, self._amax(dataclasses.replace(bucket, key=amax_key(bucket.key))))
         launches: dict[Target, list[Launch]] = {}
-        reports = []
+        reports, in_stages = [], StagedLaunches(self._prepare_stage)
         for bucket in plan.buckets:
-            target, launch = self._prepare(bucket)
-            launches.setdefault(target, []).append(launch)
+            key, target = bucket.key, self.target_for(bucket.device) if bucket.key.shape else self._eager
+            if key.shape is None or (target.takes_whole_updates and bucket.placement is None):
+                target, launch = self._prepare(bucket)
+                launches.setdefault(target, []).append(launch)
+            else:
+                used, launch = in_stages.add(bucket)
+                target = used or target
+            key = key if key.shape is None else dataclasses.replace(key, shape=None, small=())
             how = len(bucket.sizes), bucket.ends[-1], bucket.staged, launch.kernel, launch.route
-            reports.append(BucketReport(bucket.key, bucket.device, target.name, *how))
+            reports.append(BucketReport(key, bucket.device, target.name, *how))
         self.last = reports
 
         def write() -> None:
@@ -86,11 +97,28 @@ class Executor:
                 update_leftovers([part for part, _ in plan.leftovers], plan.scaling)
             for target, own in launches.items():
                 target.run(own)
+            in_stages.run()
             for original, copy in write_backs:
                 original.copy_(copy)
             plan.commit()
 
-        uninterrupted(write)
+        with named_range("update"):
+            uninterrupted(write)
+
+    def _amax(self, bucket: Bucket) -> Tensor:
+        if bucket.key.shape is None:
+            return self._prepare(bucket)[1].run()
+        in_stages = StagedLaunches(self._prepare_stage)
+        launch = in_stages.add(bucket)[1]
+        in_stages.run()
+        return launch.run().float()
+
+    def _prepare_stage(self, bucket: Bucket) -> tuple[Target, Launch]:
+        target, launch = self._prepare(bucket)
+        if not target.takes_whole_updates:
+            return target, launch
+        self.fall_back(f"{target.name} takes an update in one piece, and this one has to run in stages")
+        return self._eager, self._eager.prepare(bucket)
 
     def resolve(self, request: ScalingRequest, grads: list[Tensor]) -> GradScaling:
         """Read the gradients once, for clipping and the overflow check."""
@@ -133,7 +161,7 @@ class Executor:
                 return self._prepare(bucket)
             launch = target.prepare(bucket)
         self.compilations += launch.compilations
-        if target.takes_addresses and bucket.columns:
+        if target.takes_addresses and bucket.columns and bucket.grid is None:
             self.addressable.setdefault(bucket.device, set()).add(bucket.key)
         return target, launch
 

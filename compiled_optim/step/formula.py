@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.kernel import Advance, KernelKey
+from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.adam import AdamRule
 from compiled_optim.rules.rule import call_rule
 from compiled_optim.state.spec import StateSpec
-from compiled_optim.step.purity import require_elementwise
+from compiled_optim.step.purity import is_elementwise, require_pure
 from compiled_optim.storage.formats import widened
 from compiled_optim.storage.noise import Noise
-from compiled_optim.storage.storage import new_scale_name, scale_key
+from compiled_optim.storage.storage import EMA, NORMS, new_scale_name, scale_key
 
 Scalars = dict[str, Tensor]
 
@@ -26,7 +27,13 @@ def new_values(spec: StateSpec, scalars: Scalars, row: Sequence[Tensor]) -> Sequ
         old, grad = [value.double() for value in old], grad.double()
     if "grad_factor" in scalars:
         grad = grad * scalars["grad_factor"]
-    new = call_rule(spec.rule, "update", scalars, old[0], -grad if spec.rule.maximize else grad, *old[1:])
+    rule, watching = spec.rule, spec.storage.watching
+    state = old[1 : len(old) - len(watching)]
+    new = list(call_rule(rule, "update", scalars, old[0], -grad if rule.maximize else grad, *state))
+    if EMA in watching:
+        new.append(portable_lerp(old[len(new)], new[0], 1 - scalars["ema_decay"]))
+    if NORMS[0] in watching:
+        new += [(value * value).sum().sqrt() for value in (new[0] - old[0], new[0])]
     if "skip" not in scalars:
         return new
     # Every format stores a value that it has just loaded as the same bits.
@@ -70,32 +77,60 @@ class RuleFormula:
     def __str__(self) -> str:
         rule = self.spec.rule
         values = [(f.name, getattr(rule, f.name), f.default) for f in dataclasses.fields(rule)]
-        choices = [name if on else f"no {name}" for name, on, usual in values if bool(on) != (usual is True)]
+        values = [own for own in values if not (rule.name == "AdamW" and own[0] == "decoupled_weight_decay")]
+        flags = [(name, on, usual) for name, on, usual in values if isinstance(on, int) and on in (0, 1)]
+        choices = [name if on else f"no {name}" for name, on, usual in flags if bool(on) != (usual is True)]
         scaling = [name for name in self.scalar_names if name in ("grad_factor", "skip")]
         return f"{rule.name}({', '.join(filter(None, [*choices, *scaling, str(self.spec.storage)]))})"
 
 
 @functools.cache
+def has_stages(spec: StateSpec) -> bool:
+    return not is_elementwise(spec.rule) or NORMS[0] in spec.storage.watching
+
+
+@functools.cache
 def kernel_key(
-    spec: StateSpec, shared_scalars: tuple[str, ...], dtypes: tuple[torch.dtype, ...]
+    spec: StateSpec,
+    shared_scalars: tuple[str, ...],
+    dtypes: tuple[torch.dtype, ...],
+    shape: tuple[int, ...] | None = None,
 ) -> KernelKey:
-    """The key of a step's kernel. Its scalars are the group's, the row's own, and the row's new scales."""
-    require_elementwise(spec.rule, (*shared_scalars, *spec.row_scalars))
-    names = (*shared_scalars, *spec.row_scalars, *map(new_scale_name, spec.storage.scaled))
-    writes = (0, *range(2, len(dtypes)))
-    scales = [name(key) for key in spec.storage.scaled for name in (scale_key, new_scale_name)]
+    """The key of a step's kernel. Its scalars are the group's, the row's own, and the row's new scales.
+
+    A spec that `has_stages` needs the weight's whole `shape`, unless the key is only for a report.
+    """
+    storage = spec.storage
+    names = (*shared_scalars, *spec.row_scalars, *map(new_scale_name, storage.scaled))
+    scales = [name(key) for key in storage.scaled for name in (scale_key, new_scale_name)]
     special = {"skip": 0.0, "steps_taken": 7.0, "seed": 3.0, **dict.fromkeys(scales, 0.5)}
-    examples = {index: special[name] for index, name in enumerate(names) if name in special}
-    as_adamw = names if _is_torchs_adamw(spec) else ()
+    small = []
+    if shape is not None:
+        small = [(i, own.shape_for(shape)) for i, own in enumerate(storage.formats, 2) if own.shape]
+        shape = shape or (1,)
+        require_pure(spec.rule, shape)
     return KernelKey(
-        RuleFormula(spec, names), len(names), dtypes, writes, spec.storage.stochastic, 0, examples, as_adamw
+        RuleFormula(spec, names),
+        len(names),
+        dtypes,
+        writes=(0, *range(2, len(dtypes))),
+        positioned=storage.stochastic,
+        examples={index: special[name] for index, name in enumerate(names) if name in special},
+        as_adamw=names if _is_torchs_adamw(spec) else (),
+        blocked=tuple(range(2 + len(storage.keys), 2 + len(storage.tensor_keys))),
+        shape=shape,
+        small=tuple(small),
     )
 
 
 def _is_torchs_adamw(spec: StateSpec) -> bool:
     storage = spec.storage
-    is_plain = not (storage.stochastic or storage.scaled or (storage.master and storage.reconciles))
-    return is_plain and spec.rule == AdamRule(l2_decay=False)
+    is_plain = not (
+        storage.stochastic or storage.scaled or storage.watching or (storage.master and storage.reconciles)
+    )
+    return is_plain and spec.rule in [
+        AdamRule(l2_decay=False, decoupled_weight_decay=own) for own in (True, False)
+    ]
 
 
 @functools.cache
@@ -105,9 +140,8 @@ def amax_key(key: KernelKey) -> KernelKey:
     assert isinstance(formula, RuleFormula)
     amax = len(formula.spec.storage.scaled)
     names = formula.scalar_names[:-amax]
-    return KernelKey(
-        RuleFormula(formula.spec, names, True), len(names), key.dtypes, (), False, amax, key.examples
-    )
+    measuring = {"writes": (), "positioned": False, "amax": amax, "scalar_count": len(names)}
+    return dataclasses.replace(key, formula=RuleFormula(formula.spec, names, True), **measuring)  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from compiled_optim.rules.rule import Group
-from compiled_optim.state.stock import run_stock_step, stock_class
+from compiled_optim.state.stock import RULES, run_stock_step, stock_class
 from compiled_optim.step.emit import emit
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.selection import GroupSlice
@@ -33,7 +33,8 @@ def _torch_can(part: GroupSlice) -> bool:
     (param,), storage = part.params, part.spec.storage
     state = part.state.get(param, {})
     return (
-        stock_class(part.optimizer) is not None
+        type(part.spec.rule) is RULES.get(stock_class(part.optimizer))  # type: ignore[arg-type]
+        and not part.options.get("cautious")
         and not part.group.get("capturable")
         and storage.is_torchs
         and all(state.get(key) is None or state[key].dtype == param.dtype for key in storage.keys)

@@ -23,7 +23,7 @@ from compiled_optim.state.megatron import holds_master
 from compiled_optim.state.scalars import as_scalar, as_scalars, host_value
 from compiled_optim.state.spec import OptimizerSpec
 from compiled_optim.step.execute import Executor
-from compiled_optim.step.formula import advance_of, kernel_key
+from compiled_optim.step.formula import advance_of, has_stages, kernel_key
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.targets.base import Bucket, TargetError, is_disabled
@@ -139,13 +139,19 @@ class NativeScan:
             or (self._library is None and not self._load(optimizer, executor))
         ):
             return None
-        if not executor.addressable or spec.grad_name != "grad":
+        if (
+            not executor.addressable
+            or spec.grad_name != "grad"
+            or spec.rule_type.param_choices(_constants[5])
+        ):  # type: ignore[arg-type]
             return None
         if type(optimizer.state) not in (dict, collections.defaultdict):
             return None
         groups = [group for group in optimizer.param_groups if group["params"]]
         params = [list(group["params"]) for group in groups]
-        specs = [spec.state_spec(group, own[0].dtype) for group, own in zip(groups, params, strict=True)]
+        specs = [spec.state_spec(group, own[0]) for group, own in zip(groups, params, strict=True)]
+        if any(has_stages(kept) or kept.storage.blocked for kept in specs):
+            return None
         options = list(map(spec.options, groups))
         devices, cells = tuple(executor.addressable), []
         samples, advances, is_queued = self._reach.get((executor, devices)) or self._learn(executor, devices)
@@ -170,9 +176,11 @@ class NativeScan:
             group, kept, device, rows = groups[run.group], specs[run.group], devices[run.device], run.rows
             width, numbers = 2 + len(kept.storage.keys), max(cells[run.group], 0)
             dtypes = tuple([FLOATS[run.dtypes >> 2 * column & 3] for column in range(width + numbers)])
-            if dtypes[0] != params[run.group][0].dtype and spec.state_spec(group, dtypes[0]) != kept:
+            if dtypes[0] != params[run.group][0].dtype and kept != spec.state_spec(
+                group, next(param for param in params[run.group] if param.dtype == dtypes[0])
+            ):
                 return None
-            scalars = as_scalars({**kept.rule.scalars(options[run.group]), **scaling.scalars})
+            scalars = as_scalars({**kept.scalars(options[run.group]), **scaling.scalars})
             key = kernel_key(kept, tuple(scalars), dtypes[:width])
             # A kernel that has run before also shows that the state needs no conversion.
             if key not in executor.addressable[device]:

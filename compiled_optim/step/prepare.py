@@ -18,11 +18,13 @@ from compiled_optim.state import shards
 from compiled_optim.state.megatron import holds_master
 from compiled_optim.state.scalars import ScalarState, as_scalar, as_scalars, cell_type
 from compiled_optim.state.validate import is_new
-from compiled_optim.step.formula import advance_of, kernel_key
+from compiled_optim.step.formula import advance_of, has_stages, kernel_key
 from compiled_optim.step.overlap import Extents, OverlapCheck
+from compiled_optim.step.placement import Placement, placement_of
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.selection import GroupSlice
+from compiled_optim.step.stages import needs_row_major
 from compiled_optim.storage.storage import MASTER, scale_key
 from compiled_optim.targets.base import Bucket, Target
 
@@ -38,6 +40,7 @@ class _Layout(NamedTuple):
     cell_types: tuple[Any, ...] = ()
     # By this, a weight that has been cast since is told from one whose state was made narrow on purpose.
     weight: torch.dtype | None = None
+    staged: bool = False
 
 
 class CheckedRows(NamedTuple):
@@ -61,7 +64,7 @@ class Planner:
 
     def __init__(self) -> None:
         # Numbered, because hashing a key for each tensor is slow.
-        self._bucket_keys: list[tuple[KernelKey, torch.device, bool, Advance | None]] = []
+        self._bucket_keys: list[tuple[KernelKey, torch.device, bool, Advance | None, Placement | None]] = []
         self._layouts: dict[tuple[Any, ...], dict[int, _Layout]] = {}
         self._overlap = OverlapCheck()
 
@@ -106,9 +109,10 @@ class Planner:
         With `target_for`, scalar state is left to the kernels of those targets that can advance it.
         """
         spec, params = part.spec, part.params
-        width = 2 + len(spec.storage.keys)
-        cells = spec.device_numbers(part.options) if target_for else 0
-        known = self._layouts.setdefault((spec, cells, *scalar_names), {})
+        width, in_stages = 2 + len(spec.storage.tensor_keys), has_stages(spec)
+        cells = spec.device_numbers(part.options) if target_for and not in_stages else 0
+        group = part.options.get("process_group")
+        known = self._layouts.setdefault((spec, cells, group, *scalar_names), {})
         states = list(map(part.state.get, params, repeat(_NO_STATE)))
         columns = [
             list(params),
@@ -135,8 +139,13 @@ class Planner:
             part.check(param, grads[index])
             was_cast = layouts[index].weight not in (None, param.dtype)
             state = states[index] = part.usable_state(param, widen=was_cast)
-            row = shards.local_row((param, grads[index], *map(state.get, spec.storage.keys)))
+            row = shards.local_row((param, grads[index], *map(state.get, spec.storage.tensor_keys)))
             reason = "tensors share memory" if overlaps else layout.why_unreachable(row)
+            if in_stages and (param.is_complex() or (reason and shards.is_sharded(param))):
+                cause = reason or "it is complex"
+                raise RuntimeError(
+                    f"{part.describe(param)}: {spec.rule.name} cannot reduce over it, since {cause}"
+                )
             fit[index] = reason is None
             if reason is not None:
                 plan.leftovers.append((part.only([index]), reason))
@@ -147,10 +156,12 @@ class Planner:
             numbers = tuple(map(state.__getitem__, spec.number_keys))
             for column, tensor in zip(columns, (*row, *numbers), strict=True):
                 column[index] = tensor
-            key = kernel_key(spec, scalar_names, tuple(map(layout.real_dtype, row)))
+            shape = tuple(param.shape) if in_stages and param.numel() else None
+            key = kernel_key(spec, scalar_names, tuple(map(layout.real_dtype, row)), shape)
+            placement = None if shape is None else placement_of(param, group)
             advances = cells and target_for and target_for(row[0].device).advances_scalars
             advance = _advance(key, row[0].device, numbers[-cells:]) if advances else None
-            layouts[index] = known[part.indices[index]] = self._layout(key, row, numbers, advance)
+            layouts[index] = known[part.indices[index]] = self._layout(key, row, numbers, advance, placement)
 
         if not spec.storage.reconciles:
             plan.trusted += [
@@ -159,17 +170,23 @@ class Planner:
         rows = CheckedRows(columns, layouts, part.indices, has_stepped)
         return rows if all(fit) else rows.only(fit)
 
-    def _layout(self, key: KernelKey, row: Row, numbers: Row, advance: Advance | None) -> _Layout:
-        bucket_key = key, row[0].device, not layout.is_uniform(row), advance
+    def _layout(
+        self, key: KernelKey, row: Row, numbers: Row, advance: Advance | None, placement: Placement | None
+    ) -> _Layout:
+        has_work = bool(row[0].numel() or key.shape)
+        staged = has_work and not layout.is_uniform(row, key.unlike, needs_row_major(key, row[0].device))
+        # Stages exchange values between ranks, whose buckets must therefore hold the same rows.
+        bucket_key = key, row[0].device, staged and key.shape is None, advance, placement
         if bucket_key not in self._bucket_keys:
             self._bucket_keys.append(bucket_key)
         return _Layout(
             guard((*row, *numbers)),
-            self._bucket_keys.index(bucket_key) if row[0].numel() else None,
+            self._bucket_keys.index(bucket_key) if has_work else None,
             row[0].numel(),
             tuple(map(extent, row)),
             tuple(map(cell_type, numbers)),
             row[0].dtype,
+            staged,
         )
 
     def _sort(
@@ -193,6 +210,8 @@ class Planner:
             bucket = buckets.get(number) or buckets.setdefault(
                 number, Bucket.empty(*self._bucket_keys[number])
             )
+            if bucket.key.shape is not None:
+                bucket.staged |= any(own.staged for own in layouts)
             cells = len(bucket.cell_columns)
             own_scalars = _row_scalars(part, scalars, chosen, plan, cells)
             for column, more in zip(bucket.columns, columns, strict=False):

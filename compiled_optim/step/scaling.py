@@ -1,6 +1,7 @@
 """Loss scaling and clipping. One read of the gradients gives two more scalars for the kernel."""
 
 import math
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -41,9 +42,20 @@ class ScalingRequest:
     inverse_scale: Tensor | None = None
     # An overflow that was found earlier, by `unscale_`.
     overflowed: Tensor | None = None
+    # Counts the skips. With it, a gradient that is not finite skips the step even without a scaler.
+    skipped_steps: Tensor | None = None
+
+    @property
+    def checks(self) -> bool:
+        return self.inverse_scale is not None or self.skipped_steps is not None
+
+    @property
+    def clip_at(self) -> float | None:
+        """An infinite limit only asks for the norm. As a factor it would spread one inf to all weights."""
+        return None if self.max_norm is None or self.max_norm == math.inf else self.max_norm
 
     def resolve(self, grads: list[Tensor], local_norm: LocalNorm) -> GradScaling:
-        if self.max_norm is None and self.inverse_scale is None:
+        if self.max_norm is None and not self.checks:
             return GradScaling(None, self.overflowed)
         order = math.inf if self.max_norm is None else 2
         norm = torch.zeros((), device="cpu")
@@ -51,48 +63,82 @@ class ScalingRequest:
             norm = global_norm(grads, lambda own: local_norm(own, order, self.inverse_scale), order)
         if self.max_norm is not None:
             self.norm_buffer.copy_(norm)  # type: ignore[union-attr]
-        return GradScaling(*_factor_and_skip(norm, self.max_norm, self.inverse_scale, self.overflowed))
+        found = _factor_and_skip(norm, self.checks, self.clip_at, self.inverse_scale, self.overflowed)
+        return self._counted(GradScaling(*found))
 
     def resolve_on(self, target: Target, grads: list[Tensor]) -> GradScaling | None:
         """`resolve` inside the target's own kernels for the norm, or None if they cannot do it."""
-        asked = {name: getattr(self, name) for name in ("max_norm", "inverse_scale", "overflowed")}
+        asked = {name: getattr(self, name) for name in ("clip_at", "inverse_scale", "overflowed")}
         given = as_scalars({name: value for name, value in asked.items() if value is not None})
-        scaling, outputs = GradScaling(self.inverse_scale, self.overflowed), list[Any]()
-        if self.max_norm is not None:
+        scaling = GradScaling(self.inverse_scale, self.overflowed)
+        outputs: list[Any] = [] if self.max_norm is None else [self.norm_buffer]
+        if self.clip_at is not None:
             scaling.grad_factor = torch.empty((), dtype=torch.float64, device=grads[0].device)
-            outputs += self.norm_buffer, scaling.grad_factor
-        if self.inverse_scale is not None:
+            outputs.append(scaling.grad_factor)
+        if self.checks:
             scaling.skip = torch.empty((), dtype=torch.float32, device=grads[0].device)
             outputs.append(scaling.skip)
-        done = outputs and target.norm_into(grads, _FromNorm(tuple(given)), list(given.values()), outputs)
-        return scaling if done else None
+        finish = _FromNorm(tuple(given), self.max_norm is not None, self.checks)
+        done = outputs and target.norm_into(grads, finish, list(given.values()), outputs)
+        return self._counted(scaling) if done else None
+
+    def _counted(self, scaling: GradScaling) -> GradScaling:
+        if self.skipped_steps is not None:
+            self.skipped_steps.add_(scaling.skip.to(self.skipped_steps))  # type: ignore[union-attr]
+        return scaling
 
 
 @dataclass(frozen=True)
 class _FromNorm:
-    """From the scaled norm: the true norm and the factor if clipping, and the skip if unscaling."""
+    """From the scaled norm, those that are wanted of the true norm, the clip factor and the skip."""
 
     names: tuple[str, ...]
+    reports: bool
+    checks: bool
 
     def __call__(self, norm: Tensor, *scalars: Tensor) -> tuple[Any, ...]:
         given = dict(zip(self.names, scalars, strict=True))
         norm = unscaled(norm, given.get("inverse_scale"))
-        factor, skip = _factor_and_skip(norm, **given)
-        return (norm, factor) * ("max_norm" in given) + (skip,) * ("inverse_scale" in given)
+        factor, skip = _factor_and_skip(norm, self.checks, **given)
+        return (norm,) * self.reports + (factor,) * ("clip_at" in given) + (skip,) * self.checks
 
 
 def _factor_and_skip(
-    norm: Tensor, max_norm: Any = None, inverse_scale: Tensor | None = None, overflowed: Tensor | None = None
+    norm: Tensor,
+    checks: bool,
+    clip_at: Any = None,
+    inverse_scale: Tensor | None = None,
+    overflowed: Tensor | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
     factor, skip = inverse_scale, overflowed
-    if max_norm is not None:
+    if clip_at is not None:
         # As in torch.nn.utils.clip_grad_norm_.
-        clip = ((norm + 1e-6).reciprocal() * max_norm).clamp(max=1.0)
+        clip = ((norm + 1e-6).reciprocal() * clip_at).clamp(max=1.0)
         factor = clip if factor is None else clip * factor
-    if inverse_scale is not None:
+    if checks:
         found = ~(norm < math.inf)
         skip = (found if skip is None else found | (skip != 0)).float()
     return factor, skip
+
+
+def checked_max_norm(value: Any) -> float | None:
+    """A user's `max_grad_norm`. 0 switches clipping off, as it does in training frameworks' configs."""
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, numbers.Real) or not value >= 0
+    ):
+        raise ValueError(f"max_grad_norm must be a positive number, 0 or None, but is {value!r}")
+    return float(value) if value else None
+
+
+def skip_counter(optimizer: Any) -> Tensor:
+    """`optimizer.skipped_steps`: one integer, on the parameters' device."""
+    first = next((param for group in optimizer.param_groups for param in group["params"]), torch.empty(0))
+    counter = getattr(optimizer, "skipped_steps", None)
+    if not isinstance(counter, Tensor):
+        optimizer.skipped_steps = torch.zeros((), dtype=torch.int32, device=first.device)
+    elif counter.device != first.device:
+        optimizer.skipped_steps = counter.to(first.device)
+    return optimizer.skipped_steps
 
 
 def norm_buffer(optimizer: Any) -> Tensor:

@@ -14,7 +14,7 @@ from compiled_optim.state.validate import describe, why_no_step
 
 @dataclass
 class GroupSlice:
-    """Parameters of one group that have a gradient and share a dtype."""
+    """Parameters of one group that have a gradient and share a dtype and a rule."""
 
     spec: StateSpec
     # The rule's hyperparameters, as numbers or one-element tensors.
@@ -62,20 +62,34 @@ def select(
     optimizer: Any,
     spec: OptimizerSpec,
     grad_of: Callable[[Tensor], Tensor | None] | None = None,
+    only: dict[int, list[int]] | None = None,
 ) -> list[GroupSlice]:
-    """The parameters that have a gradient. A step may be prepared for any subset of the result."""
+    """The parameters that have a gradient. `only` limits them to some places in some groups, by number."""
     slices, first = [], 0
-    for group in optimizer.param_groups:
-        params, options = list(group["params"]), spec.options(group)
-        grads, indices = list(map(grad_of or spec.grad, params)), range(first, first + len(params))
-        first += len(params)
-        dtypes = [None if grad is None else param.dtype for param, grad in zip(params, grads, strict=True)]
-        distinct = dict.fromkeys(dtypes)
-        for dtype in [dtype for dtype in distinct if dtype is not None]:
-            kept, taken = spec.state_spec(group, dtype), spec.counter.steps_taken(group)
+    for number, group in enumerate(optimizer.param_groups):
+        listed, options = group["params"], spec.options(group)
+        if only is None:
+            params, indices = list(listed), range(first, first + len(listed))
+        else:
+            params, indices = (
+                [listed[i] for i in only.get(number, ())],
+                [first + i for i in only.get(number, ())],
+            )  # type: ignore[assignment]
+        grads = list(map(grad_of or spec.grad, params))
+        first += len(listed)
+        kinds: list[Any] = [None if grad is None else p.dtype for p, grad in zip(params, grads, strict=True)]
+        if params and spec.rule_type.param_choices(params[0]):
+            choices = [tuple(spec.rule_type.param_choices(param).values()) for param in params]
+            kinds = [None if kind is None else (kind, own) for kind, own in zip(kinds, choices, strict=True)]
+        distinct = dict.fromkeys(kinds)
+        for kind in [kind for kind in distinct if kind is not None]:
+            rows = None if len(distinct) == 1 else [row for row, own in enumerate(kinds) if own == kind]
+            kept, taken = (
+                spec.state_spec(group, params[rows[0] if rows else 0]),
+                spec.counter.steps_taken(group),
+            )
             shared = optimizer.state, group, options, optimizer
-            whole = GroupSlice(kept, kept.rule.scalars(options), taken, params, grads, indices, *shared)
-            rows = None if len(distinct) == 1 else [row for row, own in enumerate(dtypes) if own == dtype]
+            whole = GroupSlice(kept, kept.scalars(options), taken, params, grads, indices, *shared)
             slices.append(whole if rows is None else whole.only(rows))
     return slices
 
@@ -86,7 +100,7 @@ def idle_state(optimizer: Any, spec: OptimizerSpec) -> list[tuple[Any, Tensor, S
         (
             optimizer.state,
             p,
-            init_or_convert_state(spec.state_spec(group, p.dtype), spec.options(group), p, {}),
+            init_or_convert_state(spec.state_spec(group, p), spec.options(group), p, {}),
         )
         for group in (optimizer.param_groups if spec.inits_idle_state else ())
         for p in group["params"]

@@ -1,16 +1,19 @@
 """One value in one tensor: widened on load, and rounded once on store."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from compiled_optim.storage import blocks
 from compiled_optim.storage.bits import power_above
 from compiled_optim.storage.rounding import round_root_stochastically, round_stochastically
 
 FP8 = torch.float8_e4m3fn
+# State may have one number for each of these. Rows and columns are those of the last two dimensions.
+SHAPES = ("rows", "columns", "tensor")
 # The largest scaled value. Each is a power of two, which leaves room to round up.
 _LIMITS = {torch.float16: 2.0**15, FP8: 2.0**8}
 # fp8 has no infinity. In a second moment its largest value, which is above the limit, stands for one.
@@ -28,6 +31,23 @@ class Format:
     dtype: torch.dtype | None = None
     stochastic: bool = False
     second_moment: bool = False
+    # One of `SHAPES`, or None for the weight's own.
+    shape: str | None = None
+
+    @property
+    def blocked(self) -> bool:
+        """With an offset for each block, which takes the place of the scale. See blocks.py."""
+        return self.dtype == torch.int8
+
+    def shape_for(self, weight: Sequence[int]) -> tuple[int, ...]:
+        sizes = list(weight)
+        if self.shape == "tensor" or not sizes:
+            return ()
+        if self.shape == "rows":
+            sizes[-1] = 1
+        elif self.shape == "columns" and len(sizes) > 1:
+            sizes[-2] = 1
+        return tuple(sizes)
 
     @property
     def scaled(self) -> bool:
@@ -43,6 +63,8 @@ class Format:
         return self.dtype or (weight if found is None else torch.promote_types(weight, found))
 
     def decode(self, stored: Tensor, scale: Tensor | None) -> Tensor:
+        if self.blocked:
+            return blocks.decode(stored, scale, not self.second_moment)  # type: ignore[arg-type]
         value = widened(stored)
         if self.keeps_root:
             value = torch.where(value == _FP8_INFINITY, math.inf, value)

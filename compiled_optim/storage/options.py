@@ -1,17 +1,25 @@
-"""From `master_weights`, `state_dtype` and `stochastic_rounding` to a `Storage`."""
+"""From the keywords that say what is kept, and how, to a `Storage`."""
 
+import numbers
 from typing import Any
 
 import torch
 
 from compiled_optim.storage.formats import FP8, Format
-from compiled_optim.storage.storage import MASTER, REMAINDER, Storage
+from compiled_optim.storage.storage import EMA, MASTER, NORMS, REMAINDER, Storage
 
-DEFAULTS: dict[str, Any] = {"master_weights": None, "state_dtype": None, "stochastic_rounding": False}
+DEFAULTS: dict[str, Any] = {
+    "master_weights": None,
+    "state_dtype": None,
+    "stochastic_rounding": False,
+    "ema_decay": None,
+    "track_norms": False,
+}
 _ALLOWED = {
     "master_weights": (None, False, True, "remainder", torch.float32, torch.float16),
-    "state_dtype": (None, torch.float32, torch.bfloat16, torch.float16, FP8),
+    "state_dtype": (None, torch.float32, torch.bfloat16, torch.float16, FP8, torch.int8),
     "stochastic_rounding": (None, False, True),
+    "track_norms": (None, False, True),
 }
 _HALF = (torch.float16, torch.bfloat16)
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in _ALLOWED["state_dtype"] if dtype}
@@ -38,7 +46,12 @@ def check_options(options: dict[str, Any]) -> None:
             raise ValueError(
                 f"{name} must be one of {', '.join(map(repr, allowed))}, but is {options[name]!r}"
             )
-        if options.get(name) and options.get("differentiable"):
+    decay = options.get("ema_decay")
+    is_number = isinstance(decay, (int, float, numbers.Real)) and not isinstance(decay, bool)
+    if not (decay is None or isinstance(decay, torch.Tensor) or (is_number and 0 <= decay <= 1)):  # type: ignore[operator]
+        raise ValueError(f"ema_decay must be None or a number from 0 to 1, but is {decay!r}")
+    if options.get("differentiable"):
+        for name in [name for name in (*DEFAULTS, "cautious") if options.get(name)]:
             raise ValueError(f"{name} cannot be combined with differentiable=True")
 
 
@@ -47,11 +60,17 @@ def storage_for(
     weight: torch.dtype,
     dtypes: dict[str, torch.dtype | None],
     second_moments: tuple[str, ...],
+    shapes: dict[str, str],
     guards_fp16: bool,
 ) -> Storage:
     """`dtypes` has what was asked for each key of the rule's state. None leaves it to the weight."""
+    wide = torch.float64 if weight == torch.float64 else torch.float32
+    watching = {EMA: Format(wide if weight.is_floating_point else None)} if options.get("ema_decay") else {}
+    if options.get("track_norms"):
+        watching.update({key: Format(wide, shape="tensor") for key in NORMS})
     if not weight.is_floating_point or options.get("differentiable"):
-        return Storage(Format(), tuple(dtypes), tuple(Format() for _ in dtypes))
+        plain = {**{key: Format(shape=shapes.get(key)) for key in dtypes}, **watching}
+        return Storage(Format(), tuple(plain), tuple(plain.values()), tuple(watching))
     # In fp16, small second moments and eps are zero, and small updates are lost.
     guarded = guards_fp16 and weight == torch.float16
     stochastic = bool(options.get("stochastic_rounding"))
@@ -61,13 +80,17 @@ def storage_for(
     formats = {}
     for key, asked in dtypes.items():
         dtype = asked or (torch.float32 if guarded or master is not None else None)
-        # Rounded to nearest, an fp8 moment would never decay.
-        dithers = dtype == FP8 or (stochastic and (dtype or weight) in _HALF)
+        if key in shapes:  # It is small, so narrowing it would save nothing.
+            formats[key] = Format(wide if dtype or stochastic else None, shape=shapes[key])
+            continue
+        # Rounded to nearest, an 8-bit moment would never decay.
+        dithers = dtype in (FP8, torch.int8) or (stochastic and (dtype or weight) in _HALF)
         formats[key] = Format(dtype, dithers, key in second_moments)
+    formats.update(watching)
     if master is not None:
         formats[MASTER] = master
     own = Format(stochastic=stochastic and master is None and weight in _HALF)
-    return Storage(own, tuple(formats), tuple(formats.values()))
+    return Storage(own, tuple(formats), tuple(formats.values()), tuple(watching))
 
 
 def _master(chosen: Any, weight: torch.dtype, stochastic: bool) -> Format | None:

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from compiled_optim.storage import masters
+from compiled_optim.storage import blocks, masters
 from compiled_optim.storage.formats import Format, magnitudes
 from compiled_optim.storage.noise import Noise
 
 MASTER = "master_param"
+EMA = "ema"
+NORMS = ("update_norm", "weight_norm")
 REMAINDER = Format(torch.int16)
 # A distributed run saves it as int32, and some wrappers put what was saved straight into the state.
 REMAINDER_DTYPES = (torch.int16, torch.int32)
@@ -23,6 +25,10 @@ def scale_key(key: str) -> str:
     return f"{key}_scale"
 
 
+def offsets_key(key: str) -> str:
+    return f"{key}_offsets"
+
+
 def new_scale_name(key: str) -> str:
     return f"new_{key}_scale"
 
@@ -30,9 +36,11 @@ def new_scale_name(key: str) -> str:
 @dataclass(frozen=True)
 class Storage:
     weight: Format
-    # The rule's state, and then any master.
+    # The rule's state, and then any of `EMA`, `NORMS` and `MASTER`.
     keys: tuple[str, ...]
     formats: tuple[Format, ...]
+    # Those of `EMA` and `NORMS` that are kept, and are not the rule's own state of that name.
+    watching: tuple[str, ...] = ()
     # False if the caller sees to weights that have changed since the last step.
     reconciles: bool = True
 
@@ -45,19 +53,34 @@ class Storage:
         return {key: kept for key, kept in zip(self.keys, self.formats, strict=True) if kept.scaled}
 
     @property
+    def blocked(self) -> list[str]:
+        return [key for key, kept in zip(self.keys, self.formats, strict=True) if kept.blocked]
+
+    @property
+    def tensor_keys(self) -> tuple[str, ...]:
+        """The state that a kernel takes as operands."""
+        return (*self.keys, *[offsets_key(key) for key in self.blocked])
+
+    @property
     def stochastic(self) -> bool:
         return any(kept.stochastic for kept in (self.weight, *self.formats))
 
     @property
     def is_torchs(self) -> bool:
         """Whether everything is kept as torch.optim would keep it."""
-        return not any(kept.dtype or kept.stochastic for kept in (self.weight, *self.formats))
+        return (
+            not any(kept.dtype or kept.stochastic for kept in (self.weight, *self.formats))
+            and not self.watching
+        )
 
     def load(self, weight: Tensor, stored: Sequence[Tensor], scalars: dict[str, Tensor]) -> list[Tensor]:
-        """The parameter and the rule's state, in fp32 or fp64."""
+        """The parameter and its state, in fp32 or fp64. `stored` has the tensors of `tensor_keys`."""
+        offsets = dict(zip(self.blocked, stored[len(self.keys) :], strict=True))
         values = [
-            tensor if kept == REMAINDER else kept.decode(tensor, scalars.get(scale_key(key)))
-            for key, kept, tensor in zip(self.keys, self.formats, stored, strict=True)
+            tensor
+            if kept == REMAINDER
+            else kept.decode(tensor, offsets.get(key, scalars.get(scale_key(key))))
+            for key, kept, tensor in zip(self.keys, self.formats, stored, strict=False)
         ]
         if self.master is None:
             return [self.weight.decode(weight, None), *values]
@@ -81,16 +104,20 @@ class Storage:
         by_key = self._by_key(values)
         # A weight drifts. State reacts to its own rounding, which must not be related to the next.
         for_weight, for_state = (noise.even, noise.independent) if noise else (None, None)
-        results = [
-            kept.encode(
-                by_key[key],
-                tensor.dtype,
-                scalars.get(new_scale_name(key)),
-                for_weight if key == MASTER else for_state,
-            )
-            for key, kept, tensor in zip(self.keys, self.formats, stored, strict=True)
-            if kept != REMAINDER
-        ]
+        results, offsets = [], []
+        for key, kept, tensor in zip(self.keys, self.formats, stored, strict=False):
+            if kept.blocked:
+                encoded = blocks.encode(
+                    by_key[key].float(), not kept.second_moment, for_state and for_state()
+                )
+                results.append(encoded[0])
+                offsets.append(encoded[1])
+            elif kept != REMAINDER:
+                scale, own_noise = (
+                    scalars.get(new_scale_name(key)),
+                    for_weight if key == MASTER else for_state,
+                )
+                results.append(kept.encode(by_key[key], tensor.dtype, scale, own_noise))
         if self.master is None:
             new_weight = self.weight.encode(values[0], weight.dtype, None, for_weight)
         elif self.master == REMAINDER:
@@ -100,7 +127,7 @@ class Storage:
             new_weight = self.master.decode(results[-1], scalars.get(new_scale_name(MASTER))).to(weight.dtype)
         targets = (weight, *stored)
         # A rule may return an argument, such as the old weight as state, which is about to be overwritten.
-        results = [r.clone() if any(r is t for t in targets) else r for r in (new_weight, *results)]
+        results = [r.clone() if any(r is t for t in targets) else r for r in (new_weight, *results, *offsets)]
         for tensor, result in zip(targets, results, strict=True):
             tensor.copy_(result)
 
@@ -108,7 +135,9 @@ class Storage:
         ordered = values[1:] if self.master is None else (*values[1:], values[0])
         by_key = dict(zip(self.keys, ordered, strict=True))
         squares = [key for key, kept in zip(self.keys, self.formats, strict=True) if kept.second_moment]
-        for key in [key for key in self.scaled if squares and key not in (*squares, MASTER)]:
+        for key in [
+            key for key in (*self.scaled, *self.blocked) if squares and key not in (*squares, MASTER)
+        ]:
             # Once its second moment has overflowed, an element's updates are 0. Its huge first moment would
             # only set a scale in which those of the other elements are noise.
             is_dead = (by_key[squares[0]] == math.inf) & (by_key[key].abs() > _HUGE)
@@ -117,6 +146,7 @@ class Storage:
 
     def __str__(self) -> str:
         parts = [f"{kept} {key}" for key, kept in self.scaled.items() if key != MASTER]
+        parts += [f"int8 {key}" for key in self.blocked] + list(self.watching)
         if self.master is not None:
             parts.append("remainder" if self.master == REMAINDER else f"{self.master} master")
         return ", ".join([*parts, "stochastic rounding"] if self.stochastic else parts)

@@ -3,7 +3,7 @@
 import os
 import textwrap
 from array import array
-from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from compiled_optim.ir import layout
 from compiled_optim.ir.kernel import Advance, Kernel, KernelKey, Row, Scalar
+from compiled_optim.ir.stages import Grid
 
 
 class TargetError(RuntimeError):
@@ -45,13 +46,24 @@ class Bucket:
     # Only for a target that `advances_scalars`. A set's values for its cells mean nothing.
     advance: Advance | None = None
     cell_columns: Sequence[list[Tensor]] = ()
+    # Only for a key with a `shape`: the `Placement` of tensors that other ranks have a part in.
+    placement: Any = None
+    # Only for the kernel of a stage, whose rows have one shape. For each of the key's `broadcast` operands
+    # there is a stack with an entry per row, and no column. It is filled just before the launch runs.
+    grid: Grid | None = None
+    broadcast: Sequence[Tensor] = ()
 
     @classmethod
     def empty(
-        cls, key: KernelKey, device: torch.device, staged: bool, advance: Advance | None = None
+        cls,
+        key: KernelKey,
+        device: torch.device,
+        staged: bool,
+        advance: Advance | None = None,
+        placement: Any = None,
     ) -> "Bucket":
         cells: Any = [[] for _ in advance.cells] if advance else ()
-        return cls(key, device, [[] for _ in key.dtypes], staged=staged, advance=advance, cell_columns=cells)
+        return cls(key, device, [[] for _ in key.dtypes], [], [], [], staged, advance, cells, placement)
 
     @property
     def rows(self) -> Iterator[Row]:
@@ -78,9 +90,10 @@ class Bucket:
         sizes, set_of_row, *columns = ([own[row] for row in rows] for own in lists)
         return replace(self, columns=columns, sizes=sizes, set_of_row=set_of_row)
 
-    def stage(self) -> list[tuple[Tensor, Tensor]]:
+    def stage(self, row_major: bool) -> list[tuple[Tensor, Tensor]]:
         """Put in real, dense copies where needed. Returns (original, copy) pairs to write back."""
-        rows, pairs = zip(*(layout.stage(row, self.key.writes) for row in self.rows), strict=True)
+        how = self.key.writes, self.key.unlike, row_major
+        rows, pairs = zip(*(layout.stage(row, *how) for row in self.rows), strict=True)
         self.columns = [list(column) for column in zip(*rows, strict=True)]
         self.sizes = [tensor.numel() for tensor in self.columns[0]]
         vars(self).pop("addresses", None)
@@ -102,6 +115,7 @@ class Launch:
     """A bucket's kernel, compiled and ready. Only `run` writes.
 
     If the key asks for amax, `run` returns each tensor's largest magnitudes, shape (tensors, outputs).
+    If it has reductions, `run` returns a stack for each, with an entry per tensor.
     """
 
     run: Callable[[], Any]
@@ -125,6 +139,8 @@ class Target:
     advances_scalars = False
     # Whether a device runs behind the host, so that each launch and each check in Python delays it.
     queues_launches = False
+    # Whether it takes an update with reductions as it is, and not one stage at a time.
+    takes_whole_updates = False
     # Whether its launches may be part of a CUDA or NPU graph.
     can_be_recorded = True
     # The target that takes a device over if this one fails there. Without one, only that kernel falls back.
@@ -185,6 +201,15 @@ def summary(error: Exception) -> str:
 def flat(tensor: Tensor) -> Tensor:
     """A bucket's tensor as a 1-D view in memory order."""
     return tensor if tensor.stride() == (1,) else tensor.as_strided((tensor.numel(),), (1,))
+
+
+def stack_addresses(stacks: Iterable[Tensor]) -> "array[int]":
+    """The address of each entry of each contiguous stack."""
+    addresses = array("Q")
+    for stack in stacks:
+        first, step = stack.data_ptr(), stack.nbytes // len(stack)
+        addresses.extend(range(first, first + stack.nbytes, step))
+    return addresses
 
 
 def _addresses(columns: Sequence[list[Tensor]]) -> "array[int]":

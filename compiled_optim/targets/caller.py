@@ -1,13 +1,17 @@
 """The caller's own `torch.compile` backend as a target. It gets the whole step as one graph of torch ops."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from compiled_optim._torch.dynamo import private_copy, set_callback
-from compiled_optim.ir.kernel import Row, positions
+from compiled_optim._torch.tracing import isolated
+from compiled_optim.ir.kernel import KernelKey, Row, positions
+from compiled_optim.ir.whole_ops import kept_whole, spelled_out
 from compiled_optim.passes.build import build_kernel
+from compiled_optim.passes.kernel.split_stages import trace_update
 from compiled_optim.targets import eager
 from compiled_optim.targets.base import Bucket, Launch, Target
 
@@ -19,6 +23,20 @@ def _apply(work: list[tuple[Any, Any, bool, list[torch.Tensor], list[Row]]]) -> 
             body(*coefficients, *row, *([positions(row[0])] if positioned else []))
 
 
+def _as_they_are(*scalars: torch.Tensor) -> Row:
+    return scalars
+
+
+def _at_least_1d(row: Row) -> Row:
+    return row if row[0].dim() else tuple([tensor.view(-1) for tensor in row])
+
+
+@functools.cache
+def _whole_update(key: KernelKey) -> Callable[..., Any]:
+    with isolated(), kept_whole():
+        return spelled_out(trace_update(key))
+
+
 def _nothing(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
@@ -27,7 +45,7 @@ class CallerTarget(Target):
     """Dynamo is paused for the host's part of the step, and resumed here with `callback`."""
 
     name = "torch.compile"
-    joins_graphs = True
+    joins_graphs = takes_whole_updates = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,12 +55,16 @@ class CallerTarget(Target):
 
     def prepare(self, bucket: Bucket) -> Launch:
         """The launch's `run` only lists the work. Scalars enter as tensors, so schedules compile nothing."""
-        if bucket.key.amax:  # Its result is needed before the graph can be called.
+        if bucket.key.amax or bucket.grid:  # Its result is needed before the graph can be called.
             return eager.prepare(bucket)
+        if bucket.key.shape is not None:
+            whole, positioned = _whole_update(bucket.key), bucket.key.positioned
+            rows = [(own, [_at_least_1d(row) for row in rows]) for own, rows in bucket.by_scalars()]
+            return Launch(lambda: [(_as_they_are, whole, positioned, *own) for own in rows])
         kernel = build_kernel(bucket.key)
         work = [
             (
-                *(kernel.prologue, kernel.body, kernel.positioned),
+                *(kernel.prologue, spelled_out(kernel.body), kernel.positioned),
                 [scalars[index] for index in kernel.scalars],
                 [tuple(row[index] for index in kernel.operands) for row in rows],
             )

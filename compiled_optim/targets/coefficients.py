@@ -30,21 +30,42 @@ def coefficient_table(
     kernel: Kernel, scalars: Sequence[Sequence[Scalar]], device: torch.device, avoids_fp64: bool = False
 ) -> torch.Tensor:
     """One row of coefficients per row of scalars, on `device`, with one upload and no read back."""
-    columns = [[row[index] for row in scalars] for index in kernel.scalars]
+    rows, dtype = [[row[index] for index in kernel.scalars] for row in scalars], table_dtype(kernel)
+    coefficients, where = _evaluate(kernel.prologue, rows, device, avoids_fp64 and dtype == torch.float32)
+    padding = [torch.zeros(len(rows), dtype=dtype, device=where)] * (table_width(kernel) - len(coefficients))
+    return upload(_side_by_side([*coefficients, *padding], len(rows), dtype), device)
+
+
+def coefficient_vectors(
+    prologue: GraphModule, scalars: Sequence[Sequence[Scalar]], dtype: torch.dtype, device: torch.device
+) -> Sequence[torch.Tensor]:
+    """Each result of a prologue that takes all the scalars, with an element for each row of them."""
+    coefficients, _ = _evaluate(prologue, scalars, device, device.type == "npu" and dtype == torch.float32)
+    return upload(_side_by_side(coefficients, len(scalars), dtype), device).unbind(1)
+
+
+def _evaluate(
+    prologue: GraphModule, rows: Sequence[Sequence[Scalar]], device: torch.device, avoids_fp64: bool
+) -> tuple[Sequence[torch.Tensor], torch.device]:
+    """The results, and the device on which they were worked out."""
+    is_read = [bool(node.users) for node in prologue.graph.find_nodes(op="placeholder")]
+    columns = [
+        list(own) if read else [0.0] * len(rows)
+        for own, read in zip(zip(*rows, strict=True), is_read, strict=True)
+    ]
     places = [{isinstance(value, torch.Tensor) for value in column} for column in columns]
     on_device = tuple([True in own for own in places])
-    where, rows, dtype = device if any(on_device) else _CPU, len(scalars), table_dtype(kernel)
-    may_narrow = avoids_fp64 and any(on_device) and dtype == torch.float32 and {True, False} not in places
-    if may_narrow and (narrow := narrow_prologue(kernel.prologue, on_device)):
-        coefficients = _in_fp32(narrow, columns, on_device, device)
-    else:
-        vectors: list[Any] = [None] * len(columns)
-        if any(False in own for own in places):  # Inside a captured graph nothing may be uploaded.
-            vectors = list(upload(_on_host(columns), where))
-        vectors = [_with_device_values(*pair, where) for pair in zip(columns, vectors, strict=True)]
-        coefficients = _prologue_on(kernel, where)(*vectors)
-    padding = [torch.zeros(rows, dtype=dtype, device=where)] * (table_width(kernel) - len(coefficients))
-    return upload(_side_by_side([*coefficients, *padding], rows, dtype), device)
+    where = device if any(on_device) else _CPU
+    may_narrow = avoids_fp64 and any(on_device) and {True, False} not in places
+    if may_narrow and (narrow := narrow_prologue(prologue, on_device)):
+        return _in_fp32(narrow, columns, on_device, device), where
+    vectors: list[Any] = [None] * len(columns)
+    if any(
+        False in own for own in compress(places, is_read)
+    ):  # Inside a captured graph nothing may be uploaded.
+        vectors = list(upload(_on_host(columns), where))
+    vectors = [_with_device_values(*pair, where) for pair in zip(columns, vectors, strict=True)]
+    return _prologue_on(prologue, where)(*vectors), where
 
 
 def _in_fp32(
@@ -79,9 +100,9 @@ def _with_device_values(
 
 
 @functools.cache
-def _prologue_on(kernel: Kernel, device: torch.device) -> GraphModule:
+def _prologue_on(original: GraphModule, device: torch.device) -> GraphModule:
     """The prologue with its constants made on `device`."""
-    prologue = GraphModule(kernel.prologue, copy.deepcopy(kernel.prologue.graph))
+    prologue = GraphModule(original, copy.deepcopy(original.graph))
     for node in prologue.graph.nodes:
         if "device" in node.kwargs:
             node.update_kwarg("device", device)

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from compiled_optim.ir.kernel import KernelKey, Row, positions
+from compiled_optim.ir.whole_ops import BLOCK
 from compiled_optim.targets.base import Bucket, Launch, flat, is_disabled
 from compiled_optim.targets.in_place import InPlace, rewrite
+from compiled_optim.targets.reductions import on_grid, reduced, stacked
 
 # In elements. On a CPU each thread's temporaries should stay in cache; elsewhere only their memory matters.
 _THREAD_PIECE = 1 << 17
@@ -23,9 +25,11 @@ _WORTH_REWRITING = 1 << 19
 
 
 def prepare(bucket: Bucket) -> Launch:
+    if bucket.key.needs_grid:
+        return Launch(lambda: _run_stage(bucket))
     key, on_cpu = bucket.key, bucket.device.type == "cpu"
     piece = _THREAD_PIECE * min(torch.get_num_threads(), _MOST_THREADS) if on_cpu else _DEVICE_PIECE
-    large = on_cpu and not key.amax and sum(bucket.sizes) >= _WORTH_REWRITING
+    large = on_cpu and not (key.amax or key.blocked) and sum(bucket.sizes) >= _WORTH_REWRITING
     plain = large and type(bucket.columns[0][0]) in (torch.Tensor, torch.nn.Parameter)
     rewritten = _rewritten(key) if plain and not is_disabled() else None
 
@@ -33,7 +37,9 @@ def prepare(bucket: Bucket) -> Launch:
         amax = []
         for index, row in zip(bucket.set_of_row, bucket.rows, strict=True):
             scalars = bucket.scalar_tensors(index)
-            found = [torch.stack([m.max() for m in key.formula(*scalars, *cut)]) for cut in _cuts(row, piece)]
+            found = [
+                torch.stack([m.max() for m in key.formula(*scalars, *cut)]) for cut in _cuts(key, row, piece)
+            ]
             amax.append(torch.stack(found).amax(0))
         return torch.stack(amax)
 
@@ -51,6 +57,16 @@ def prepare(bucket: Bucket) -> Launch:
             _run_rows(key, functools.partial(update, coefficients), rows, piece, joined)
 
     return Launch(measure if key.amax else run)
+
+
+def _run_stage(bucket: Bucket) -> Row:
+    key, results = bucket.key, []
+    assert bucket.grid is not None
+    scalars = {index: bucket.scalar_tensors(index) for index in set(bucket.set_of_row)}
+    for index, *row in zip(bucket.set_of_row, *on_grid(bucket), *bucket.broadcast, strict=True):
+        values = key.formula(*scalars[index], *row, *([positions(row[0])] if key.positioned else []))
+        results.append(reduced(key, bucket.grid, values, is_eager=True))
+    return stacked(results)
 
 
 @functools.cache
@@ -73,8 +89,8 @@ def _run_rows(key: KernelKey, update: Callable[..., None], rows: list[Row], piec
     waiting = 0
     for row in rows:
         size = row[0].numel()
-        if size > piece // 4 or key.positioned:
-            for index, cut in enumerate(_cuts(row, piece)):
+        if size > piece // 4 or key.positioned or key.blocked:
+            for index, cut in enumerate(_cuts(key, row, piece)):
                 update(*cut, *([positions(cut[0], index * piece)] if key.positioned else []))
             continue
         if waiting + size > piece:
@@ -86,8 +102,9 @@ def _run_rows(key: KernelKey, update: Callable[..., None], rows: list[Row], piec
         _run_joined(key, update, small, buffers)
 
 
-def _cuts(row: Row, piece: int) -> Iterator[Row]:
-    return zip(*(flat(tensor).split(piece) for tensor in row), strict=True)
+def _cuts(key: KernelKey, row: Row, piece: int) -> Iterator[Row]:
+    pieces = (flat(own).split(piece // BLOCK if i in key.blocked else piece) for i, own in enumerate(row))
+    return zip(*pieces, strict=True)
 
 
 def _run_joined(key: KernelKey, update: Callable[..., None], rows: list[Row], buffers: Row) -> None:

@@ -14,10 +14,12 @@ from compiled_optim._torch.inductor import compile_aten_graph
 from compiled_optim._torch.tracing import FakeTensorMode, ShapeEnv, isolated, make_fx, symbolic_size
 from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
 from compiled_optim.ir.ops import keep_rounding
+from compiled_optim.ir.whole_ops import spelled_out
 from compiled_optim.passes.analysis.nodes import op_name, value_of
 from compiled_optim.passes.build import build_kernel
 from compiled_optim.targets.base import Bucket, Launch, Target, flat
 from compiled_optim.targets.coefficients import coefficient_table, table_dtype, table_width
+from compiled_optim.targets.reductions import on_grid, reduced, stacked
 
 # Few enough for the arguments of one CUDA kernel, and for a compile of seconds.
 SLOTS = 16
@@ -42,7 +44,7 @@ _FOREACH = (
 # Inductor writes an expression of some 30 ops to a temporary, with a launch of its own for each tensor.
 _NO_TEMPORARIES = {f"realize_{limit}_threshold": 1000 for limit in ("opcount", "reads", "acc_reads")}
 
-_programs: dict[tuple[KernelKey, torch.device, int], Callable[..., Any]] = {}
+_programs: dict[tuple[KernelKey, torch.device, Any], Callable[..., Any]] = {}
 
 
 class InductorTarget(Target):
@@ -50,6 +52,8 @@ class InductorTarget(Target):
 
     def prepare(self, bucket: Bucket) -> Launch:
         kernel = build_kernel(bucket.key)
+        if bucket.key.needs_grid or bucket.key.blocked:
+            return _by_shape(kernel, bucket)
         key = (bucket.key, bucket.device, SLOTS)
         is_new = key not in _programs
         if is_new:
@@ -89,6 +93,35 @@ class InductorTarget(Target):
         return Launch(run, kernel, int(is_new))
 
 
+def _by_shape(kernel: Kernel, bucket: Bucket) -> Launch:
+    """For rows or blocks: a static graph over one tensor, since symbolic sizes would need guards."""
+    key, known, calls = bucket.key, len(_programs), []
+    table = coefficient_table(kernel, bucket.scalar_sets, bucket.device).unbind()
+    dtypes = [value_of(node).dtype for node in kernel.coefficient_nodes]
+
+    def update(coefficients: torch.Tensor, *row: torch.Tensor) -> list[torch.Tensor]:
+        own = [coefficients[index].to(dtype) for index, dtype in enumerate(dtypes)]
+        where = [positions(row[0])] if kernel.positioned else []
+        values = spelled_out(kernel.body)(*own, *(row[index] for index in kernel.operands), *where)
+        return reduced(key, bucket.grid, values) if bucket.grid else [value.max() for value in values or ()]
+
+    for index, *row in zip(bucket.set_of_row, *on_grid(bucket), *bucket.broadcast, strict=True):
+        inputs = table[index], *row
+        if (signature := (key, bucket.device, row[0].shape)) not in _programs:
+            with isolated():
+                with FakeTensorMode(shape_env=ShapeEnv()):
+                    fakes = [torch.empty(own.shape, dtype=own.dtype, device=own.device) for own in inputs]
+                    gm = make_fx(update)(*fakes)
+                _programs[signature] = compile_aten_graph(gm, fakes, _options(kernel))
+        calls.append((_programs[signature], inputs))
+
+    def run() -> Any:
+        results = stacked([program(*inputs) for program, inputs in calls])
+        return torch.stack(results, 1) if key.amax else results
+
+    return Launch(run, kernel, len(_programs) - known)
+
+
 def multi_tensor_graph(kernel: Kernel, device: torch.device) -> tuple[GraphModule, list[torch.Tensor]]:
     """The body over all slots, `(table, *slot0, *slot1, ...)`, and fake inputs for it."""
     shapes = ShapeEnv(duck_shape=False)
@@ -126,22 +159,25 @@ def _over_slots(kernel: Kernel, table: torch.Tensor, tensors: Row) -> Row:
             values[node] = [target(*args, **options) for args in zip(*columns, strict=True)]
             if _rounds_midway(node):
                 values[node] = list(map(keep_rounding, values[node]))
-    amax = [torch.stack([value.max() for value in values[node]]) for node in kernel.amax_nodes]
+    amax = [torch.stack([value.max() for value in values[node]]) for node in kernel.result_nodes]
     return (torch.stack(amax, 1),) if amax else ()
 
 
 def _compile(kernel: Kernel, device: torch.device) -> Callable[..., Any]:
     with isolated():
         gm, inputs = multi_tensor_graph(kernel, device)
-        options = {
-            "emulate_precision_casts": any(map(_rounds_midway, kernel.body.graph.nodes)),
-            "combo_kernel_foreach_dynamic_shapes": True,
-            "cpp.dynamic_threads": True,
-            "triton.cudagraphs": False,
-            # Stochastic rounding's noise feeds so many ops that inlining it all would not end.
-            **({} if kernel.positioned else _NO_TEMPORARIES),
-        }
-        return compile_aten_graph(gm, inputs, options)
+        return compile_aten_graph(gm, inputs, _options(kernel))
+
+
+def _options(kernel: Kernel) -> dict[str, Any]:
+    return {
+        "emulate_precision_casts": any(map(_rounds_midway, kernel.body.graph.nodes)),
+        "combo_kernel_foreach_dynamic_shapes": True,
+        "cpp.dynamic_threads": True,
+        "triton.cudagraphs": False,
+        # Stochastic rounding's noise feeds so many ops that inlining it all would not end.
+        **({} if kernel.positioned else _NO_TEMPORARIES),
+    }
 
 
 def _rounds_midway(node: Node) -> bool:

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.kernel import KernelKey
+from compiled_optim.ir.whole_ops import block_count
 
 SIZE = 1027
+# With it, the bytes that `sample` gives stand for values near 1.
+_OFFSET_OF_ONE = 815
 # Where terms cancel, an NPU's own division and roots can move an element further than any fixed bound.
 NPU_OUTLIERS = 0.005
 
@@ -19,15 +22,30 @@ def example_scalars(key: KernelKey, count: int) -> list[float]:
 
 
 def example_operands(key: KernelKey, size: int) -> list[Tensor]:
+    return cut(key, example_buffers(key, size), slice(0, size))
+
+
+def example_buffers(key: KernelKey, size: int) -> list[Tensor]:
+    """Memory for each operand, from which `cut` takes rows."""
     generator = torch.Generator().manual_seed(0)
     # Only a weight and a gradient are sure to be allowed below zero.
-    return [sample(dtype, size, index < 2, generator) for index, dtype in enumerate(key.dtypes)]
+    buffers = [sample(dtype, size, index < 2, generator) for index, dtype in enumerate(key.dtypes)]
+    for index in key.blocked:
+        buffers[index].remainder_(8).add_(_OFFSET_OF_ONE)
+    return buffers
+
+
+def cut(key: KernelKey, buffers: list[Tensor], row: slice) -> list[Tensor]:
+    blocks = slice(row.start, row.start + block_count(row.stop - row.start))
+    return [buffer[blocks if index in key.blocked else row] for index, buffer in enumerate(buffers)]
 
 
 def sample(dtype: torch.dtype, size: int, signed: bool, generator: torch.Generator) -> Tensor:
     values = torch.rand(size, generator=generator, dtype=torch.float32, device="cpu") + 0.5
     if signed:
         values *= torch.randint(2, (size,), generator=generator, device="cpu") * 2 - 1
+    if dtype == torch.int8:
+        return (values.abs() * 20 + 95).to(dtype)
     return (values if dtype.is_floating_point else (values - 1) * 60000).to(dtype)
 
 
@@ -37,6 +55,8 @@ def as_tensors(values: list[float], device: torch.device | str = "cpu") -> list[
 
 def agree(found: Tensor, wanted: Tensor, outliers: float = 0.0) -> bool:
     """Eager torch rounds in other places, which can move a narrow value to its neighbour."""
+    if found.dtype == torch.int8:  # A block's offset may move by one too.
+        return bool((found.cpu() != wanted).float().mean() < 0.1)
     if not found.is_floating_point():  # A master's low bits, which wrap, and are noise in a value near zero.
         return bool(((found.cpu() - wanted).int().abs() > 256).float().mean() < 0.02)
     bound = max(1.01 * torch.finfo(found.dtype).eps, 1e-9 if found.dtype == torch.float64 else 2e-5)

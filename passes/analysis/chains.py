@@ -58,11 +58,15 @@ class ChainFinder:
             self._inputs.add(node, 0)
         self.tangled = tangled({self.tensor[a] for node in self.ops for a in node.all_input_nodes})
 
+    @property
+    def reshapes_in_place(self) -> bool:
+        return any(op_name(node) in _RESHAPES_IN_PLACE for node in self.nodes)
+
     def find(self) -> list[Chain]:
-        if any(op_name(node) in _RESHAPES_IN_PLACE for node in self.nodes):
+        if self.reshapes_in_place:
             return []
         work = ScalarWork(self.position, self.ops, self.tensor, self.written_by_any, self._can_copy)
-        chains = (self._chain(nodes, work) for nodes in self._connected(self._movable(work)))
+        chains = (self._chain(nodes, work) for nodes in self.connected(self._movable(work)))
         # Work on a graph's own temporaries is better left to the compiler that makes them.
         return [chain for chain in chains if any(map(self._outlives_graph, chain.written))]
 
@@ -121,7 +125,7 @@ class ChainFinder:
             scalar in self.tangled or self.written_opaquely.touches(scalar, -1)
         )
 
-    def _connected(self, movable: list[Node]) -> list[list[Node]]:
+    def connected(self, movable: list[Node]) -> list[list[Node]]:
         """Group nodes that share a tensor, unless it is one that they all merely read."""
         parent: dict[Node, Node] = {}
 

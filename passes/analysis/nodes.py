@@ -24,6 +24,10 @@ _CASTS = {
 _IN_PLACE_OPERATORS = {
     *("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"),
 }
+_ALSO_POINTWISE = (
+    *("_to_copy", "clone", "detach", "alias", "zeros_like", "ones_like", "full_like", "masked_fill"),
+    *("__and__", "__or__", "__rshift__", "fma"),
+)
 _CONSTANTS = {"ones": 1.0, "zeros": 0.0}
 _SYNONYMS = {
     **{f"i{name}": f"{name}_" for name in ("add", "sub", "mul", "pow")},
@@ -80,6 +84,14 @@ def op_name(node: Node) -> str | None:
     name = getattr(target, "__name__", "")
     homes = (torch, operator, math, autograd_functions)
     return name if any(getattr(home, name, None) is target for home in homes) else None
+
+
+def is_pointwise(target: Any) -> bool:
+    """Whether each element of an ATen op's result depends only on its operands' elements at that place."""
+    if not isinstance(target, OpOverload):
+        return False
+    is_untagged = target.overloadpacket.__name__ in _ALSO_POINTWISE or target is torch.ops.aten.view.dtype
+    return is_untagged or torch.Tag.pointwise in target.tags
 
 
 def surely_written(node: Node) -> list[Node]:

@@ -23,6 +23,9 @@ _ELEMENTWISE = (
     "rsub.Scalar",  # It converts, but to Sxpy, for which CANN 8.1 lists no kernel.
     "fma.default",
     "isnan.default",
+    "nan_to_num.default",
+    "atan2.default",
+    "copysign.Tensor",
     "clamp_max.default",
     "clamp_max.Tensor",
     "clamp_min.Tensor",
@@ -35,18 +38,11 @@ def _amax(x: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
     return x
 
 
-def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Tensor:
-    largest, infinity = torch.finfo(x.dtype).max, float("inf")
-    high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
-    return x.masked_fill(x == infinity, high).masked_fill(x == -infinity, low).masked_fill(x != x, nan or 0.0)
-
-
 # For floating-point tensors only.
 _DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
     aten.amax.default: _amax,
     aten.amin.default: lambda x, *args, **kwargs: -_amax(-x, *args, **kwargs),
     aten.min.default: lambda x: -(-x).max(),
-    aten.nan_to_num.default: _nan_to_num,
     aten.trunc.default: lambda x: torch.where(x < 0, x.ceil(), x.floor()),
     aten.exp2.default: lambda x: 2.0**x,
     aten.dot.default: lambda x, y: (x * y).sum(),

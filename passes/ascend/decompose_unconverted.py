@@ -45,6 +45,17 @@ def _padded(x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
     return x
 
 
+def _rolled(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    if not dims:
+        return _rolled(x.reshape(-1), shifts, [0]).reshape(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        if moved := shift % max(x.shape[dim], 1):
+            x = torch.cat(
+                [x.narrow(dim, x.shape[dim] - moved, moved), x.narrow(dim, 0, x.shape[dim] - moved)], dim
+            )
+    return x.clone()
+
+
 # Where torch's decompositions end in primitives that torchair lacks, or write into slices.
 _OUR_OWN: dict[Any, Callable[..., Tensor]] = {
     prims.broadcast_in_dim.default: _broadcast_in_dim,
@@ -55,6 +66,7 @@ _OUR_OWN: dict[Any, Callable[..., Tensor]] = {
     prims.sum.default: torch.sum,
     prims.div.default: torch.div,
     aten.constant_pad_nd.default: _padded,
+    aten.roll.default: _rolled,
 }
 
 

@@ -25,8 +25,16 @@ from compiled_optim.passes.splice import extract, substitute
 def fuse_elementwise(gm: GraphModule) -> int:
     """Return the number of chains fused."""
     finder = ChainFinder(gm.graph)
+    chains = finder.find()
+    add_fused_nodes(gm, chains, finder)
+    _erase({node for chain in chains for node in chain.nodes}, finder)
+    return len(chains)
+
+
+def add_fused_nodes(gm: GraphModule, found: list[Chain], finder: ChainFinder, reduces: bool = False) -> None:
+    """Add a node for each group of equal chains, at the end of the graph. The chains' own nodes stay."""
     groups: dict[tuple[str, torch.device], list[Chain]] = defaultdict(list)
-    for chain in finder.find():
+    for chain in found:
         groups[_signature(chain, finder), value_of(chain.operands[0]).device].append(chain)
 
     output = gm.graph.output_node()
@@ -37,11 +45,9 @@ def fuse_elementwise(gm: GraphModule) -> int:
         chain_module = extract(
             [*first.scalars, *first.operands], first.nodes, resolve=finder.tensor.__getitem__
         )
-        gm.add_submodule(name, MultiTensorUpdate(chain_module, signature, writes))
+        gm.add_submodule(name, MultiTensorUpdate(chain_module, signature, writes, reduces))
         with gm.graph.inserting_before(output):
             gm.graph.call_module(name, ([c.scalars for c in chains], [c.operands for c in chains]))
-    _erase({node for chains in groups.values() for chain in chains for node in chain.nodes}, finder)
-    return sum(map(len, groups.values()))
 
 
 def _signature(chain: Chain, finder: ChainFinder) -> str:

@@ -215,8 +215,8 @@ def test_missing_gradients_at_capture():
 def test_what_cannot_be_captured():
     with pytest.raises(ValueError, match="capturable=True"):
         co.capture(co.AdamW(parameters()))
-    with pytest.raises(ValueError, match="Adafactor cannot be captured"):
-        co.capture(co.Adafactor(parameters()))
+    with pytest.raises(ValueError, match="LBFGS cannot be captured"):
+        co.capture(co.LBFGS(parameters()))
     with pytest.raises(TypeError, match=r"compiled_optim\.GradScaler"):
         co.capture(co.AdamW(parameters(), capturable=True), torch.amp.GradScaler("cpu"))
 

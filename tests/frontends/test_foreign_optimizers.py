@@ -139,7 +139,6 @@ def test_closure_and_hooks_run_once_and_eagerly():
 @pytest.mark.parametrize(
     ("cls", "why"),
     [
-        (co.Adafactor, "torch's own step"),
         (WithItem, r"Tensor\.item"),
         (Restless, "recompile.limit"),
     ],
@@ -178,7 +177,7 @@ def test_lbfgs_is_left_to_torch():
 
 @needs(MUON)
 def test_muon_is_compiled_once_for_a_schedule():
-    twins = beside_eager(co.Muon, weight_decay=0.1).schedule(CosineAnnealingLR, T_max=30)
+    twins = beside_eager(torch.optim.Muon, weight_decay=0.1).schedule(CosineAnnealingLR, T_max=30)
     compilations = twins.step(4).report.compilations
     # Its matrix products are in bf16, and Inductor rounds less often between them.
     report = twins.step(12).check(tolerance=2e-3).report
@@ -186,7 +185,7 @@ def test_muon_is_compiled_once_for_a_schedule():
     assert "inductor" in {graph.other_ops_run_by for graph in report.graphs}
 
 
-@pytest.mark.parametrize("cls", [WithItem, co.Adafactor])
+@pytest.mark.parametrize("cls", [WithItem, co.SparseAdam])
 def test_a_strict_first_step_that_would_run_eagerly_changes_nothing(cls):
     twins = beside_eager(cls)
     give_gradients(twins.params)

@@ -58,7 +58,7 @@ def test_every_configuration_equals_torch(info, dtype):
         single = {name: False if name in ("foreach", "fused") else value for name, value in options.items()}
         expected = train(build(stock, dtype, single), info)
         # Muon takes seconds for each; test_foreign_optimizers.py compiles it.
-        target = "eager" if stock is co.Muon else "auto"
+        target = "eager" if stock.__name__ == "Muon" else "auto"
         compiled = [
             co.compile_step(build(cls, dtype, options), target, strict=has_rule) for cls in (ours, stock)
         ]

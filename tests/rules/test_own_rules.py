@@ -56,8 +56,10 @@ def test_a_choice_may_differ_between_groups():
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
-        (lambda p, g, lr: (p - lr * g / g.norm(),), "must be element-wise, but calls linalg_vector_norm"),
-        (lambda p, g, lr: (p - torch.rand_like(g),), "must be element-wise, but calls rand_like"),
+        (lambda p, g, lr: (p.sub_(g / g.norm()),), "must not change its arguments"),
+        (lambda p, g, lr: (p - g / g.norm().item(),), "reads a tensor's value"),
+        (lambda p, g, lr: ((p - g).sum(),), "in the shape that it came in"),
+        (lambda p, g, lr: (p - torch.rand_like(g),), "must not draw random numbers, but calls rand_like"),
         (lambda p, g, lr: (p.sub_(g),), "must not change its arguments"),
         (lambda p, g, lr: (p - g if lr > 0 else p,), "reads a tensor's value"),
         (lambda p, g, lr: p - g, "must return a tuple of 1 tensors"),

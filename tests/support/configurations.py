@@ -48,8 +48,11 @@ def label(value):
     return ",".join(f"{k}={v}" for k, v in value.items() if v) if isinstance(value, dict) else None
 
 
+# Muon takes only matrices, and has tests of its own.
 WITH_A_RULE = [
-    name for name in co.__all__ if hasattr(getattr(co, name), "_optimizer_spec") and name != "RuleOptimizer"
+    name
+    for name in co.__all__
+    if hasattr(getattr(co, name), "_optimizer_spec") and name not in ("RuleOptimizer", "Muon")
 ]
 
 
@@ -70,6 +73,7 @@ FORMATS = {
     "remainder": (torch.bfloat16, {"master_weights": "remainder", "state_dtype": torch.bfloat16}),
     "8_bytes": (torch.bfloat16, {"master_weights": "remainder", "state_dtype": FP8}),
     "6_bytes": (torch.bfloat16, {"stochastic_rounding": True, "state_dtype": FP8}),
+    "int8": (torch.bfloat16, {"stochastic_rounding": True, "state_dtype": torch.int8}),
     "stochastic": (torch.bfloat16, {"stochastic_rounding": True}),
     "fp16_stochastic": (
         torch.float16,

@@ -7,6 +7,8 @@ import transformers as hf
 
 VOCABULARY, LENGTH, CLASSES = 19, 6, 3
 _SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+# Left open, the model would write it into its config in the first call, and so be traced again.
+_TASK = {"num_labels": CLASSES, "problem_type": "single_label_classification"}
 
 
 def _text(labels=None):
@@ -37,13 +39,11 @@ def _gpt2(attention, dropout=0.0):
 
 def _encoder(cls, batch, attention, dropout=0.0, **sizes):
     rates = dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob"), dropout)
-    return cls(
-        cls.config_class(num_labels=CLASSES, attn_implementation=attention, **_SIZES, **rates, **sizes)
-    ), batch
+    return cls(cls.config_class(attn_implementation=attention, **_TASK, **_SIZES, **rates, **sizes)), batch
 
 
 def _resnet(attention):
-    config = hf.ResNetConfig(embedding_size=4, hidden_sizes=[8, 16], depths=[1, 1], num_labels=CLASSES)
+    config = hf.ResNetConfig(embedding_size=4, hidden_sizes=[8, 16], depths=[1, 1], **_TASK)
     return hf.ResNetForImageClassification(config), _images
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from compiled_optim._torch.dynamo import compile_apart, complaints, raising_errors
+from compiled_optim._torch.dynamo import compile_apart, complaints, raising_errors, user_lines
 from compiled_optim._torch.optimizer import keep_schedulers_off, mark_stepped
 from compiled_optim._torch.tensors import version_of
 from compiled_optim.frontends.dynamo.backend import RecordingBackend
@@ -22,16 +22,16 @@ _HARMLESS = ("torch._dynamo.graph_break", "Skip calling `torch.compiler.disable(
 
 
 def make_step(
-    original: Callable[..., Any], executor: Executor | None, max_grad_norm: float | None
+    original: Callable[..., Any], executor: Executor | None, max_grad_norm: float | None, skips: bool
 ) -> Callable[..., Any]:
-    """A `step(optimizer, ...)` that runs `original(optimizer, ...)`: compiled, if there is a executor."""
-    plain = compiled = clipping_first(original, max_grad_norm)
+    """A `step(optimizer, ...)` that runs `original(optimizer, ...)`: compiled, if there is an executor."""
+    plain = compiled = clipping_first(original, max_grad_norm, skips)
     untraceable = _why_left_to_torch(original)
     if executor is not None and untraceable is None:
         compiled = _CompiledStep(without_hooks(original), executor).run
         if hasattr(original, "hooked"):
             compiled = torch.optim.Optimizer.profile_hook_step(compiled)
-        compiled = clipping_first(compiled, max_grad_norm)
+        compiled = clipping_first(compiled, max_grad_norm, skips)
 
     def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -62,8 +62,12 @@ class _CompiledStep:
         self._compiled = compile_apart(function, self._backend)
         self._obstacles = executor.graph_breaks
         self._proven = False
+        # Once tracing is given up, Dynamo would only cost time in each of the step's frames.
+        self._function, self._has_given_up = function, False
 
     def run(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if self._has_given_up:
+            return self._function(optimizer, *args, **kwargs)
         # Only a step shows whether Dynamo can trace it, so a strict first one must be able to be undone.
         undo = checkpoint(optimizer) if self._executor.strict and not self._proven else None
         try:
@@ -84,7 +88,7 @@ class _CompiledStep:
         params = [param for group in optimizer.param_groups for param in group["params"]]
         versions = list(map(version_of, params))
         before = complaints()
-        with raising_errors(self._executor.strict):
+        with raising_errors(self._executor.strict), user_lines() as places:
             loss = self._compiled(optimizer, *args, **kwargs)
 
         written = self._backend.publish()
@@ -97,6 +101,12 @@ class _CompiledStep:
             for param, version in zip(params, versions, strict=True)
         ):
             why = next(iter(self._obstacles), "it is excluded from tracing")
-            self._executor.fall_back(f"Dynamo does not compile {type(optimizer).__name__}.step: {why}")
+            code = inspect.unwrap(self._function).__code__
+            place = places[0] if places else f"{code.co_filename}, line {code.co_firstlineno}"
+            self._executor.fall_back(
+                f"Dynamo does not compile {type(optimizer).__name__}.step: {why} ({place}). Keep that code free of "
+                "`.item()`, of branches on tensors and of Python values that never repeat, or write it as a Rule"
+            )
+            self._has_given_up = not written
         self._proven |= bool(written)
         return loss

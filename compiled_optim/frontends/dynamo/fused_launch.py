@@ -1,6 +1,7 @@
 """Runs a graph's multi-tensor nodes on the targets."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from compiled_optim._torch.tensors import guard
 from compiled_optim.ir import layout
 from compiled_optim.ir.fused import MultiTensorUpdate
-from compiled_optim.ir.kernel import Row, Scalar
+from compiled_optim.ir.kernel import KernelKey, Row, Scalar
 from compiled_optim.passes.fusion.chain_update import update_of
 from compiled_optim.state.scalars import as_scalar
 from compiled_optim.step.execute import Executor
@@ -23,24 +24,25 @@ class FusedLaunch(torch.nn.Module):
     def __init__(self, fused: MultiTensorUpdate, executor: Executor) -> None:
         super().__init__()
         self._fused, self._key, self._executor = fused, update_of(fused), executor
-        self._known: dict[int, tuple[Callable[..., bool], torch.device, bool]] = {}
+        self._known: dict[int, tuple[Callable[..., bool], KernelKey, torch.device, bool]] = {}
         self.last: list[BucketReport] = []
 
     @torch.no_grad()
     def forward(self, scalars: Sequence[Sequence[Any]], rows: Sequence[Row]) -> None:
-        buckets: dict[tuple[torch.device, bool], tuple[Bucket, dict[tuple[Scalar, ...], int]]] = {}
+        buckets: dict[tuple[KernelKey, torch.device, bool], tuple[Bucket, dict[tuple[Scalar, ...], int]]] = {}
         for index, (values, row) in enumerate(zip(scalars, rows, strict=True)):
             if index not in self._known or not self._known[index][0](*row):
                 if reason := self._why_unfit(row):
                     self._executor.fall_back(reason)
                     self.last.clear()
                     return self._fused(scalars, rows)
-                self._known[index] = guard(row), row[0].device, not layout.is_uniform(row)
+                own_key = replace(self._key, shape=tuple(row[0].shape)) if self._fused.reduces else self._key
+                self._known[index] = guard(row), own_key, row[0].device, not layout.is_uniform(row)
             if not (size := row[0].numel()):
                 continue
             key = self._known[index][1:]
             if key not in buckets:
-                buckets[key] = Bucket.empty(self._key, *key), {}
+                buckets[key] = Bucket.empty(*key), {}
             bucket, sets = buckets[key]
             for column, tensor in zip(bucket.columns, row, strict=True):
                 column.append(tensor)

@@ -19,13 +19,14 @@ from compiled_optim._torch.optimizer import mark_stepped
 from compiled_optim.frontends.dynamo.caller import Backend, executor_for
 from compiled_optim.ir import layout
 from compiled_optim.ir.cann_ops import COPY_AFTER
+from compiled_optim.rules.rule import RULE_TYPES
 from compiled_optim.state import shards
 from compiled_optim.state.init import adopt, same_entries
 from compiled_optim.state.spec import StateSpec, spec_of
 from compiled_optim.state.validate import is_new
 from compiled_optim.step.emit import as_tensor, check_all, emit
 from compiled_optim.step.execute import Executor
-from compiled_optim.step.formula import kernel_key
+from compiled_optim.step.formula import has_stages, kernel_key
 from compiled_optim.step.report import BucketReport, Report, merged
 from compiled_optim.step.scaling import GradScaling, ScalingRequest, emit_norm, unscaled
 from compiled_optim.step.selection import GroupSlice, select
@@ -59,8 +60,32 @@ def can_trace(optimizer: Any, scaled: bool) -> bool:
     return not (
         any(group.get("differentiable") for group in groups)
         or getattr(optimizer, "found_inf", None) is not None
-        or ((scaled or spec.counter.group_keys) and not on_device)
+        or ((scaled or spec.counter.group_keys or _skips_nonfinite(optimizer)) and not on_device)
         or any(grad.is_sparse for grad in spec.grads(groups))
+        or _has_collectives(optimizer)
+    )
+
+
+def _skips_nonfinite(optimizer: Any) -> bool:
+    _ready(optimizer)
+    return getattr(optimizer, STEPPER).skip_nonfinite
+
+
+@run_while_tracing
+def _ready(optimizer: Any) -> None:
+    """Runs while tracing, and makes what the trace goes on to read."""
+    stepper_of(optimizer).request(optimizer)
+
+
+@run_while_tracing
+def _has_collectives(optimizer: Any) -> bool:
+    """Whether stages exchange values between ranks. The op sees only this rank's tensors."""
+    spec = spec_of(optimizer)
+    return any(
+        (shards.is_sharded(param) or spec.fixed.get("process_group"))
+        and has_stages(spec.state_spec(group, param))
+        for group in optimizer.param_groups
+        for param in group["params"]
     )
 
 
@@ -82,7 +107,8 @@ def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | No
         return unscaled(_NORM(number, grads, order), inverse_scale)
 
     buffer = None if stepper.max_grad_norm is None else optimizer.grad_norm
-    request = ScalingRequest(stepper.max_grad_norm, buffer, inverse_scale, overflowed)
+    counter = optimizer.skipped_steps if stepper.skip_nonfinite else None
+    request = ScalingRequest(stepper.max_grad_norm, buffer, inverse_scale, overflowed, counter)
     scaling = request.resolve(spec.grads(groups), norm if as_op else emit_norm)
     if as_op and slices:
         _emit_op(optimizer, number, slices, scaling)
@@ -119,7 +145,7 @@ def _emit_op(optimizer: Any, number: int, slices: list[GroupSlice], scaling: Gra
                     new[key] = new[key] if new[key] is state.get(key) else COPY_AFTER(new[key], [])
                 state = adopt(part.state, param, new)
             by_age.setdefault(is_first and bool(part.spec.keys), []).append(place)
-            row = shards.local_row((param, grad, *[state[key] for key in part.spec.storage.keys]))
+            row = shards.local_row((param, grad, *[state[key] for key in part.spec.storage.tensor_keys]))
             rows.append((*row, *[state[key] for key in part.spec.number_keys]))
         for is_first, places in by_age.items():
             _describe(optimizer, number, True, *_constants(part), tuple([part.indices[i] for i in places]))
@@ -134,20 +160,26 @@ def _constants(part: GroupSlice) -> tuple[Any, ...]:
     rule = part.spec.rule
     values = [getattr(rule, name) for name in rule._choices]
     choices = tuple([specialised(v) if isinstance(v, (bool, int, float)) else v for v in values])
-    return choices, part.params[0].dtype, spec_of(part.optimizer).asked(part.options), tuple(part.scalars)
+    return (
+        (rule._number, *choices),
+        part.params[0].dtype,
+        spec_of(part.optimizer).asked(part.options),
+        tuple(part.scalars),
+    )
 
 
 @run_while_tracing
 def _begin(optimizer: Any) -> tuple[int, bool]:
     """Runs while tracing. Returns the trace's number, and whether the step can be our op."""
     mark_stepped(optimizer)
+    stepper_of(optimizer).request(optimizer)  # It makes the buffers that the trace reads.
     number, trace = next(_numbers), _Trace(stepper_of(optimizer), tracing_backend())
     _traces[number] = trace
     trace.stepper.traces.append(trace)
     target_for = executor_for(trace.stepper, trace.backend).target_for
 
     def fits(param: Tensor) -> bool:
-        state = [v for v in optimizer.state.get(param, {}).values() if isinstance(v, Tensor) and v.dim()]
+        state = [v for v in optimizer.state.get(param, {}).values() if shards.is_sharded(v)]
         return (
             type(shards.local(param)) in layout.PLAIN
             and all(shards.placed_like(param, tensor) for tensor in state)
@@ -165,7 +197,8 @@ def _describe(
 ) -> None:  # fmt: skip
     """Runs while tracing, and records one slice."""
     spec, trace = spec_of(optimizer), _traces[number]
-    rule = spec.rule_type(**dict(zip(spec.rule_type._choices, choices, strict=True)))
+    rule_type = RULE_TYPES[choices[0]]
+    rule = rule_type(**dict(zip(rule_type._choices, choices[1:], strict=True)))
     kept = spec.build_state_spec(rule, dtype, asked)
     if as_op:
         trace.slices.append((kept, names, indices))

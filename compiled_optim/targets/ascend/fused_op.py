@@ -28,8 +28,10 @@ verdicts: dict[tuple[KernelKey, torch.device], bool] = {}
 def suits(bucket: Bucket) -> bool:
     """It goes by dtypes, options and where scalars live, so every replica decides alike."""
     key, names = bucket.key, bucket.key.as_adamw
+    if not names:
+        return False
     weight, grad, *state = key.dtypes
-    if not names or weight.itemsize != 2 or grad != weight or "skip" in names:
+    if weight.itemsize != 2 or grad != weight or "skip" in names:
         return False
     if state not in ([weight] * 2, [torch.float32] * 3):
         return False

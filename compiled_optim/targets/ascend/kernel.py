@@ -10,6 +10,7 @@ from torch import Tensor
 from compiled_optim._torch.tracing import isolated
 from compiled_optim.ir.cann_ops import APPLY_ADAM_W, APPLY_MOMENTUM
 from compiled_optim.ir.kernel import Kernel, KernelKey, positions
+from compiled_optim.ir.whole_ops import spelled_out
 from compiled_optim.passes import recognise_adam, recognise_momentum
 from compiled_optim.passes.analysis.nodes import dtype_of, value_of
 from compiled_optim.passes.build import build_kernel
@@ -85,11 +86,12 @@ def _compare_with_eager(update: KernelKey, kernel: Kernel, device: torch.device,
     inputs += [found[index] for index in kernel.operands]
 
     def body(*tensors: Tensor) -> Any:
-        return kernel.body(*tensors, *([positions(tensors[-1])] if kernel.positioned else []))
+        where = [positions(max(tensors, key=Tensor.numel))] if kernel.positioned else []
+        return spelled_out(kernel.body)(*tensors, *where)
 
-    found += lower(body, inputs, config)(*inputs)[: update.amax]
+    found += lower(body, inputs, config)(*inputs)[: len(kernel.result_nodes)]
     results = update.formula(*scalars, *expected, *([positions(expected[0])] if update.positioned else []))
-    pairs = list(zip(found, [*expected, *(results if update.amax else ())], strict=True))
+    pairs = list(zip(found, [*expected, *(results or ())], strict=True))
     if update is _SHIFTS:
         return (
             None if all(torch.equal(own.cpu(), wanted) for own, wanted in pairs) else "its shifts are inexact"

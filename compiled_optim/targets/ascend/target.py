@@ -4,7 +4,7 @@ A bucket whose tensors change from step to step runs in graphs over one tensor, 
 one shape. A shape needs at most those two, whichever gradients are missing.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -13,15 +13,17 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
+from compiled_optim.ir.whole_ops import spelled_out
 from compiled_optim.passes.analysis.nodes import value_of
 from compiled_optim.targets.ascend import bridge, fused_op
 from compiled_optim.targets.ascend.graph_passes import torchair_backend
 from compiled_optim.targets.ascend.kernel import ascend_kernel
 from compiled_optim.targets.base import Bucket, Launch, Target, TargetError, flat
 from compiled_optim.targets.coefficients import coefficient_table, table_dtype, table_width
+from compiled_optim.targets.reductions import on_grid, reduced, stacked
 
 SLOTS = 8
-# A kernel's first set of tensors gets a whole graph at once, and another after this many steps in a row.
+# A kernel's first set of tensors gets a whole graph at once, and another after this many recent steps.
 STEADY_STEPS = 3
 MOST_WHOLE_GRAPHS = 4
 # torchair's and CANN's compile times grow with a graph, so a bucket is cut at about this many nodes.
@@ -51,14 +53,16 @@ class _Patterns:
 
     def __init__(self) -> None:
         self._whole: list[Any] = []
-        self._last: Any = None
-        self._repeats = 0
+        # Several batches of one stage take turns within a step.
+        self._recent: deque[Any] = deque(maxlen=8)
 
     def is_steady(self, pattern: Any) -> bool:
-        self._last, self._repeats = pattern, self._repeats + 1 if pattern == self._last else 1
+        self._recent.append(pattern)
         if pattern in self._whole:
             return True
-        if not self._whole or (self._repeats >= STEADY_STEPS and len(self._whole) < MOST_WHOLE_GRAPHS):
+        if not self._whole or (
+            self._recent.count(pattern) >= STEADY_STEPS and len(self._whole) < MOST_WHOLE_GRAPHS
+        ):
             self._whole.append(pattern)
             return True
         return False
@@ -86,13 +90,17 @@ class AscendTarget(Target):
         known, private = len(_graphs), self._by_private_formats(bucket)
         if not private and fused_op.suits(bucket):
             return Launch(fused_op.prepare(bucket), route="ApplyAdamWV2")
-        calls, order = [], list[int]()
+        key, calls, order = bucket.key, list[Any](), list[int]()
+        if private and (key.needs_grid or key.blocked):
+            raise TargetError("a tensor in a private format cannot be viewed as rows or blocks")
         for formats, rows in (private or {(): range(len(bucket.sizes))}).items():
-            kernel = ascend_kernel(bucket.key, bucket.device, self.compiler_config, not formats)
+            kernel = ascend_kernel(key, bucket.device, self.compiler_config, not (formats or key.needs_grid))
             calls += self._calls(bucket.only(rows) if private else bucket, kernel, formats, rows, order)
 
-        def run() -> Tensor | None:
+        def run() -> Any:
             results = [graph(*inputs) for graph, inputs in calls]
+            if key.reductions:
+                return results[0] if len(results) == 1 else list(map(torch.cat, zip(*results, strict=True)))
             if not bucket.key.amax:
                 return None
             amax = torch.cat([result[0] for result in results]).view(len(order), -1)
@@ -120,17 +128,19 @@ class AscendTarget(Target):
     ) -> Iterator[tuple[Callable[..., Any], list[Tensor]]]:
         """Each graph with its inputs. `order` receives `rows` as the calls take them."""
         config, device, stream = self.compiler_config, bucket.device, bridge.current_stream(bucket.device)
-        columns, sets = [bucket.columns[index] for index in kernel.operands], bucket.set_of_row
+        key, sets = bucket.key, bucket.set_of_row
+        columns = on_grid(bucket) if key.needs_grid else bucket.columns
         shapes = tuple([tensor.shape for tensor in columns[0]])
         pattern = shapes, tuple(sets), stream
-        is_steady = self._patterns[bucket.key, device, bucket.staged, formats].is_steady(pattern)
+        is_steady = self._patterns[bucket.key, device, bucket.staged, formats, bucket.grid].is_steady(pattern)
         # A private format is tied to its shape, so such a tensor cannot be viewed as flat.
-        if not formats and not (
+        if not (formats or key.needs_grid) and not (
             is_steady and () not in shapes and all(map(Tensor.is_contiguous, columns[0]))
         ):
             columns = [list(map(flat, column)) for column in columns]
             shapes = tuple([tensor.shape for tensor in columns[0]])
-        operands, chunks = list(zip(*columns, strict=True)), list[Sequence[int]]()
+        taken = [columns[index] for index in kernel.operands if index < len(columns)]
+        operands, chunks = list(zip(*taken, strict=True)) or [()] * len(rows), list[Sequence[int]]()
         if is_steady:
             most = max(1, _MOST_NODES // len(kernel.body.graph.nodes))
             chunks += [range(len(rows))[start : start + most] for start in range(0, len(rows), most)]
@@ -146,10 +156,12 @@ class AscendTarget(Target):
             signature = _Signature(
                 kernel, device, own_shapes, (*own_sets, len(table)), id(config), formats, stream
             )
+            stacks = [stack[chunk[0] : chunk[-1] + 1] for stack in bucket.broadcast]
             if (found := _graphs.get(signature)) is None:
-                found = _graphs[signature] = _compile(signature, [operands[i] for i in chunk], config), config
+                graph = _compile(signature, bucket, stacks, [operands[index] for index in chunk], config)
+                found = _graphs[signature] = graph, config
             order += map(rows.__getitem__, chunk)
-            yield found[0], [table.view(-1), *chain.from_iterable(map(operands.__getitem__, chunk))]
+            yield found[0], [table.view(-1), *stacks, *chain.from_iterable(map(operands.__getitem__, chunk))]
 
 
 def _by_shape(shapes: Sequence[torch.Size]) -> Iterator[list[int]]:
@@ -162,24 +174,33 @@ def _by_shape(shapes: Sequence[torch.Size]) -> Iterator[list[int]]:
         yield from ([index] for index in indices[full:])
 
 
-def _compile(signature: _Signature, rows: list[Row], config: Any) -> Callable[..., Any]:
+def _compile(
+    signature: _Signature, bucket: Bucket, stacks: list[Tensor], rows: list[Row], config: Any
+) -> Callable[..., Any]:
     kernel, width, (*sets, set_count) = signature.kernel, table_width(signature.kernel), signature.sets
-    dtypes, operands = [value_of(node).dtype for node in kernel.coefficient_nodes], len(kernel.operands)
+    dtypes, body = [value_of(node).dtype for node in kernel.coefficient_nodes], spelled_out(kernel.body)
+    key, first_stack = bucket.key, len(bucket.columns)
 
-    def step(table: Tensor, *tensors: Tensor) -> Row:
-        values, amax = table.unbind(), []
+    def step(table: Tensor, *inputs: Tensor) -> Row:
+        values, tensors, results = table.unbind(), iter(inputs[len(stacks) :]), []
         coefficients = {
             own: [values[own * width + index].to(dtype) for index, dtype in enumerate(dtypes)]
             for own in dict.fromkeys(sets)
         }
+        entries = [stack.unbind() for stack in inputs[: len(stacks)]]
         for slot, own in enumerate(sets):
-            row = tensors[slot * operands : (slot + 1) * operands]
-            where = [positions(row[0])] if kernel.positioned else []
-            amax += [magnitudes.max() for magnitudes in kernel.body(*coefficients[own], *row, *where) or ()]
-        return (torch.stack(amax),) if amax else ()
+            row = [
+                next(tensors) if i < first_stack else entries[i - first_stack][slot] for i in kernel.operands
+            ]
+            where = [positions(max(row, key=Tensor.numel))] if kernel.positioned else []
+            found = body(*coefficients[own], *row, *where)
+            results.append(
+                reduced(key, bucket.grid, found) if bucket.grid else [m.max() for m in found or ()]
+            )
+        return (torch.stack(list(chain(*results))),) if key.amax else stacked(results)
 
     table = torch.zeros(set_count * width, dtype=table_dtype(kernel), device=signature.device)
-    scratch = [table, *chain(*_scratch(rows, signature.formats))]
+    scratch = [table, *map(torch.zeros_like, stacks), *chain(*_scratch(rows, signature.formats))]
     graph = bridge.lower(step, scratch, config)
     # CANN compiles on the first call. If that fails, it must be before any weight has been written.
     graph(*scratch)

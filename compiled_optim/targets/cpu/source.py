@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from compiled_optim.ir.kernel import Kernel
+from compiled_optim.ir.whole_ops import BLOCK, block_max, spread_blocks
 from compiled_optim.passes.analysis.nodes import is_scalar, op_name, value_of
 from compiled_optim.targets.base import TargetError
 from compiled_optim.targets.operators import ARITHMETIC, BIT_CAST, COMPARISONS, EXPRESSIONS, arguments_of
@@ -40,6 +41,8 @@ _TYPES = {
     torch.float8_e4m3fn: _coded("float8", "uint8_t")._replace(load="load_float8({0})"),
     torch.int16: _Type("Ints", "int16_t", "load_ints({0})", "store_ints({0}, {1})"),
     torch.uint8: _Type("Ints", "uint8_t"),
+    # Formulas use it only for its bits.
+    torch.int8: _Type("Ints", "uint8_t", "load_ints({0})", "store_ints({0}, {1})"),
     torch.int32: _Type("Ints"),
     torch.bool: _Type("Ints"),
 }
@@ -59,16 +62,6 @@ _FROM_BITS = {
     torch.float16: "from_float16({0})",
     torch.float8_e4m3fn: "from_float8({0})",
 }
-_SIGNATURE = (
-    "void update(const double* sets, int set, Row tensors, int64_t begin, int64_t end, int32_t* amax)"
-)
-
-
-def print_kernel(kernel: Kernel) -> str:
-    nodes = [node for node in kernel.body.graph.nodes if node.op != "output" and not is_scalar(node)]
-    widest = max(4, *(value_of(node).dtype.itemsize for node in nodes))
-    update = _block(_SIGNATURE, _Printer(kernel).lines())
-    return with_runtime("step.h", widest) + "\n".join([_text("pairs.h"), *update, ""])
 
 
 def with_runtime(header: str, widest: int) -> str:
@@ -89,17 +82,24 @@ def _text(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _block(opening: str, lines: list[str]) -> list[str]:
+def code_block(opening: str, lines: list[str]) -> list[str]:
     return [f"{opening} {{".lstrip(), *(f"  {line}" for line in lines), "}"]
 
 
-def _type(node: Node) -> _Type:
+def type_of(node: Node) -> _Type:
     if (dtype := value_of(node).dtype) not in _TYPES:
         raise TargetError(f"the cpu target has no code for {dtype}")
     return _TYPES[dtype]
 
 
-class _Printer:
+class Printer:
+    """Prints an element-wise kernel, as `update` for step.h."""
+
+    header = "step.h"
+    signature = (
+        "void update(const double* sets, int set, Row tensors, int64_t begin, int64_t end, int32_t* amax)"
+    )
+
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self._operands = kernel, kernel.operand_nodes
         self._names: dict[Node, str] = {}
@@ -109,17 +109,39 @@ class _Printer:
         self._stores = [node for node in calls if op_name(node) == "copy_"]
         self._calls = [node for node in calls if not is_scalar(node) and node not in self._stores]
         self._paired = all(value_of(n).dtype in (torch.bfloat16, torch.int16) for n in self._operands)
+        # Values that are the same throughout a block. With any, a round is a block, in arrays of vectors.
+        self._per_block = set(kernel.blocked_nodes)
+        for node in self._calls:
+            tensors = {argument for argument in node.all_input_nodes if not is_scalar(argument)}
+            if node.target in (block_max.op, spread_blocks.op) or (tensors and tensors <= self._per_block):
+                self._per_block.add(node)
+        self._parts = ["part"] if self._per_block else ["0", "1"]
+        # The operands that the loop walks, by their number.
+        self._walked = {k: node for k, node in enumerate(self._operands) if node not in self._per_block}
 
-    def lines(self) -> list[str]:
-        amax = range(len(self._kernel.amax_nodes))
-        lines = self._coefficients()
-        lines += ["using namespace many;", *(f"Ints amax{k} = {{}};" for k in amax)]
-        lines += [
-            f"Operand<{_type(n).memory}> o{k}(tensors[{k}], begin, end);"
-            for k, n in enumerate(self._operands)
+    def source(self) -> str:
+        nodes = [
+            node for node in self._kernel.body.graph.nodes if node.op != "output" and not is_scalar(node)
         ]
-        lines += _block("for (int is_tail = 0; is_tail <= (o0.left != 0); ++is_tail)", self._loop())
+        widest = max(4, *(value_of(node).dtype.itemsize for node in nodes))
+        blocks = f"const int BLOCK = {BLOCK}, IS_BLOCKED = {int(bool(self._per_block))};"
+        update = code_block(self.signature, [*self._coefficients(), "using namespace many;", *self._lines()])
+        return "\n".join(
+            [blocks, with_runtime("operands.h", widest), _text(self.header), _text("pairs.h"), *update, ""]
+        )
+
+    def _lines(self) -> list[str]:
+        amax = range(len(self._kernel.result_nodes))
+        lines = [f"Ints amax{k} = {{}};" for k in amax]
+        lines += [
+            f"Operand<{type_of(n).memory}> o{k}(tensors[{k}], begin, end);" for k, n in self._walked.items()
+        ]
+        lines += self._piece()
         return lines + [f"raise_amax(amax + tensors.index * {len(amax)} + {k}, amax{k});" for k in amax]
+
+    def _results(self, part: str, names: dict[Node, str]) -> list[str]:
+        amax = enumerate(self._kernel.result_nodes)
+        return [f"amax{k} = maximum(amax{k}, (Ints){names[node]});" for k, node in amax]
 
     def _coefficients(self) -> list[str]:
         """Works out the scalars, and then spreads those that the loop reads over all lanes."""
@@ -139,62 +161,96 @@ class _Printer:
         readers = (*self._calls, *self._stores)
         read = dict.fromkeys(a for node in readers for a in node.all_input_nodes if is_scalar(a))
         for index, node in enumerate(read):
-            declarations.append(f"many::{_type(node).register} c{index};")
-            lines.append(f"c{index} = many::splat<many::{_type(node).register}>({self._names[node]}[0]);")
+            declarations.append(f"many::{type_of(node).register} c{index};")
+            lines.append(f"c{index} = many::splat<many::{type_of(node).register}>({self._names[node]}[0]);")
             self._names[node] = f"c{index}"
-        return declarations + _block("", lines)
+        return declarations + code_block("", lines)
 
-    def _loop(self) -> list[str]:
+    def _piece(self, before: Sequence[str] = (), after: Sequence[str] = ()) -> list[str]:
+        """The loop from `begin` to `end`: whole rounds, then a padded one. Both get the extra lines."""
         lines = [
-            f"{_type(node).memory}* __restrict t{k} = is_tail ? o{k}.padded() : o{k}.data;"
-            for k, node in enumerate(self._operands)
+            f"{type_of(node).memory}* __restrict t{k} = is_tail ? o{k}.padded() : o{k}.data;"
+            for k, node in self._walked.items()
         ]
+        for node in self._kernel.blocked_nodes:
+            k, memory = self._operands.index(node), type_of(node).memory
+            lines.append(
+                f"{memory}* __restrict t{k} = ({memory}*)tensors[{k}] + (begin + is_tail * whole) / BLOCK;"
+            )
         lanes = "lane_numbers() * LANE_STEP" if self._paired else "lane_numbers()"
         lines += [
-            "const int64_t count = is_tail ? STRIDE : o0.whole;",
-            f"Bits position = (Bits){lanes} + uint32_t(begin + is_tail * o0.whole);",
-            *_block("for (int64_t i = 0; i < count; i += STRIDE, position += STRIDE)", self._interleaved()),
+            *before,
+            "const int64_t count = is_tail ? STRIDE : whole;",
+            f"Bits position = (Bits){lanes} + uint32_t(begin + is_tail * whole);",
+            *code_block("for (int64_t i = 0; i < count; i += STRIDE, position += STRIDE)", self._round()),
         ]
-        written = [self._operands.index(node.args[0]) for node in self._stores]
-        return lines + [f"if (is_tail) o{k}.write_back();" for k in written]
+        written = [node.args[0] for node in self._stores]
+        lines += [f"if (is_tail) o{k}.write_back();" for k, node in self._walked.items() if node in written]
+        sizes = "const int64_t left = (end - begin) % STRIDE, whole = end - begin - left;"
+        return [
+            sizes,
+            *code_block("for (int is_tail = 0; is_tail <= (left != 0); ++is_tail)", [*lines, *after]),
+        ]
 
-    def _interleaved(self) -> list[str]:
-        """One vector's chain is longer than the processor can look ahead, so it gets two at once."""
-        bodies, names = zip(*((self._body(part), dict(self._names)) for part in range(2)), strict=True)
-        lines = [f"prefetch(t{k} + i);" for k in range(len(self._operands))]
-        lines += [line for pair in zip(*bodies, strict=True) for line in pair]
+    def _round(self) -> list[str]:
+        """One vector's chain is longer than the processor can look ahead, so it gets several at once."""
+        bodies, names = zip(*((self._body(part), dict(self._names)) for part in self._parts), strict=True)
+        lines = [f"prefetch(t{k} + i);" for k in self._walked]
+        lines += [line for alike in zip(*bodies, strict=True) for line in alike]
+        for part, own in zip(self._parts, names, strict=True):
+            lines += map(self._for_parts, self._results(part, own))
         return lines + [line for node in self._stores for line in self._store(node, names)]
 
-    def _body(self, part: int) -> list[str]:
-        lines = []
-        for k, node in enumerate(self._operands):
-            load = _type(node).load.format(f"t{k} + i + {part} * LANES")
-            if self._paired:
-                load = _FROM_BITS.get(value_of(node).dtype, "{0}").format(f"load_part(t{k} + i, {part})")
-            lines.append(self._define(node, load))
+    def _for_parts(self, statement: str) -> str:
+        return f"EACH_PART {statement}" if self._per_block else statement
+
+    def _body(self, part: str) -> list[str]:
+        lines = [self._define_lanes(node, self._load(k, node, part)) for k, node in enumerate(self._operands)]
         if self._kernel.position_node is not None:
             offset = f"{part} * {'PART_STEP' if self._paired else 'LANES'}"
-            lines.append(self._define(self._kernel.position_node, f"(Ints)(position + {offset})"))
-        lines += [self._define(node, self._expression(node)) for node in self._calls]
-        amax = enumerate(self._kernel.amax_nodes)
-        return lines + [f"amax{k} = maximum(amax{k}, (Ints){self._names[node]});" for k, node in amax]
+            lines.append(self._define_lanes(self._kernel.position_node, f"(Ints)(position + {offset})"))
+        return lines + [self._define_lanes(node, self._expression(node)) for node in self._calls]
+
+    def _load(self, k: int, node: Node, part: str) -> str:
+        if node in self._per_block:
+            return f"splat<Ints>(int32_t(t{k}[i / BLOCK]))"
+        if self._paired:
+            return _FROM_BITS.get(value_of(node).dtype, "{0}").format(f"load_part(t{k} + i, {part})")
+        return type_of(node).load.format(f"t{k} + i + {part} * LANES")
 
     def _store(self, node: Any, names: Sequence[dict[Node, str]]) -> list[str]:
         place, value = f"t{self._operands.index(node.args[0])} + i", node.args[1]
-        store = _type(value).store
+        store = type_of(value).store
+        if node.args[0] in self._per_block:
+            return [f"*({place} / BLOCK) = {names[0][value]}[0];"]
         if value.target is BIT_CAST and value_of(value).itemsize < 4:  # Its bits are already there.
             value = value.args[0]
-            place, store = f"({_type(value).memory}*){place}", "store_ints({0}, {1})"
+            place, store = f"({type_of(value).memory}*){place}", "store_ints({0}, {1})"
         if self._paired:
             return [f"store_parts({place}, {names[0][value]}, {names[1][value]});"]
-        return [f"{store.format(f'{place} + {part} * LANES', names[part][value])};" for part in range(2)]
+        pairs = zip(self._parts, names, strict=True)
+        return [
+            self._for_parts(f"{store.format(f'{place} + {part} * LANES', own[value])};")
+            for part, own in pairs
+        ]
 
     def _define(self, node: Node, expression: str) -> str:
         self._names[node] = f"v{next(self._numbers)}"
-        return f"const {_type(node).register} {self._names[node]} = {expression};"
+        return f"const {type_of(node).register} {self._names[node]} = {expression};"
+
+    def _define_lanes(self, node: Node, expression: str) -> str:
+        if not self._per_block or node in self._per_block:
+            return self._define(node, expression)
+        name = f"v{next(self._numbers)}"
+        self._names[node] = f"{name}[part]"
+        return f"{type_of(node).register} {name}[STRIDE / LANES]; EACH_PART {name}[part] = {expression};"
 
     def _expression(self, node: Any) -> str:
-        name, dtype, register = op_name(node), value_of(node).dtype, _type(node).register
+        name, dtype, register = op_name(node), value_of(node).dtype, type_of(node).register
+        if node.target is spread_blocks.op:
+            return self._names[node.args[0]]
+        if node.target is block_max.op:
+            return f"block_max({self._names[node.args[0]].removesuffix('[part]')})"
         if name == "scalar_tensor":
             return self._converted(f"Doubles{{{_literal(float(node.args[0]))}}}", torch.float64, node)
         if name == "_to_copy":
@@ -202,7 +258,7 @@ class _Printer:
             value = (
                 self._names[source]
                 if source in self._operands
-                else _type(source).rounded.format(self._names[source])
+                else type_of(source).rounded.format(self._names[source])
             )
             return self._converted(value, value_of(source).dtype, node)
         if node.target is BIT_CAST and dtype.itemsize == value_of(node.args[0]).itemsize:
@@ -218,7 +274,7 @@ class _Printer:
     def _converted(self, value: str, source: torch.dtype, node: Node) -> str:
         if value_of(node).dtype == torch.bool:
             return f"mask_of({value} != 0)"
-        return f"convert<{_type(node).register}>({'-' if source == torch.bool else ''}{value})"
+        return f"convert<{type_of(node).register}>({'-' if source == torch.bool else ''}{value})"
 
 
 def _literal(value: float) -> str:

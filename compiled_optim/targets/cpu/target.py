@@ -16,10 +16,13 @@ from compiled_optim._torch.tensors import guard
 from compiled_optim.ir import layout
 from compiled_optim.ir.kernel import Kernel, KernelKey
 from compiled_optim.ir.ops import FLOATS
+from compiled_optim.passes.analysis.nodes import value_of
 from compiled_optim.passes.build import build_kernel
-from compiled_optim.targets.base import Bucket, Launch, Target, TargetError
+from compiled_optim.targets.base import Bucket, Launch, Target, TargetError, stack_addresses
 from compiled_optim.targets.cpu.build import load_library
-from compiled_optim.targets.cpu.source import print_kernel, with_runtime
+from compiled_optim.targets.cpu.source import Printer, with_runtime
+from compiled_optim.targets.cpu.stage import StagePrinter, Tiling
+from compiled_optim.targets.reductions import finished, require_whole_blocks
 
 _IMPORTED_BY = os.getpid()
 _NORM_BLOCK = 1 << 18
@@ -27,7 +30,7 @@ _NORM_BLOCK = 1 << 18
 
 class Program(NamedTuple):
     kernel: Kernel
-    # `step` in step.h.
+    # `step` in step.h or stage.h.
     function: Callable[..., None]
 
 
@@ -47,11 +50,14 @@ class CpuTarget(Target):
             raise TargetError(f"the cpu target cannot reach tensors on {bucket.device}")
         key, known = bucket.key, len(_functions)
         kernel, function = PROGRAMS.get(key) or PROGRAMS.setdefault(key, _compile(key))
+        if key.needs_grid:
+            require_whole_blocks(bucket)
+            return Launch(lambda: _run_stage(bucket, kernel, function), kernel, len(_functions) - known)
 
         def run() -> Tensor | None:
             rows = len(bucket.sizes)
             starts = array("q", [index * rows for index in kernel.operands])
-            scalars = array("d", [float(values[i]) for values in bucket.scalar_sets for i in kernel.scalars])
+            scalars = _scalars(bucket, kernel)
             amax = array("f", bytes(4 * rows * key.amax))
             tables = bucket.ends, bucket.addresses, starts, scalars, array("i", bucket.set_of_row), amax
             function(rows, _thread_count(), *[table.buffer_info()[0] for table in tables])
@@ -67,6 +73,23 @@ class CpuTarget(Target):
                 return super().norm(grads, order)
             self._dense = len(grads), guard(grads)
         return torch.scalar_tensor(native_norm(grads), dtype=torch.float64, device="cpu")
+
+
+def _run_stage(bucket: Bucket, kernel: Kernel, function: Callable[..., None]) -> list[Tensor]:
+    assert bucket.grid is not None
+    key, rows, tiling = bucket.key, len(bucket.sizes), Tiling.of(bucket.grid)
+    results = zip(key.reductions, kernel.result_nodes, strict=True)
+    partials = [tiling.partial(reduction, rows, value_of(node).dtype) for reduction, node in results]
+    addresses = bucket.addresses + stack_addresses([*bucket.broadcast, *partials])
+    columns = *kernel.operands, *range(len(key.dtypes), len(key.dtypes) + len(partials))
+    starts = array("q", [index * rows for index in columns])
+    tables = array("q", tiling), addresses, starts, _scalars(bucket, kernel), array("i", bucket.set_of_row)
+    function(rows, _thread_count(), *[table.buffer_info()[0] for table in tables])
+    return finished(key, partials)
+
+
+def _scalars(bucket: Bucket, kernel: Kernel) -> "array[float]":
+    return array("d", [float(values[index]) for values in bucket.scalar_sets for index in kernel.scalars])
 
 
 def native_norm(tensors: Sequence[Tensor]) -> float:
@@ -87,10 +110,10 @@ def _thread_count() -> int:
 
 def _compile(key: KernelKey) -> Program:
     kernel = build_kernel(key)
-    source = print_kernel(kernel)
+    source = (StagePrinter(key, kernel) if key.needs_grid else Printer(kernel)).source()
     if source not in _functions:
         function = load_library(source).step
-        function.argtypes = (ctypes.c_int64, ctypes.c_int, *[ctypes.c_void_p] * 6)
+        function.argtypes = (ctypes.c_int64, ctypes.c_int, *[ctypes.c_void_p] * (5 if key.needs_grid else 6))
         function.restype = None
         _functions[source] = function
     return Program(kernel, _functions[source])

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from compiled_optim.passes.analysis.nodes import op_name, value_of
+from compiled_optim.ir.kernel import Kernel
+from compiled_optim.ir.whole_ops import BLOCK, block_max, spread_blocks
+from compiled_optim.passes.analysis.nodes import is_scalar, op_name, value_of
 from compiled_optim.targets import operators
 from compiled_optim.targets.base import TargetError
 from compiled_optim.targets.operators import BIT_CAST, COMPARISONS, arguments_of
@@ -44,6 +46,7 @@ TYPES = {
     torch.int32: Type("tl.int32", "tl.int32"),
     torch.int16: _integer("tl.int16"),
     torch.uint8: _integer("tl.uint8"),
+    torch.int8: _integer("tl.uint8"),  # Formulas use it only for its bits.
     torch.bool: Type("tl.int1", "tl.int32", "({0} != 0)", "{0}.to(tl.int32)"),
 }
 _EXPRESSIONS = {
@@ -96,9 +99,8 @@ def module(*functions: list[str]) -> str:
 class Printer:
     """Collects the lines of one function. `shape` is that of its constants."""
 
-    def __init__(self, shape: str = "[]", narrow_math: bool = False) -> None:
-        """With `narrow_math`, no function may work in fp64."""
-        self._in_fp32 = _WITHOUT_FP64 if narrow_math else _IN_FP32
+    def __init__(self, shape: str = "[]", for_npu: bool = False) -> None:
+        self._is_for_npu = for_npu
         self.lines: list[str] = []
         self.names: dict[Node, str] = {}
         self._shape, self._numbers = shape, itertools.count()
@@ -124,6 +126,38 @@ class Printer:
         results: Any = gm.graph.output_node().args[0]
         return [self.names[node] for node in results]
 
+    def update_lanes(
+        self, kernel: Kernel, places: Sequence[str], at: str, live: str | None, lanes: int
+    ) -> None:
+        """Load, compute and store. `places` point at each operand's elements, whose positions are `at`."""
+        mask, blocked = f", {live}" if live else "", kernel.blocked_nodes
+        pointers = dict(zip(kernel.operand_nodes, map(self.let, places), strict=True))
+        for node, pointer in pointers.items():
+            self.define(node, type_of(node).load.format(f"tl.load({pointer}{mask})"))
+        if kernel.position_node is not None:
+            self.define(kernel.position_node, at)
+        calls: list[Any] = [
+            n for n in kernel.body.graph.nodes if n.op == "call_function" and not is_scalar(n)
+        ]
+        for node in (node for node in calls if op_name(node) != "copy_"):
+            if node.target is block_max.op:  # Every lane has its block's values.
+                value, shape = self.names[node.args[0]], [lanes // BLOCK, BLOCK]
+                blocks = f"tl.reshape({f'tl.where({live}, {value}, 0.0)' if live else value}, {shape})"
+                self.define(
+                    node, f"tl.reshape(tl.broadcast_to(tl.max({blocks}, 1)[:, None], {shape}), [{lanes}])"
+                )
+            else:
+                self.define(node, self.names[node.args[0]] if node.target is spread_blocks.op else None)
+        stores = [node.args for node in calls if op_name(node) == "copy_"]
+        if blocked and stores and not self._is_for_npu:
+            self.lines.append(
+                "tl.debug_barrier()"
+            )  # Several threads read the offset that one of them writes.
+        for target, value in stores:
+            starts_block = f", ((({at}) & {BLOCK - 1}) == 0){f' & {live}' if live else ''}"
+            own_mask = starts_block if target in blocked else mask
+            self.lines.append(f"tl.store({pointers[target]}, {self.stored(value)}{own_mask})")
+
     def stored(self, value: Any) -> str:
         """A value as it is kept in memory."""
         if value.target is BIT_CAST and value_of(value).itemsize < 4:  # Its bits are already there.
@@ -144,7 +178,8 @@ class Printer:
             if dtype.itemsize < 4:
                 return own.load.format(self.stored(node))
             return f"{self.names[node.args[0]]}.to({own.register}, bitcast=True)"
-        expressions = self._in_fp32 if own.register == "tl.float32" else _EXPRESSIONS
+        in_fp32 = _WITHOUT_FP64 if self._is_for_npu else _IN_FP32
+        expressions = in_fp32 if own.register == "tl.float32" else _EXPRESSIONS
         arguments = arguments_of(node, self.names, expressions, "triton")
         return expressions[str(name)].format(*arguments)
 

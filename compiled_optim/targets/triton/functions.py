@@ -75,6 +75,12 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def largest(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """As in torch, a NaN wins."""
+    return tl.max(x, axis) + tl.sum(tl.where(x != x, x, 0.0), axis)
+
+
+@triton.jit
 def sign(x: tl.tensor) -> tl.tensor:
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from compiled_optim._torch.tracing import isolated
+from compiled_optim.ir import whole_ops
 from compiled_optim.ir.kernel import Kernel, KernelKey, positions
-from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar, op_name
+from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar
 from compiled_optim.passes.build import build_kernel
 from compiled_optim.targets import trial
 from compiled_optim.targets.ascend import bridge
@@ -40,6 +41,8 @@ class NpuTritonTarget(Target):
     def prepare(self, bucket: Bucket) -> Launch:
         if any(bridge.private_format(tensor) is not None for column in bucket.columns for tensor in column):
             raise TargetError("a tensor has a private format, which a Triton kernel cannot read")
+        if bucket.key.needs_grid:
+            raise TargetError("it has no kernels for reductions on an NPU")
         if is_new := (bucket.key, bucket.device) not in _proven:
             with isolated():
                 _compare_with_eager(bucket.key, bucket.device)
@@ -50,7 +53,7 @@ class NpuTritonTarget(Target):
 def print_update(kernel: Kernel) -> str:
     if any(dtype_of(node) == torch.float64 for node in kernel.body.graph.nodes):
         raise TargetError("an NPU's vector cores have no fp64")
-    printer, amax = Printer(narrow_math=True), range(len(kernel.amax_nodes))
+    printer, amax = Printer(for_npu=True), range(len(kernel.result_nodes))
     printer.lines += [f"row = table + index * {_ADDRESSES + len(kernel.operands)}"]
     printer.lines += [f"own = coefficients + tl.load(row + {_SET}) * {table_width(kernel)}"]
     for slot, node in enumerate(kernel.coefficient_nodes):
@@ -69,18 +72,14 @@ def print_update(kernel: Kernel) -> str:
 
     printer.lines += [f"start = tl.cast(done, tl.int64) * {BLOCK}", f"lane = tl.arange(0, {BLOCK})"]
     printer.lines += [f"live = lane < tl.minimum(size - start, {BLOCK}).to(tl.int32)"]
-    pointers = {}
-    for node, first in zip(kernel.operand_nodes, firsts, strict=True):
-        pointers[node] = printer.let(f"{first} + start + lane")
-        printer.define(node, type_of(node).load.format(f"tl.load({pointers[node]}, live)"))
-    if kernel.position_node is not None:
-        printer.define(kernel.position_node, "start.to(tl.int32) + lane")
-    for node in (node for node in calls if not is_scalar(node)):
-        if op_name(node) == "copy_":
-            printer.lines.append(f"tl.store({pointers[node.args[0]]}, {printer.stored(node.args[1])}, live)")
-        else:
-            printer.define(node)
-    for k, node in enumerate(kernel.amax_nodes):
+    places = [
+        f"{first} + (start + lane) // {whole_ops.BLOCK}"
+        if node in kernel.blocked_nodes
+        else f"{first} + start + lane"
+        for node, first in zip(kernel.operand_nodes, firsts, strict=True)
+    ]
+    printer.update_lanes(kernel, places, "start.to(tl.int32) + lane", "live", BLOCK)
+    for k, node in enumerate(kernel.result_nodes):
         printer.lines.append(
             f"largest{k} = tl.maximum(largest{k}, tl.where(live, {printer.names[node]}, 0.0))"
         )

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from compiled_optim.ir import whole_ops
 from compiled_optim.ir.kernel import Advance, Kernel, KernelKey
 from compiled_optim.ir.ops import FLOATS
-from compiled_optim.passes.analysis.nodes import is_scalar, op_name, value_of
+from compiled_optim.passes.analysis.nodes import is_scalar, value_of
 from compiled_optim.passes.build import build_kernel, build_scalar_graph
 from compiled_optim.targets.triton.expressions import TYPES, Printer, Type, block, function, module, type_of
 from compiled_optim.targets.triton.tables import ADDRESSES, FIRST_BLOCK, SIZE, TAG
@@ -35,13 +36,13 @@ def print_update(key: KernelKey, advance: Advance | None) -> str:
     kernel, functions = build_kernel(key), []
     if advance is not None and advance.measure is not None:
         functions += [
-            _prologue("measure_prologue", advance.measure, advance, key),
+            print_prologue("measure_prologue", advance.measure, advance, key),
             _body("measure_body", build_kernel(advance.measure)),
         ]
-    return module(*functions, _prologue("prologue", key, advance, key), _body("body", kernel))
+    return module(*functions, print_prologue("prologue", key, advance, key), _body("body", kernel))
 
 
-def _prologue(name: str, key: KernelKey, advance: Advance | None, update: KernelKey) -> list[str]:
+def print_prologue(name: str, key: KernelKey, advance: Advance | None, update: KernelKey) -> list[str]:
     kernel, printer = build_kernel(key), Printer(f"[{LANES}]")
     measured = advance.measured if advance else 0
     given = update.scalar_count - measured
@@ -87,9 +88,8 @@ def _find_block(size: int) -> list[str]:
     return _FIND_BLOCK.format(first=FIRST_BLOCK, length=SIZE, size=size).splitlines()
 
 
-def _body(name: str, kernel: Kernel) -> list[str]:
-    printer = Printer()
-    printer.lines += _find_block(BLOCK)
+def load_coefficients(printer: Printer, kernel: Kernel) -> None:
+    """Those of the tensor `index`, and all that is worked out from them alone."""
     for slot, node in enumerate(kernel.coefficient_nodes):
         kept = _coefficient_type(node)
         pointer = kept.pointer(f"work + index * {len(kernel.coefficient_nodes)} + {slot}")
@@ -97,42 +97,45 @@ def _body(name: str, kernel: Kernel) -> list[str]:
     for node in kernel.body.graph.nodes:
         if node.op == "call_function" and is_scalar(node):
             printer.define(node)
-    addresses = [
-        printer.let(f"tl.load(row + {ADDRESSES + column} * rows) + start * {value_of(node).itemsize}")
-        for column, node in zip(kernel.operands, kernel.operand_nodes, strict=True)
-    ]
+
+
+def _body(name: str, kernel: Kernel) -> list[str]:
+    printer, addresses = Printer(), {}
+    printer.lines += _find_block(BLOCK)
+    load_coefficients(printer, kernel)
+    for column, node in zip(kernel.operands, kernel.operand_nodes, strict=True):
+        start = f"start // {whole_ops.BLOCK}" if column in kernel.blocked else "start"
+        addresses[node] = printer.let(
+            f"tl.load(row + {ADDRESSES + column} * rows) + {start} * {value_of(node).itemsize}"
+        )
     lines = printer.take()
     whole = [f"lane = tl.arange(0, {BLOCK})", *_elements(printer, kernel, addresses, "lane", None)]
     # One element a thread, or this branch would set the register count of the whole kernel.
     part = [f"at = done + tl.arange(0, {THREADS})", "live = at < left"]
     part += [*_elements(printer, kernel, addresses, "at", "live"), f"done += {THREADS}"]
-    lines += block(f"if (left == {BLOCK}) & ((({' | '.join(addresses)}) & 15) == 0)", whole)
+    aligned = " | ".join(address for node, address in addresses.items() if node not in kernel.blocked_nodes)
+    lines += block(f"if (left == {BLOCK}) & ((({aligned}) & 15) == 0)", whole)
     lines += block("else", ["done = left * 0", *block("while done < left", part)])
     return function(name, ("table", "rows", "row_of_block", "work", "amax"), lines)
 
 
-def _elements(printer: Printer, kernel: Kernel, addresses: list[str], at: str, live: str | None) -> list[str]:
+def _elements(
+    printer: Printer, kernel: Kernel, addresses: dict[Any, str], at: str, live: str | None
+) -> list[str]:
     """Load, compute and store the elements `at`. Without `live`, all exist and the addresses are aligned."""
-    mask, pointers = f", {live}" if live else "", {}
-    for node, address in zip(kernel.operand_nodes, addresses, strict=True):
+    places = []
+    for node, address in addresses.items():
         first = type_of(node).pointer(address)
-        pointers[node] = printer.let(f"{first if live else f'tl.multiple_of({first}, 16)'} + {at}")
-        printer.define(node, type_of(node).load.format(f"tl.load({pointers[node]}{mask})"))
-    if kernel.position_node is not None:
-        printer.define(kernel.position_node, f"start.to(tl.int32) + {at}")
-    call: Any
-    for call in kernel.body.graph.nodes:
-        if call.op != "call_function" or is_scalar(call):
-            continue
-        if op_name(call) == "copy_":
-            printer.lines.append(f"tl.store({pointers[call.args[0]]}, {printer.stored(call.args[1])}{mask})")
+        if node in kernel.blocked_nodes:
+            places.append(f"{first} + {at} // {whole_ops.BLOCK}")
         else:
-            printer.define(call)
-    for k, node in enumerate(kernel.amax_nodes):
+            places.append(f"{first if live else f'tl.multiple_of({first}, 16)'} + {at}")
+    printer.update_lanes(kernel, places, f"start.to(tl.int32) + {at}", live, THREADS if live else BLOCK)
+    for k, node in enumerate(kernel.result_nodes):
         # They are not negative, so their bits are ordered as they are.
         bits = f"{printer.names[node]}.to(tl.int32, bitcast=True)"
         largest = f"tl.max({f'tl.where({live}, {bits}, 0)' if live else bits})"
-        place = f"amax + index * {len(kernel.amax_nodes)} + {k}"
+        place = f"amax + index * {len(kernel.result_nodes)} + {k}"
         printer.lines.append(f"tl.atomic_max({place}, {largest}, sem='relaxed')")
     return printer.take()
 

@@ -14,8 +14,9 @@ from compiled_optim.ir.kernel import Scalar
 from compiled_optim.targets.base import Bucket, Launch, Target, TargetError, summary
 from compiled_optim.targets.triton.programs import NormProgram, NormRows, UpdateProgram
 from compiled_optim.targets.triton.runtime import Queue
+from compiled_optim.targets.triton.stage import StageProgram
 from compiled_optim.targets.triton.tables import Tables
-from compiled_optim.targets.triton.trial import try_norm, try_update
+from compiled_optim.targets.triton.trial import try_norm, try_stage, try_update
 
 # Those that have passed their trial, by what they compute and their device.
 PROGRAMS: dict[tuple[Any, ...], Any] = {}
@@ -37,8 +38,9 @@ class TritonTarget(Target):
         with Queue(bucket.device) as queue:
             program = PROGRAMS.get(key)
             if is_new := program is None:
-                program = _proven(key, queue, UpdateProgram, try_update)
-            run = program.bind(queue, self._tables[program, bucket.staged], bucket)
+                kind = (StageProgram, try_stage) if bucket.key.needs_grid else (UpdateProgram, try_update)
+                program = _proven(key, queue, *kind)
+            run = program.bind(queue, self._tables[program, bucket.staged, bucket.grid], bucket)
         return Launch(run, program.kernel, int(is_new))
 
     def norm(self, grads: list[Tensor], order: float) -> Tensor:

@@ -1,5 +1,6 @@
 """Compares a Triton program with eager torch on scratch tensors, before it is trusted with a weight."""
 
+import math
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,11 +10,22 @@ from torch import Tensor
 
 from compiled_optim.ir.kernel import Advance, KernelKey, positions
 from compiled_optim.ir.ops import FLOATS
+from compiled_optim.ir.stages import Grid
+from compiled_optim.targets import eager
 from compiled_optim.targets.base import Bucket, TargetError
-from compiled_optim.targets.trial import agree, as_tensors, example_operands, example_scalars, sample
+from compiled_optim.targets.trial import (
+    agree,
+    as_tensors,
+    cut,
+    example_buffers,
+    example_operands,
+    example_scalars,
+    sample,
+)
 from compiled_optim.targets.triton.programs import NormProgram, NormRows, UpdateProgram
 from compiled_optim.targets.triton.runtime import Queue
 from compiled_optim.targets.triton.source import BLOCK, NORM_BLOCK
+from compiled_optim.targets.triton.stage import StageProgram
 from compiled_optim.targets.triton.tables import Tables
 
 # In one buffer: a whole block with a tail, and a misaligned view. What lies around them must not change.
@@ -22,7 +34,7 @@ _LENGTH = BLOCK + 160
 
 
 def try_update(program: UpdateProgram, queue: Queue, key: KernelKey, advance: Advance | None) -> None:
-    expected = example_operands(key, _LENGTH)
+    expected = example_buffers(key, _LENGTH)
     found = [tensor.to(queue.device, copy=True) for tensor in expected]
     values = example_scalars(key, key.scalar_count - (advance.measured if advance else 0))
     cells = [
@@ -31,13 +43,13 @@ def try_update(program: UpdateProgram, queue: Queue, key: KernelKey, advance: Ad
     ]
     # One row takes its scalars by value, and the other by address.
     sets: list[Any] = [tuple(values), tuple(as_tensors(values, queue.device))]
-    columns = [[tensor[row] for row in _ROWS] for tensor in found]
+    columns = list(map(list, zip(*(cut(key, found, row) for row in _ROWS), strict=True)))
     bucket = Bucket(key, queue.device, columns, [row.stop - row.start for row in _ROWS], sets, [0, 1])
     bucket.advance, bucket.cells = advance, array("Q", [c.data_ptr() for own in cells for c in own.unbind()])
     amax = program.bind(queue, Tables(), bucket)()
 
     for index, row in enumerate(_ROWS):
-        scalars, tensors = as_tensors(values), [tensor[row] for tensor in expected]
+        scalars, tensors = as_tensors(values), cut(key, expected, row)
         if advance is not None:
             magnitudes = advance.measure.formula(*scalars, *tensors) if advance.measure else ()
             new = advance.formula(*scalars, *(own.max() for own in magnitudes))
@@ -47,6 +59,28 @@ def try_update(program: UpdateProgram, queue: Queue, key: KernelKey, advance: Ad
         if amax is not None:
             _compare(key, amax[index].unbind(), [own.max() for own in result])
     _compare(key, found, expected)
+
+
+def try_stage(program: StageProgram, queue: Queue, key: KernelKey, advance: None) -> None:
+    grid, runs = Grid(2, 35, 96), []
+    size, first = math.prod(grid), len(key.dtypes) - len(key.broadcast)
+    for device in (queue.device, torch.device("cpu")):
+        operands = [tensor.to(device) for tensor in example_operands(key, size)]
+        shapes = map(grid.shape_of, key.broadcast)
+        stacks = [
+            own[: math.prod(shape)].view(1, *shape)
+            for own, shape in zip(operands[first:], shapes, strict=True)
+        ]
+        rows = [size], [tuple(example_scalars(key, key.scalar_count))], [0]
+        bucket = Bucket(key, device, [[own] for own in operands[:first]], *rows, grid=grid, broadcast=stacks)
+        results = eager.prepare(bucket).run() if runs else program.bind(queue, Tables(), bucket)()
+        # A sum's error grows with its terms.
+        terms = [
+            size // own.numel() if how.op == "sum" else 1
+            for own, how in zip(results, key.reductions, strict=True)
+        ]
+        runs.append([*operands, *(own / count for own, count in zip(results, terms, strict=True))])
+    _compare(key, *runs)
 
 
 def try_norm(

@@ -18,6 +18,7 @@ def adamw(form, target, device, shapes=((50, 7),), **more):
 
 @pytest.mark.parametrize("form", FORMATS)
 def test_every_format_lowers_and_equals_eager(form, device, engine, monkeypatch):
+    monkeypatch.setattr(fused_op, "suits", lambda bucket: False)  # That route is in test_floor.py.
     if device == "cpu":
         monkeypatch.setattr(bridge, "has_fp8", lambda device: True)
     elif FORMATS[form][1].get("state_dtype") == FP8 and not bridge.has_fp8(torch.device(device)):

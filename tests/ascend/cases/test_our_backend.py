@@ -32,7 +32,7 @@ def test_stock_optimizers_become_one_op_per_tensor(name, options, op, foreach, d
     twins.check(tolerance=1e-5)
     assert counts(runs)[op] == 9 and len(engine.graphs) == loaded
     if device == "cpu":  # On an NPU, Dynamo moves the step counts there, and a graph advances them.
-        assert counts(runs) == {op: 9, "Unpack": 2}
+        assert counts(runs) == {op: 9, "Unpack": 1}
     assert_safe(runs)
 
 

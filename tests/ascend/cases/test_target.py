@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 import compiled_optim as co
 from compiled_optim.targets import coefficients
-from compiled_optim.targets.ascend import bridge
+from compiled_optim.targets.ascend import bridge, fused_op
 from compiled_optim.targets.ascend import kernel as ascend_kernel
 from compiled_optim.targets.ascend import target as ascend
 from tests.ascend.cases.checks import assert_safe, counts, one_step
@@ -83,7 +83,8 @@ def test_every_other_rule_capturable_scaled_and_clipped(name, options, device, e
     ],
     ids=str,
 )
-def test_every_exported_optimizer_lowers(name, dtype, device, engine):
+def test_every_exported_optimizer_lowers(name, dtype, device, engine, monkeypatch):
+    monkeypatch.setattr(fused_op, "suits", lambda bucket: False)  # That route is in test_floor.py.
     results = []
     for target in ("ascend", "eager"):
         torch.manual_seed(0)
@@ -176,7 +177,7 @@ def test_clipping_does_not_copy_16_bit_gradients_and_scalars_stay_fp64():
         def __torch_function__(self, function, types, args=(), kwargs=None):
             assert function is not torch._foreach_norm or kwargs["dtype"] == args[0][0].dtype
             is_cast = function is torch.Tensor.double or (
-                function is torch.Tensor.to and args[1] is torch.float64
+                function is torch.Tensor.to and [*args[1:], *(kwargs or {}).values()][0] is torch.float64
             )
             assert not (is_cast and type(args[0]) is torch.Tensor and args[0].is_meta), "this gives fp32"
             return function(*args, **(kwargs or {}))

@@ -70,3 +70,16 @@ def test_the_norm(gpu, monkeypatch):
     assert not re.search(r"\batom\.|global_atomic", code["squares"] + code["finish"]), (
         "the order must be fixed"
     )
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@compiled
+def test_stages_take_two_launches_each_for_any_number_of_tensors(gpu, monkeypatch):
+    driver = stand_in(monkeypatch, gpu)
+    for name, stages, options in (("Adafactor", 3, {}), ("Lars", 2, {"momentum": 0.9})):
+        give_gradients(params := parameters([(5, 64)] * 30))
+        optimizer = getattr(co, name)(params, weight_decay=0.1, state_dtype="int8", **options)
+        assert (
+            driver.launches(co.compile_step(optimizer, "triton", strict=True).step)
+            == ["prologue", "body"] * stages
+        )

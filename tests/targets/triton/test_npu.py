@@ -6,6 +6,7 @@ import torch
 import compiled_optim as co
 from compiled_optim.targets import registry
 from compiled_optim.targets.triton import npu
+from compiled_optim.targets.triton.runtime import module_from
 from tests.support.configurations import FORMATS, build
 from tests.support.twins import parameters, snapshot, train
 from tests.targets.triton.workers import interpreted
@@ -14,6 +15,14 @@ from tests.targets.triton.workers import interpreted
 def as_on_an_npu(monkeypatch):
     monkeypatch.setitem(registry.VARIANTS, ("triton", "cpu"), npu.NpuTritonTarget)
     monkeypatch.setattr(npu, "_cores", lambda device: 3)
+    monkeypatch.setattr(npu, "module_from", with_a_range_of_scalars)
+
+
+def with_a_range_of_scalars(source):
+    """The interpreter's scalars are arrays of one element, which NumPy 2 no longer takes as an index."""
+    module = module_from(source)
+    module.range = lambda *bounds: range(*(bound.handle.data.item() for bound in bounds))
+    return module
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,8 @@ FORMULAS = {
     "Cos": (FLOATS, torch.cos),
     "Erf": (FLOATS, torch.erf),
     "Sigmoid": (FLOATS, torch.sigmoid),
+    "Mish": (FLOATS, torch.nn.functional.mish),
+    "HardSwish": (FLOATS, torch.nn.functional.hardswish),
     "Swish": (FLOATS, lambda x, *, scale: x * (x * scale).sigmoid()),
     "TanhGrad": (FLOATS, lambda y, dy, *, complex_conj: dy * (1 - y * y)),
     # CANN's is always the approximation: activation/gelu/README.md in ops-nn.

@@ -1,0 +1,76 @@
+"""Functions of several torch ops that our own traces keep as one node. Any other tracer sees the ops."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+# Block-wise state has one more number for this many elements, in row-major order.
+BLOCK = 32
+
+_functions: dict[Any, Callable[..., Tensor]] = {}
+# Other threads may see it set. That is harmless, since an op runs its function.
+_keeping: list[None] = []
+
+
+@contextlib.contextmanager
+def kept_whole() -> Iterator[None]:
+    _keeping.append(None)
+    try:
+        yield
+    finally:
+        _keeping.pop()
+
+
+def whole_op(fake: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Any]:
+    """A decorator. The result has the op as `op`, and its definition as `definition`."""
+
+    def define(function: Callable[..., Tensor]) -> Any:
+        name = function.__name__
+        definition = torch.library.custom_op(f"compiled_optim::{name}", function, mutates_args=())
+        definition.register_fake(fake)
+        op = getattr(torch.ops.compiled_optim, name).default
+        _functions[op] = function
+
+        def call(*args: Any) -> Tensor:
+            return function(*args) if torch.compiler.is_dynamo_compiling() or not _keeping else op(*args)
+
+        call.op, call.definition, call.__doc__ = op, definition, function.__doc__  # type: ignore[attr-defined]
+        return call
+
+    return define
+
+
+@functools.cache
+def spelled_out(gm: GraphModule) -> GraphModule:
+    """The same module, calling the functions in place of their ops."""
+    if not any(node.target in _functions for node in gm.graph.nodes):
+        return gm
+    graph = copy.deepcopy(gm.graph)
+    for node in graph.nodes:
+        node.target = _functions.get(node.target, node.target)
+    return GraphModule(gm, graph)
+
+
+def block_count(elements: int) -> int:
+    return (elements + BLOCK - 1) // BLOCK
+
+
+@whole_op(lambda values: values.new_empty(block_count(values.numel())))
+def block_max(values: Tensor) -> Tensor:
+    """The largest value of each block. None may be negative or NaN."""
+    flat = values.reshape(-1)
+    if spare := -flat.numel() % BLOCK:
+        flat = torch.cat([flat, torch.zeros(spare, dtype=flat.dtype, device=flat.device)])
+    return flat.view(flat.numel() // BLOCK, BLOCK).max(1).values
+
+
+@whole_op(lambda per_block, like: per_block.new_empty(like.shape))
+def spread_blocks(per_block: Tensor, like: Tensor) -> Tensor:
+    """Each block's value, for each element of `like`."""
+    return per_block.unsqueeze(1).repeat(1, BLOCK).view(-1)[: like.numel()].view(like.shape)

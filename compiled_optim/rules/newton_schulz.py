@@ -1,0 +1,89 @@
+"""Muon's Newton-Schulz iteration on a stack of matrices: X <- p(X X^T) X, with p(G) = a + b G + c G^2.
+
+In the Gram form, several rounds act on the small square G alone, and their product is applied to X once.
+Rounding can give G negative eigenvalues, which each round multiplies by a^2, so G is then formed anew.
+"""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiled_optim.ir.whole_ops import whole_op
+
+# The rounds for which one G is accurate enough.
+_ROUNDS_PER_GRAM = {torch.float64: 5, torch.float32: 5, torch.float16: 2, torch.bfloat16: 1}
+# On a CPU, symmetric products of at least twice this size are made in strips that leave one triangle out.
+_STRIP = 192
+
+
+@functools.cache
+def _cpu_multiplies_bf16() -> bool:
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "amx_bf16" in description.read_text()
+
+
+@torch.compiler.assume_constant_result
+def product_dtype(device_type: str) -> torch.dtype:
+    """Accelerators are as fast in fp16 as in bf16, and its three more bits allow the Gram form."""
+    if device_type != "cpu":
+        return torch.float16
+    return torch.bfloat16 if _cpu_multiplies_bf16() else torch.float32
+
+
+@whole_op(lambda matrices, *_: matrices.new_empty(matrices.shape))
+def orthogonalise(matrices: Tensor, coefficients: list[float], steps: int, eps: float) -> Tensor:
+    """Bring the singular values of each matrix in the last two dimensions close to 1."""
+    if not matrices.numel():
+        return matrices.clone()
+    dtype = torch.float64 if matrices.dtype == torch.float64 else product_dtype(matrices.device.type)
+    x = matrices.reshape(-1, *matrices.shape[-2:])
+    is_tall = x.shape[1] > x.shape[2]
+    norms = (x * x).sum(2, keepdim=True).sum(1, keepdim=True).sqrt()
+    x = (x / norms.clamp(min=eps)).to(dtype)
+    # k rounds on one G save 2(k-1) products with X, and add 3(k-1) square ones.
+    rounds = _ROUNDS_PER_GRAM[dtype] if 2 * max(x.shape[1:]) > 3 * min(x.shape[1:]) else 1
+    for done in range(0, steps, rounds):
+        gram = _symmetric(x.mT, x) if is_tall else _symmetric(x, x.mT)
+        x = _apply_rounds(x, gram, min(rounds, steps - done), coefficients, is_tall)
+    return x.to(matrices.dtype).reshape(matrices.shape).contiguous()
+
+
+def _apply_rounds(x: Tensor, gram: Tensor, rounds: int, coefficients: list[float], is_tall: bool) -> Tensor:
+    """Products are kept as `scale * I + rest`, since a sum would round away most of a small `rest`."""
+    (a, b, c), scale, rest = coefficients, 1.0, gram
+    for index in range(rounds):
+        step = _symmetric(gram, gram, gram, b, c)
+        rest = _symmetric(step, rest, (rest * a).add(step, alpha=scale), 1) if index else step
+        scale *= a
+        if index + 1 < rounds:
+            half = _symmetric(step, gram, gram, a)
+            gram = _symmetric(step, half, half, a)
+    return torch.baddbmm(x, *((x, rest) if is_tall else (rest, x)), beta=scale)
+
+
+def _symmetric(left: Tensor, right: Tensor, added: Any = None, beta: float = 0, alpha: float = 1) -> Tensor:
+    """`beta * added + alpha * left @ right`, which is known to be symmetric."""
+
+    def product(rows: slice, columns: slice) -> Tensor:
+        factors = left[:, rows], right[:, :, columns]
+        if added is None:
+            return torch.bmm(*factors)
+        return torch.baddbmm(added[:, rows, columns], *factors, beta=beta, alpha=alpha)
+
+    size = left.shape[1]
+    if size < 2 * _STRIP or left.device.type != "cpu" or torch.compiler.is_compiling():
+        return product(slice(None), slice(None))
+    result = left.new_empty(len(left), size, size)
+    for start in range(0, size, _STRIP):
+        end = start + _STRIP
+        result[:, start:end, start:] = strip = product(slice(start, end), slice(start, None))
+        result[:, end:, start:end] = strip[:, :, _STRIP:].mT
+    return result
+
+
+@orthogonalise.definition.register_vmap
+def _over_a_stack(info: Any, dims: Any, matrices: Tensor, *options: Any) -> tuple[Tensor, int]:
+    return orthogonalise.op(matrices.movedim(dims[0], 0), *options), 0

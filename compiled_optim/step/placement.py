@@ -1,0 +1,107 @@
+"""Where a tensor's parts lie among the ranks, and the collectives that its stages need."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from compiled_optim._torch.dtensor import is_sharded, local, local_start
+
+
+class Placement(NamedTuple):
+    # This rank's part: its first index and its size in each dimension.
+    part: tuple[tuple[int, int], ...]
+    # The groups of ranks that hold different parts.
+    groups: tuple[Any, ...]
+    # The ranks that share out the work on whole tensors.
+    workers: Any
+    # The dimension that `workers` have cut into chunks, if that is all that was done to the tensor.
+    chunked: int | None = None
+    placements: Any = None
+
+    def own(self, stack: Tensor) -> Tensor:
+        """This rank's part of a stack of values, each of whose dimensions has the whole size or 1."""
+        for dim, (start, size) in enumerate(self.part, 1):
+            if stack.shape[dim] > 1:
+                stack = stack.narrow(dim, start if size else 0, size)
+        return stack
+
+    def turn(self, count: int, rank: int | None = None) -> slice:
+        """Which of `count` tensors a worker takes. By default, this one."""
+        each = -(-count // self.workers.size())
+        start = each * (self.workers.rank() if rank is None else rank)
+        return slice(min(start, count), min(start + each, count))
+
+    def to_workers(self, parts: Tensor, shape: Sequence[int]) -> Tensor:
+        """From this rank's part of every tensor to the whole of those that are its turn."""
+        turns = [self.turn(len(parts), rank) for rank in range(self.workers.size())]
+        own = turns[self.workers.rank()]
+        if self.chunked is None:
+            whole = parts
+            if self.groups:
+                self.own(whole := parts.new_zeros(len(parts), *shape)).copy_(parts)
+                reduce_together([("sum", whole, self.groups)])
+            return whole[own]
+        shapes = [(own.stop - own.start, *chunk) for chunk in self._chunks(shape)]
+        return torch.cat(self._exchange([parts[turn] for turn in turns], shapes), 1 + self.chunked)
+
+    def from_workers(self, whole: Tensor, count: int) -> Tensor:
+        """The inverse of `to_workers`, for `count` tensors in all."""
+        turns = [self.turn(count, rank) for rank in range(self.workers.size())]
+        if self.chunked is None:
+            padded = whole.new_zeros(turns[0].stop, *whole.shape[1:])
+            padded[: len(whole)] = whole
+            everyones = whole.new_empty(len(turns), *padded.shape)
+            dist.all_gather(list(everyones), padded, self.workers)
+            return self.own(everyones.flatten(0, 1)[:count])
+        chunks = self._chunks(whole.shape[1:])
+        sent = whole.split([chunk[self.chunked] for chunk in chunks], 1 + self.chunked)
+        shapes = [(turn.stop - turn.start, *chunks[self.workers.rank()]) for turn in turns]
+        return torch.cat(self._exchange(sent, shapes))
+
+    def _chunks(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
+        assert self.chunked is not None
+        turns = [self.turn(shape[self.chunked], rank) for rank in range(self.workers.size())]
+        return [(*shape[: self.chunked], own.stop - own.start, *shape[self.chunked + 1 :]) for own in turns]
+
+    def _exchange(self, sent: Sequence[Tensor], shapes: list[tuple[int, ...]]) -> list[Tensor]:
+        sizes, flat = list(map(math.prod, shapes)), torch.cat([tensor.reshape(-1) for tensor in sent])
+        received = flat.new_empty(sum(sizes))
+        dist.all_to_all_single(received, flat, sizes, [tensor.numel() for tensor in sent], self.workers)
+        return [own.view(shape) for own, shape in zip(received.split(sizes), shapes, strict=True)]
+
+
+def placement_of(param: Any, replicas: Any) -> Placement | None:
+    """None for a tensor that concerns no other rank. `replicas` is a group that has copies of a plain one."""
+    shape, start, groups, cuts = tuple(local(param).shape), [0] * param.dim(), [], []
+    if is_sharded(param):
+        from torch.distributed.tensor import Shard
+
+        mesh = param.device_mesh
+        cuts = [
+            (axis, own)
+            for axis, own in enumerate(param.placements)
+            if not own.is_replicate() and mesh.size(axis) > 1
+        ]
+        groups, start = [mesh.get_group(axis) for axis, _ in cuts], list(local_start(param))
+        replicas = groups[0] if groups else max(mesh.get_all_groups(), key=dist.get_world_size)
+    if replicas is None or not shape:
+        return None
+    chunked = cuts[0][1].dim % len(shape) if len(cuts) == 1 and type(cuts[0][1]) is Shard else None
+    return Placement(tuple(zip(start, shape, strict=True)), tuple(groups), replicas, chunked, tuple(cuts))
+
+
+def reduce_together(requests: Iterable[tuple[str, Tensor, tuple[Any, ...]]]) -> None:
+    """Reduce each tensor in place, by "sum" or "max" over its groups, with one collective for all alike."""
+    alike: dict[tuple[Any, ...], list[Tensor]] = {}
+    for op, tensor, groups in requests:
+        alike.setdefault((op, groups, tensor.device), []).append(tensor)
+    for (op, groups, _), tensors in alike.items():
+        flat = torch.cat([tensor.view(-1) for tensor in tensors])
+        for group in groups:
+            dist.all_reduce(flat, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, group)
+        for tensor, values in zip(tensors, flat.split([own.numel() for own in tensors]), strict=True):
+            tensor.view(-1).copy_(values)

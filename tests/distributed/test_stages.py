@@ -1,0 +1,99 @@
+"""Rules with reductions on DTensors and on replicas, beside one process."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+
+import compiled_optim as co
+from compiled_optim.rules import newton_schulz
+from tests.distributed.ranks import on_two_ranks
+from tests.distributed.test_dtensor import LAYOUTS, spread
+from tests.distributed.training import whole
+from tests.support.staged import STAGED
+
+MATRICES = [layout for name, layout in LAYOUTS.items() if name != "scalar"]
+
+
+def pair(case, layouts, **more):
+    """The optimizer on spread tensors, the same on whole ones, and a function that steps both."""
+    name, options = STAGED[case]
+    options = {key: value for key, value in options.items() if key != "state_dtype"}
+    starts = [torch.randn(shape) for shape, *_ in layouts]
+    params = [
+        torch.nn.Parameter(spread(own, *layout[1:3])) for own, layout in zip(starts, layouts, strict=True)
+    ]
+    ours = getattr(co, name)(params, lr=0.05, fused=True, **options, **more)
+    alone = getattr(co, name)([own.requires_grad_() for own in starts], lr=0.05, **options)
+
+    def step(only_ours=False):
+        for param, start, (shape, mesh, _, placements) in zip(params, starts, layouts, strict=True):
+            start.grad = torch.randn(shape)
+            param.grad = spread(start.grad, mesh, placements)
+        ours.step()
+        if not only_ours:
+            alone.step()
+            torch.testing.assert_close([whole(param) for param in params], starts, rtol=1e-4, atol=1e-5)
+
+    return ours, alone, step
+
+
+@pytest.mark.parametrize("case", STAGED)
+@on_two_ranks
+def test_every_placement_equals_one_process(case):
+    ours, alone, step = pair(case, MATRICES)
+    for _ in range(3):
+        step()
+    for found, expected in zip(
+        ours.state_dict()["state"].values(), alone.state_dict()["state"].values(), strict=True
+    ):
+        torch.testing.assert_close(
+            {key: whole(value) for key, value in found.items()}, expected, rtol=1e-4, atol=1e-5
+        )
+
+
+@pytest.mark.parametrize(("case", "collectives"), [("lamb", 2), ("adafactor", 2), ("lars_int8", 1)])
+@on_two_ranks
+def test_one_collective_per_stage(case, collectives):
+    _, _, step = pair(case, [LAYOUTS[name] for name in ("even", "uneven", "empty", "columns")] * 3)
+    step()
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as counted:
+        step(only_ours=True)
+    assert counted.call_count == collectives
+
+
+@pytest.mark.parametrize("layout", ["uneven", "plain"])
+@on_two_ranks
+def test_muon_orthogonalises_each_matrix_on_one_rank(layout):
+    _, _, step = pair("muon", [LAYOUTS[layout]] * 3, process_group=dist.group.WORLD)
+    step()
+    with mock.patch.object(newton_schulz, "_apply_rounds", wraps=newton_schulz._apply_rounds) as counted:
+        step(only_ours=True)
+    assert {len(call.args[0]) for call in counted.call_args_list} == {(2, 1)[dist.get_rank()]}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("Adafactor", {}), ("AdamW", {"state_dtype": "int8", "ema_decay": 0.9})], ids=str
+)
+@on_two_ranks
+def test_a_distributed_checkpoint_resumes_bit_for_bit(name, options, tmp_path):
+    def build(weight):
+        model = torch.nn.ParameterList([spread(weight, *LAYOUTS["uneven"][1:3])])
+        return model, getattr(co, name)(model.parameters(), fused=True, **options)
+
+    def step(model, optimizer, seed):
+        torch.manual_seed(seed)
+        model[0].grad = spread(torch.randn(5, 20), *LAYOUTS["uneven"][1:3])
+        optimizer.step()
+        return whole(model[0].detach()).clone()
+
+    first = build(torch.randn(5, 20))
+    second = build(step(*first, 0))
+    dcp.save(get_optimizer_state_dict(*first), checkpoint_id=tmp_path)
+    dcp.load(loaded := get_optimizer_state_dict(*second), checkpoint_id=tmp_path)
+    set_optimizer_state_dict(*second, loaded)
+    assert torch.equal(step(*first, 1), step(*second, 1))
+    torch.testing.assert_close(*(own.state_dict()["state"] for _, own in (first, second)), rtol=0, atol=0)
