@@ -18,12 +18,16 @@ QUICKER := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1
 PYTEST := $(CONDA) $(QUICKER) $(BIN)/python -m pytest -q -n 2 --dist worksteal
 with_version = TORCH=torch==$${version%/*} PYTHON=python$${version\#*/} VENV=$(ENVS)/$${version%/*}
 
-.PHONY: test downloads suite quick test-versions test-oldest lint bench finetune triton triton-ascend gpu third-party test-large-scale
+.PHONY: test test-slow downloads suite quick test-versions test-oldest lint bench finetune triton triton-ascend gpu third-party test-large-scale
 
 # Lint takes one core, and the downloads next to none.
 test: $(VENV)/.has-everything
 	$(MAKE) -j 2 lint downloads
 	$(MAKE) suite
+
+# The suite with the cases that repeat others on more models and sizes.
+test-slow: $(VENV)/.has-everything
+	COMPILED_OPTIM_TEST_SLOW=1 COMPILED_OPTIM_TEST_ALL_WAYS=1 $(MAKE) downloads suite
 
 downloads: triton
 	-$(BIN)/python -m tests.ascend.fetch_torchair

@@ -59,7 +59,9 @@ def _body(
 ) -> tuple[GraphModule, list[Node], list[Node]]:
     """The per-element work as a module, with the coefficients and the operands that it takes."""
     modules = [gm.get_submodule(node.target) for node in work if node.op == "call_module"]
-    if len(work) == 1 and modules and isinstance(modules[0], MultiTensorUpdate) and len(work[0].args[1]) == 1:
+    output = gm.graph.output_node()
+    is_one_chain = len(work) == 1 and modules and not output.all_input_nodes
+    if is_one_chain and isinstance(modules[0], MultiTensorUpdate) and len(work[0].args[1]) == 1:
         (coefficients,), (operands,) = work[0].args
         return modules[0].chain, coefficients, operands
     # Ascend's passes fuse into CANN ops instead; and one chain can fall into parts that share nothing.
@@ -74,12 +76,12 @@ def _body(
         for n in gm.graph.nodes
         if n.op == "call_function" and getattr(n.args[0], "target", "") != "prologue"
     ]
-    inputs = dict.fromkeys(a for node in calls for a in node.all_input_nodes if a not in calls)
+    inputs = dict.fromkeys(a for node in (*calls, output) for a in node.all_input_nodes if a not in calls)
     coefficients = [node for node in inputs if is_scalar(node)]
     operands = [node for node in inputs if not is_scalar(node) and node is not positions]
     last = [positions] if positions else []
     return (
-        extract([*coefficients, *operands, *last], calls, gm.graph.output_node().args[0]),
+        extract([*coefficients, *operands, *last], calls, output.args[0]),
         coefficients,
         operands,
     )

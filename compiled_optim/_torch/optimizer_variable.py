@@ -5,11 +5,21 @@ shows every group as capturable, which it then stores in any group that the trac
 """
 
 import inspect
+import math
+import operator
 from typing import Any
 
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import LazyVariableTracker, UserDefinedObjectVariable, VariableTracker, builder
+from torch._dynamo.variables import (
+    BuiltinVariable,
+    LazyVariableTracker,
+    SymNodeVariable,
+    TorchInGraphFunctionVariable,
+    UserDefinedObjectVariable,
+    VariableTracker,
+    builder,
+)
 from torch._dynamo.variables.optimizer import ArgMappingException, OptimizerVariable
 
 from compiled_optim._torch.dynamo import is_torchs_optimizer_file, tracing_backend
@@ -53,6 +63,16 @@ def _is_ours(optimizer: Any) -> bool:
     )
 
 
+def _power(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """`math.pow` of a step count as `**`. Dynamo would read the count's value, and compile for each."""
+    is_symbolic = len(args) == 2 and any(isinstance(own.realize(), SymNodeVariable) for own in args)
+    if not is_symbolic or str(tracing_backend()[0]).partition(".")[0] != "compiled_optim":
+        return None  # Dynamo goes on as usual.
+    base = BuiltinVariable(operator.mul).call_function(tx, [args[0], VariableTracker.build(tx, 1.0)], {})
+    return BuiltinVariable(operator.pow).call_function(tx, [base, args[1]], {})
+
+
 def trace_optimizers_faithfully() -> None:
     """A backend cannot do this itself: it never sees a frame such as `self.calls += 1; super().step()`."""
     builder.OptimizerVariable = _variable_for  # type: ignore[assignment, misc]
+    TorchInGraphFunctionVariable._get_handlers().setdefault(math.pow, _power)

@@ -40,7 +40,7 @@ def compile_step(
     Args:
         target: "auto" picks by device. "cpu", "triton", "inductor", "ascend" and "eager" are used as asked.
         max_grad_norm: clip the gradients' global L2 norm in the step, and keep it in `optimizer.grad_norm`.
-            `math.inf` only keeps it. 0 switches clipping off, and None leaves it to our constructors' keyword.
+            `math.inf` only keeps it. 0 is off, and None leaves it to our constructors' keyword.
         strict: raise, before anything is written, where the step would otherwise warn and run eagerly.
         compiler_config: a `torchair.CompilerConfig` for the `ascend` target.
         skip_nonfinite: take no step if a gradient has a NaN or an inf, and count that in `skipped_steps`.
@@ -157,10 +157,8 @@ def _warn_of_unread_options(optimizer: torch.optim.Optimizer) -> None:
     if not hasattr(optimizer, "_optimizer_spec") and stock_class(optimizer):
         names = (*DEFAULTS, "cautious")
         if unread := [name for name in names if any(group.get(name) for group in optimizer.param_groups)]:
-            warnings.warn(
-                f"{type(optimizer).__name__} ignores {', '.join(unread)} in its groups. Our own classes take them.",
-                stacklevel=3,
-            )
+            ignored = f"{type(optimizer).__name__} ignores {', '.join(unread)} in its groups"
+            warnings.warn(f"{ignored}. Our own classes take them.", stacklevel=3)
 
 
 def _load_state_dict(self: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
@@ -193,9 +191,9 @@ def _follows_its_rule(optimizer: torch.optim.Optimizer, step: Callable[..., Any]
         return True  # A wrapper on the instance still ends up there.
     if cls is None:
         return False
-    bare = inspect.unwrap(step, stop=lambda function: not _is_torchs(function))
+    bare, stock = (inspect.unwrap(own, stop=lambda f: not _is_torchs(f)) for own in (step, cls.step))
     same_state = state_initialiser(own) is state_initialiser(cls)
-    return same_state and bare in (method.step, inspect.unwrap(cls.step))
+    return same_state and bare in (method.step, stock)
 
 
 def _is_torchs(function: object) -> bool:

@@ -23,8 +23,8 @@ from compiled_optim.step.stepper import stepper_of
 def step_in_backward(optimizer: torch.optim.Optimizer, bucket_bytes: int = 1 << 25) -> "InBackward":
     """Update each weight during the backward pass, so that its gradient need not outlive it.
 
-    The loop stays as it is: `optimizer.step()` must still follow each backward pass. `compile_step` is applied
-    if it has not been. Nothing that needs all gradients at once can be served, such as clipping or a scaler.
+    The loop stays as it is: `optimizer.step()` must still follow each backward pass. `compile_step` is
+    applied if it has not been. What needs all gradients at once is refused, such as clipping or a scaler.
 
     Args:
         bucket_bytes: gradients wait until they take this much memory together.
@@ -116,8 +116,9 @@ class InBackward:
         with self._lock:
             if (number, place) in self._taken:
                 raise RuntimeError(
-                    f"{describe(groups, param)} has a second gradient, but has already been updated. Call step() "
-                    "after each backward pass, or use accumulating(). Reentrant checkpointing cannot share weights"
+                    f"{describe(groups, param)} has a second gradient, but has already been updated. "
+                    "Call step() after each backward pass, or use accumulating(). "
+                    "Reentrant checkpointing cannot be used with shared weights"
                 )
             if not self._waiting:
                 _refuse_what_needs_all_gradients(self._optimizer)

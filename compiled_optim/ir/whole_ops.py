@@ -73,4 +73,7 @@ def block_max(values: Tensor) -> Tensor:
 @whole_op(lambda per_block, like: per_block.new_empty(like.shape))
 def spread_blocks(per_block: Tensor, like: Tensor) -> Tensor:
     """Each block's value, for each element of `like`."""
-    return per_block.unsqueeze(1).repeat(1, BLOCK).view(-1)[: like.numel()].view(like.shape)
+    # Not one expansion and a slice: Inductor would split that loop by `BLOCK` on a CPU, and drop the rest.
+    whole, left = like.numel() // BLOCK, like.numel() % BLOCK
+    parts = [per_block[:whole].unsqueeze(1).expand(whole, BLOCK).reshape(-1)] if whole or not left else []
+    return torch.cat(parts + ([per_block[whole:].expand(left)] if left else [])).view(like.shape)

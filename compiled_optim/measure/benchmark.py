@@ -127,7 +127,7 @@ def _params(optimizer: Any) -> list[Tensor]:
 
 def _builders(optimizer: Any) -> dict[str, Callable[[], Any]]:
     settings = settings_of(optimizer)
-    eager = {**settings, "target": "eager", "compiler_config": None}
+    eager: dict[str, Any] = {**settings, "target": "eager", "compiler_config": None}
     compiled = {**settings, "target": "auto"} if settings.get("target") == "eager" else settings
     guards = settings.get("max_grad_norm") or settings.get("skip_nonfinite") or hasattr(optimizer, GUARDS)
     # Uncompiled, one of torch's classes takes torch's own step, which knows nothing of our clipping.
@@ -217,8 +217,8 @@ def _difference(name: str, optimizer: Any, eager: Any, start: list[Tensor]) -> f
     distance, update, rounding = squares.sqrt().tolist()
     if not distance <= _TOLERANCE * update + 2 * rounding:
         raise RuntimeError(
-            f"After {_CHECKED_STEPS} steps, {name!r} is {distance:.2g} away from the eager weights, which have "
-            f"moved by {update:.2g}. Its time would mean nothing. Are all gradients finite?"
+            f"After {_CHECKED_STEPS} steps, {name!r} is {distance:.2g} away from the eager weights, "
+            f"which have moved by {update:.2g}. Its time would mean nothing. Are all gradients finite?"
         )
     return distance / update if update else 0.0
 

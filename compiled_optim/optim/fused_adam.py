@@ -67,7 +67,7 @@ class FusedAdam(FusedBase):
         if amsgrad:
             raise RuntimeError("FusedAdam does not support the AMSGrad variant.")
         master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype = (
-            getattr(torch, own, own) if isinstance(own, str) else own  # type: ignore[misc]
+            getattr(torch, own, own) if isinstance(own, str) else own
             for own in (master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype)
         )
         if master_weights:

@@ -56,7 +56,12 @@ class Muon(RuleOptimizer, _TorchsMuon):
         for name, value in {"Learning rate": lr, "momentum": momentum, "weight decay": weight_decay}.items():
             if not value >= 0:
                 raise ValueError(f"{name} should be >= 0 but is: {value}")
-        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
+        defaults: dict[str, Any] = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+        }
         defaults |= {"ns_coefficients": ns_coefficients, "eps": eps, "ns_steps": ns_steps}
         defaults |= {"adjust_lr_fn": adjust_lr_fn, **({} if flatten is None else {"flatten": flatten})}
         self.process_group = process_group

@@ -86,7 +86,9 @@ class _Misfit(Exception):
 def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Group, index: int) -> None:
     """How state is kept is the optimizer's choice, where it has made one. All else is the checkpoint's."""
     group.update(with_dtypes(group))
-    group.update({name: old[name] for name in DEFAULTS if old.get(name) is not None})
+    # A decay is a hyperparameter, which a schedule may have changed.
+    kept = [name for name in DEFAULTS if name != "ema_decay" or group.get(name) is None]
+    group.update({name: old[name] for name in kept if old.get(name) is not None})
     group.update(
         {
             name: old[name]

@@ -108,7 +108,7 @@ class Executor:
     def _amax(self, bucket: Bucket) -> Tensor:
         if bucket.key.shape is None:
             return self._prepare(bucket)[1].run()
-        in_stages = StagedLaunches(self._prepare_stage)
+        in_stages = StagedLaunches(self._prepare)
         launch = in_stages.add(bucket)[1]
         in_stages.run()
         return launch.run().float()

@@ -32,7 +32,7 @@ from compiled_optim.targets.cpu.build import load_library
 # Above this many elements per tensor, checks in Python are under 2% of a CPU step, which needs no scan.
 _LARGE = 1 << 18
 _CPU = torch.device("cpu")
-_constants: list[object] = [None, "grad", dict, torch.Tensor, torch.nn.Parameter]
+_constants: list[Any] = [None, "grad", dict, torch.Tensor, torch.nn.Parameter]
 
 
 class _Run(ctypes.Structure):
@@ -143,7 +143,7 @@ class NativeScan:
             not executor.addressable
             or spec.grad_name != "grad"
             or spec.rule_type.param_choices(_constants[5])
-        ):  # type: ignore[arg-type]
+        ):
             return None
         if type(optimizer.state) not in (dict, collections.defaultdict):
             return None

@@ -32,7 +32,7 @@ def is_elementwise(rule: Rule) -> bool:
     try:
         if not rule.state_shapes:
             _try_out(rule, (3,), "cpu", only_elementwise=True)
-    except _NotElementwise:
+    except (_NotElementwise, RuntimeError, IndexError):  # It may need a matrix. A real fault shows again.
         return False
     return not rule.state_shapes
 

@@ -124,7 +124,7 @@ def _factor_and_skip(
 def checked_max_norm(value: Any) -> float | None:
     """A user's `max_grad_norm`. 0 switches clipping off, as it does in training frameworks' configs."""
     if value is not None and (
-        isinstance(value, bool) or not isinstance(value, numbers.Real) or not value >= 0
+        isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0
     ):
         raise ValueError(f"max_grad_norm must be a positive number, 0 or None, but is {value!r}")
     return float(value) if value else None

@@ -68,13 +68,14 @@ def select(
     slices, first = [], 0
     for number, group in enumerate(optimizer.param_groups):
         listed, options = group["params"], spec.options(group)
+        indices: Sequence[int]
         if only is None:
             params, indices = list(listed), range(first, first + len(listed))
         else:
             params, indices = (
                 [listed[i] for i in only.get(number, ())],
                 [first + i for i in only.get(number, ())],
-            )  # type: ignore[assignment]
+            )
         grads = list(map(grad_of or spec.grad, params))
         first += len(listed)
         kinds: list[Any] = [None if grad is None else p.dtype for p, grad in zip(params, grads, strict=True)]

@@ -48,7 +48,7 @@ def check_options(options: dict[str, Any]) -> None:
             )
     decay = options.get("ema_decay")
     is_number = isinstance(decay, (int, float, numbers.Real)) and not isinstance(decay, bool)
-    if not (decay is None or isinstance(decay, torch.Tensor) or (is_number and 0 <= decay <= 1)):  # type: ignore[operator]
+    if not (decay is None or isinstance(decay, torch.Tensor) or (is_number and 0 <= decay <= 1)):
         raise ValueError(f"ema_decay must be None or a number from 0 to 1, but is {decay!r}")
     if options.get("differentiable"):
         for name in [name for name in (*DEFAULTS, "cautious") if options.get(name)]:

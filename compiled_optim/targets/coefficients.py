@@ -49,7 +49,7 @@ def _evaluate(
 ) -> tuple[Sequence[torch.Tensor], torch.device]:
     """The results, and the device on which they were worked out."""
     is_read = [bool(node.users) for node in prologue.graph.find_nodes(op="placeholder")]
-    columns = [
+    columns: list[list[Any]] = [
         list(own) if read else [0.0] * len(rows)
         for own, read in zip(zip(*rows, strict=True), is_read, strict=True)
     ]

@@ -34,7 +34,9 @@ def reduce(values: Tensor, reduction: Reduction, dims: Sequence[int], is_eager: 
     """It keeps the dimensions. Without `is_eager` it uses only ops that torchair converts."""
     if reduction.op == "sum":
         return (
-            ordered_sum(values, dims, True) if is_eager and values.is_cpu else values.sum(dims, keepdim=True)
+            ordered_sum(values, dims, True)
+            if is_eager and values.is_cpu
+            else values.sum(list(dims), keepdim=True)
         )
     for dim in dims:
         values = values.max(dim, keepdim=True).values
@@ -43,7 +45,7 @@ def reduce(values: Tensor, reduction: Reduction, dims: Sequence[int], is_eager: 
 
 def stacked(results: Iterable[Sequence[Tensor]]) -> Row:
     """From each tensor's reductions to a stack for each reduction."""
-    return tuple(map(torch.stack, zip(*results, strict=True)))  # type: ignore[arg-type]
+    return tuple(map(torch.stack, zip(*results, strict=True)))
 
 
 def require_whole_blocks(bucket: Bucket) -> None:

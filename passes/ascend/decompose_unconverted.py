@@ -31,8 +31,8 @@ def _broadcast_in_dim(x: Tensor, shape: Sequence[int], kept: Sequence[int]) -> T
 
 
 def _variance(x: Tensor, dims: Sequence[int], correction: float = 1) -> Tensor:
-    deviation, count = x - x.mean(dims, keepdim=True), math.prod(x.shape[axis] for axis in dims)
-    return (deviation * deviation).sum(dims) / max(count - correction, 0)
+    deviation, count = x - x.mean(list(dims), keepdim=True), math.prod(x.shape[axis] for axis in dims)
+    return (deviation * deviation).sum(list(dims)) / max(count - correction, 0)
 
 
 def _padded(x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:

@@ -186,7 +186,7 @@ class _Splitter:
         others = [node for node in (*self.work, *self.small_writes) if node not in reductions]
         kept = _inputs_of(others, self.full.__contains__)
         read = _inputs_of([node for node in self.calls if node in self.full], self._is_small)
-        self.dims, self.extent = self._choose_grid(reductions, read)
+        self.dims, self.extent = self._choose_grid(reductions, read, bool(kept))
         last = max(self.level[n] for n in (*self.full_writes, *kept, *(own.args[0] for own in reductions)))
         results: Any = self.gm.graph.output_node().args[0]
         writes = {self.tensors.index(node.args[0]): node.args[1] for node in self.small_writes}
@@ -212,7 +212,9 @@ class _Splitter:
         )
         return StagedKernel(*parts, writes, list(results), self.dims, self.dtype)
 
-    def _choose_grid(self, reductions: list[Any], read: list[Node]) -> tuple[Any, dict[Node, Extent]]:
+    def _choose_grid(
+        self, reductions: list[Any], read: list[Node], has_whole: bool
+    ) -> tuple[Any, dict[Node, Extent]]:
         """The grid on which the values that enter and leave kernels are smallest, and their extents."""
         shape, rank = self.shape, len(self.shape)
         varies = {}
@@ -226,11 +228,11 @@ class _Splitter:
 
         def extents_on(dims: tuple[range, ...]) -> list[Extent]:
             def size(extent: Extent) -> tuple[int, bool]:
-                return math.prod(_shape_of(extent, shape, dims)), extent is not Extent.ELEMENT
+                return math.prod(_shape_of(extent, shape, dims)), (extent is Extent.ELEMENT) != has_whole
 
             constant = {e: {dim for own in REDUCED[e] for dim in dims[own]} for e in Extent}
             fitting = [[e for e in Extent if constant[e].isdisjoint(own)] for own in wanted]
-            # A reduction always reduces, and a value as large as the tensor is not broadcast.
+            # Each is the smallest that fits. A reduction cannot have `ELEMENT`, which comes last.
             return [
                 own[0]
                 if own[0] is Extent.TENSOR
@@ -283,7 +285,8 @@ class _Splitter:
     def _own_dtype(self, node: Node) -> torch.dtype | None:
         """A 0-d float does not promote a tensor, so as a tensor itself it must not be wider."""
         value = value_of(node)
-        return None if is_scalar(node) and value.is_floating_point() else value.dtype
+        is_count = value.dtype == torch.int64  # Kernels lack that type.
+        return None if is_count or (is_scalar(node) and value.is_floating_point()) else value.dtype
 
     def _between(self, level: int) -> Between:
         """A reduction takes its kernel's partial result, under its own node, and finishes it."""

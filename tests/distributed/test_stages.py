@@ -97,3 +97,16 @@ def test_a_distributed_checkpoint_resumes_bit_for_bit(name, options, tmp_path):
     set_optimizer_state_dict(*second, loaded)
     assert torch.equal(step(*first, 1), step(*second, 1))
     torch.testing.assert_close(*(own.state_dict()["state"] for _, own in (first, second)), rtol=0, atol=0)
+
+
+@on_two_ranks
+def test_a_bad_shard_skips_the_step_on_all_ranks_and_stepping_in_backward_is_refused():
+    ours, _, _ = pair("lamb", [LAYOUTS["even"]], skip_nonfinite=True)
+    (param,) = ours.param_groups[0]["params"]
+    before, grad = whole(param.detach()).clone(), torch.ones(4, 3)
+    grad[0, 0] = float("nan")
+    param.grad = spread(grad, *LAYOUTS["even"][1:3])
+    ours.step()
+    assert ours.skipped_steps == 1 and torch.equal(whole(param.detach()), before)
+    with pytest.raises(ValueError, match="DistributedDataParallel or FSDP"):
+        co.step_in_backward(co.SGD([before.requires_grad_()]))

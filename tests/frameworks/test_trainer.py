@@ -128,3 +128,21 @@ def test_wrapper_is_compiled_from_a_callback(choice):
     ours.add_callback(Compile)
     assert_same_training(trained(ours), trained(given_a_class(choice.reference, language_model(), "torch")))
     assert_compiled(ours.optimizer)
+
+
+def test_one_line_keeps_the_arguments_with_model_init():
+    settings = {"learning_rate": 0.01, "adam_beta1": 0.5, "adam_epsilon": 1e-4}
+    ours, reference = (trainer(None, "out", settings, model_init=lambda: language_model()) for _ in range(2))
+    optimizer = trained(co.use_in_trainer(ours, ema_decay=0.9))
+    assert type(optimizer) is co.AdamW
+    for state in optimizer.state.values():
+        del state["ema"]
+    assert_same_training(optimizer, trained(reference))
+    assert_compiled(ours.optimizer)
+
+
+def test_one_line_refuses_what_it_would_lose():
+    with pytest.raises(ValueError, match="optim selects Adafactor"):
+        co.use_in_trainer(trainer(language_model(), "out", {"optim": "adafactor"}))
+    with pytest.raises(ValueError, match="already has an optimizer"):
+        co.use_in_trainer(given_an_instance(Choice(), language_model(), "out"))

@@ -12,6 +12,7 @@ import compiled_optim as co
 from compiled_optim._torch.features import MUON
 from tests.support.features import needs
 from tests.support.twins import Twins, assert_unchanged, clones, give_gradients, parameters, snapshot
+from tests.third_party.catalogue import libraries
 
 pytestmark = pytest.mark.filterwarnings("error:.*lr_scheduler.step:UserWarning")
 SHAPES = [(7, 5), (4, 9)]
@@ -199,3 +200,25 @@ def test_torch_compile_on_top():
     twins = beside_eager(lion_pytorch.Lion).step()
     twins.run = torch.compile(twins.optimizer.step, backend="compiled_optim")
     twins.step(3).check()
+
+
+@pytest.mark.parametrize("name", ["Yogi", "ADOPT"])
+def test_math_pow_of_the_step_count_compiles_once(name):
+    twins = beside_eager(getattr(pytorch_optimizer, name))
+    compilations = twins.step(3).report.compilations
+    assert twins.step(12).check().report.compilations == compilations
+
+
+def test_chains_with_reductions_are_grouped():
+    report = beside_eager(libraries()[0].Lamb).step(5).check().report
+    (bucket,) = report.buckets
+    assert (bucket.target, bucket.route) == ("cpu", "2 stages") and bucket.tensors > 1
+
+
+def test_once_tracing_is_given_up_dynamo_is_left_out(monkeypatch):
+    twins = beside_eager(WithItem)
+    co.compile_step(twins.optimizer)
+    with pytest.warns(co.FallbackWarning, match=r"\.py, line \d+\)\. Rid that code of"):
+        twins.step()
+    monkeypatch.setattr("compiled_optim.frontends.dynamo.foreign.raising_errors", None)
+    twins.step(2).check()

@@ -7,7 +7,7 @@ import torch
 import compiled_optim as co
 from tests.support.staged import STAGED, assert_like_eager, run, staged
 from tests.support.twins import Twins, clones, give_gradients, parameters, snapshot, through_a_file, train
-from tests.third_party.catalogue import _libraries
+from tests.third_party.catalogue import libraries
 
 SHAPES = [(7, 5), (7, 5), (33,), (), (2, 3, 4), (130, 4100)]
 ADAM = {"lr": 0.02, "weight_decay": 0.1, "betas": (0.8, 0.9), "eps": 1e-6}
@@ -45,7 +45,7 @@ def compiled(cls, **options):
     ids=str,
 )
 def test_equal_to_timm(name, options):
-    timm = _libraries()[0]
+    timm = libraries()[0]
     theirs = timm.AdamWLegacy if name == "AdamW" else getattr(timm, name)
     own = {"cautious" if key == "caution" else key: value for key, value in options.items()}
     unclipped = {"max_grad_norm": None} if name == "Lamb" else {}
@@ -53,7 +53,7 @@ def test_equal_to_timm(name, options):
 
 
 def test_timms_lamb_checkpoint_resumes():
-    theirs = train(_libraries()[0].Lamb(params := parameters(SHAPES[:3]), max_grad_norm=None), range(3))
+    theirs = train(libraries()[0].Lamb(params := parameters(SHAPES[:3]), max_grad_norm=None), range(3))
     ours = co.Lamb(clones(params))
     ours.load_state_dict(through_a_file(theirs.state_dict()))
     torch.testing.assert_close(*(snapshot(train(own, range(3, 6)))[0] for own in (ours, theirs)))

@@ -104,8 +104,8 @@ class _CompiledStep:
             code = inspect.unwrap(self._function).__code__
             place = places[0] if places else f"{code.co_filename}, line {code.co_firstlineno}"
             self._executor.fall_back(
-                f"Dynamo does not compile {type(optimizer).__name__}.step: {why} ({place}). Keep that code free of "
-                "`.item()`, of branches on tensors and of Python values that never repeat, or write it as a Rule"
+                f"Dynamo does not compile {type(optimizer).__name__}.step: {why} ({place}). Rid that code of "
+                "`.item()`, branches on tensors and Python values that never repeat, or write it as a Rule"
             )
             self._has_given_up = not written
         self._proven |= bool(written)

@@ -62,7 +62,7 @@ def try_update(program: UpdateProgram, queue: Queue, key: KernelKey, advance: Ad
 
 
 def try_stage(program: StageProgram, queue: Queue, key: KernelKey, advance: None) -> None:
-    grid, runs = Grid(2, 35, 96), []
+    grid, runs = Grid(2, 35, 96), list[list[Tensor]]()
     size, first = math.prod(grid), len(key.dtypes) - len(key.broadcast)
     for device in (queue.device, torch.device("cpu")):
         operands = [tensor.to(device) for tensor in example_operands(key, size)]
@@ -71,7 +71,7 @@ def try_stage(program: StageProgram, queue: Queue, key: KernelKey, advance: None
             own[: math.prod(shape)].view(1, *shape)
             for own, shape in zip(operands[first:], shapes, strict=True)
         ]
-        rows = [size], [tuple(example_scalars(key, key.scalar_count))], [0]
+        rows: Any = [size], [tuple(example_scalars(key, key.scalar_count))], [0]
         bucket = Bucket(key, device, [[own] for own in operands[:first]], *rows, grid=grid, broadcast=stacks)
         results = eager.prepare(bucket).run() if runs else program.bind(queue, Tables(), bucket)()
         # A sum's error grows with its terms.

@@ -18,6 +18,7 @@ from compiled_optim.targets.ascend import target as ascend
 from compiled_optim.targets.coefficients import coefficient_table
 from tests.ascend.cases.checks import counts
 from tests.support.configurations import EVERY_RULE, build, label
+from tests.support.slow import slowly
 from tests.support.twins import give_gradients, parameters, snapshot, train
 
 BLOCK_7B = [*[(4096, 4096)] * 4, *[(11008, 4096)] * 2, (4096, 11008), (4096,), (4096,)]
@@ -45,7 +46,7 @@ def on_meta(shapes, dtype=torch.float32, max_grad_norm=None, **options):
 
 
 @pytest.mark.stand_in
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ["gpt2", slowly("llama_7b")])
 def test_one_graph_call_without_a_scratch_copy_of_the_model(model, engine, monkeypatch):
     scratch, make = [], ascend._scratch
     monkeypatch.setattr(ascend, "_scratch", lambda *args: scratch.append(make(*args)) or scratch[-1])

@@ -16,6 +16,7 @@ from tests.ascend.cases.checks import assert_safe, counts
 from tests.ascend.ge.ops import OPS, dropout
 from tests.support.documented import ROOT
 from tests.support.hugging_face import MODELS
+from tests.support.slow import slow, slowly
 from tests.support.transformer import Training
 
 
@@ -45,11 +46,11 @@ def attention_as_torch_ops(device):
     ("name", "attention"),
     [
         ("llama", "eager"),
-        ("qwen3", "sdpa"),
-        ("gpt2", "eager"),
-        ("bert", "sdpa"),
-        ("vit", "sdpa"),
-        ("resnet", None),
+        slowly("qwen3", "sdpa"),
+        slowly("gpt2", "eager"),
+        slowly("bert", "sdpa"),
+        slowly("vit", "sdpa"),
+        slowly("resnet", None),
     ],
 )
 def test_clipped_training_equals_eager(name, attention, device, engine):
@@ -63,6 +64,7 @@ def test_clipped_training_equals_eager(name, attention, device, engine):
     assert_one_graph(engine.runs[before:], model, 4)
 
 
+@slow
 def test_lora_with_accumulation(device, engine):
     model, batch = built("lora", device, "sdpa")
     training = Training(model, loss_of, target="ascend", max_grad_norm=0.5, accumulate=2)
@@ -73,6 +75,7 @@ def test_lora_with_accumulation(device, engine):
     assert engine.runs[-4] is engine.runs[-2]
 
 
+@slow
 def test_autocast_is_as_close_to_fp32_as_eager_autocast_is(device, engine):
     def autocast_loss(model, batch, enabled=True):
         with torch.autocast(device, torch.bfloat16, enabled):
@@ -110,6 +113,7 @@ class PhiloxOffset:
 
 
 @pytest.mark.stand_in
+@slow
 def test_dropout_equals_eager_with_the_same_masks(device, engine, monkeypatch):
     masks, replayed, real = [], [], OPS["StatelessDropOutGenMask"]
     state = sys.modules["torchair.ge._ge_graph"]._GraphRngState
@@ -140,6 +144,7 @@ def test_dropout_equals_eager_with_the_same_masks(device, engine, monkeypatch):
     assert_one_graph(engine.runs[-3:], model, 3)
 
 
+@slow
 def test_torchairs_own_backend_gets_the_same_decompositions(device):
     model, batch = built("llama", device)
     inputs, expected = batch(), copy.deepcopy(model)
