@@ -18,12 +18,17 @@ QUICKER := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1
 PYTEST := $(CONDA) $(QUICKER) $(BIN)/python -m pytest -q -n 2 --dist worksteal
 with_version = TORCH=torch==$${version%/*} PYTHON=python$${version\#*/} VENV=$(ENVS)/$${version%/*}
 
-.PHONY: test test-slow downloads suite quick test-versions test-oldest lint bench finetune triton triton-ascend gpu third-party test-large-scale
+.PHONY: test test-fast test-slow downloads suite quick test-versions test-oldest lint bench finetune triton triton-ascend gpu third-party test-large-scale
 
 # Lint takes one core, and the downloads next to none.
 test: $(VENV)/.has-everything
 	$(MAKE) -j 2 lint downloads
 	$(MAKE) suite
+
+# Every optimizer, format and guard on the cpu target, without the other compilers and the frameworks.
+test-fast: $(VENV)/.has-test
+	$(PYTEST) tests/checkpoints tests/step/test_refusals.py tests/step/test_guards_and_watching.py \
+		tests/optim/test_staged_optimizers.py tests/storage/test_int8_state.py -k "not inductor and not torch_compile"
 
 # The suite with the cases that repeat others on more models and sizes.
 test-slow: $(VENV)/.has-everything

@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from compiled_optim._torch.features import FEATURES
+from compiled_optim.step import native_scan
 from tests.support.collector import collect_seldom
 
 settings.register_profile(
@@ -32,6 +33,12 @@ def pytest_configure(config):
     # Test processes share the cores, and OpenMP threads that spin while waiting starve each other.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     os.environ.pop("COMPILED_OPTIM_DISABLE", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def native_checks():
+    """No step waits for their build, so without this a test could not tell which way its steps went."""
+    native_scan.loading().result()
 
 
 def pytest_collection_finish():

@@ -1,4 +1,5 @@
 import re
+import runpy
 import sys
 from unittest import mock
 
@@ -44,3 +45,10 @@ def test_the_mindspeed_recipe_resumes_its_checkpoints_compiled(monkeypatch):
     twins.optimizer.load_state_dict(saved)
     torch.testing.assert_close(twins.step(2).params, twins.expected)
     assert {bucket.target for bucket in twins.report.buckets} == {"cpu"}
+
+
+@pytest.mark.parametrize("name", ["compile_the_step", "muon"])
+def test_the_example_programs_learn(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    losses = list(map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out)))
+    assert losses[-1] < losses[0] / 10

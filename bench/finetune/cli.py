@@ -33,7 +33,10 @@ REFERENCE = "torch AdamW"
 OURS = "ours compiled"
 # Its rounding loses small updates, so it is shown for contrast and held to nothing.
 PLAIN_BF16 = "torch AdamW, bf16"
-OURS_BF16 = {"ours, bf16, remainder + fp8": "remainder-fp8", "ours, bf16, stochastic + fp8": "stochastic-fp8"}
+OURS_BF16 = {
+    "ours, bf16, remainder + int8": "remainder-int8",
+    "ours, bf16, stochastic + int8": "stochastic-int8",
+}
 MAX_HELD_OUT_BLOCKS = 16
 
 

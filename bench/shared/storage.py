@@ -12,6 +12,8 @@ STORAGE: dict[str, dict[str, Any]] = {
     "remainder-fp8": {"master_weights": "remainder", "state_dtype": FP8},
     "stochastic-bf16": {"stochastic_rounding": True, "state_dtype": torch.bfloat16},
     "stochastic-fp8": {"stochastic_rounding": True, "state_dtype": FP8},
+    "remainder-int8": {"master_weights": "remainder", "state_dtype": torch.int8},
+    "stochastic-int8": {"stochastic_rounding": True, "state_dtype": torch.int8},
     "remainder-fp16": {"master_weights": "remainder", "state_dtype": torch.float16},
     "fp16-weights": {},
 }

@@ -215,7 +215,7 @@ class NativeScan:
         return self._reach.setdefault((executor, devices), (_samples(*devices), *declared))
 
     def _load(self, optimizer: Any, executor: Executor) -> bool:
-        """One step starts the build, if it is worth it, and a later one waits for it."""
+        """One step starts the build, if it is worth it. Until it is done, steps are checked in Python."""
         if executor not in self._considered:
             self._considered.add(executor)
             params = [param for group in optimizer.param_groups for param in group["params"]]
@@ -224,7 +224,7 @@ class NativeScan:
             is_queued = any(own.queues_launches for own in targets)
             if fit and (is_queued or sum(p.numel() for p in params) < _LARGE * len(params)):
                 self._is_loading = bool(loading())
-        elif self._is_loading and executor.addressable:
+        elif self._is_loading and executor.addressable and loading().done():
             if isinstance(result := loading().result(), str):
                 executor.note(f"compiled, but tensors are checked more slowly in Python: {result}")
             else:

@@ -1,8 +1,10 @@
 import copy
 import json
 import math
+import os
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +21,20 @@ from bench.finetune.training import Training, warm_up_then_cosine
 SHORT_RUN = ["--steps", "3", "--batch-size", "1", "--length", "12"]
 
 
+@pytest.fixture(scope="module")
+def tokenizer():
+    """Downloads distilgpt2. Many sites cannot reach the hub, and only in CI is that a failure."""
+    for wait in (2, 10, None):
+        try:
+            GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
+            return AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+        except OSError as error:
+            if wait is None and os.environ.get("CI"):
+                raise
+            time.sleep(wait) if wait else pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
+
+
+@pytest.mark.usefixtures("tokenizer")
 def test_distilgpt2_learns_alike_under_all_three_optimizers(tmp_path):
     command = [sys.executable, Path(finetune.__file__).parent, *SHORT_RUN, "--fp32-only"]
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -33,11 +49,11 @@ def test_distilgpt2_learns_alike_under_all_three_optimizers(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def small_model(tmp_path_factory):
+def small_model(tmp_path_factory, tokenizer):
     folder = tmp_path_factory.mktemp("model")
     torch.manual_seed(0)
     GPT2LMHeadModel(GPT2Config(n_embd=16, n_layer=1, n_head=1)).save_pretrained(folder)
-    AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 

@@ -71,8 +71,10 @@ def try_stage(program: StageProgram, queue: Queue, key: KernelKey, advance: None
             own[: math.prod(shape)].view(1, *shape)
             for own, shape in zip(operands[first:], shapes, strict=True)
         ]
-        rows: Any = [size], [tuple(example_scalars(key, key.scalar_count))], [0]
-        bucket = Bucket(key, device, [[own] for own in operands[:first]], *rows, grid=grid, broadcast=stacks)
+        sets: Any = [tuple(example_scalars(key, key.scalar_count))]
+        bucket = Bucket(
+            key, device, [[own] for own in operands[:first]], [size], sets, [0], grid=grid, broadcast=stacks
+        )
         results = eager.prepare(bucket).run() if runs else program.bind(queue, Tables(), bucket)()
         # A sum's error grows with its terms.
         terms = [

@@ -64,6 +64,9 @@ def _serve(pipe, folder, interpret):
     import torch
 
     from compiled_optim import FallbackWarning
+    from compiled_optim.step import native_scan
+
+    native_scan.loading().result()
 
     while True:
         try:

@@ -1,0 +1,1 @@
+"""Today's step beside a released one."""

@@ -1,0 +1,5 @@
+import sys
+
+from bench.baseline.cli import main
+
+sys.exit(main())

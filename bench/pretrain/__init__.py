@@ -1,0 +1,1 @@
+"""A short pretraining run from scratch."""

@@ -1,0 +1,5 @@
+import sys
+
+from bench.pretrain.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Optimizers with reductions, and the extras of a step."""

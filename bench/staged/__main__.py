@@ -1,0 +1,5 @@
+import sys
+
+from bench.staged.cli import main
+
+sys.exit(main())

@@ -1,0 +1,137 @@
+"""Times optimizers with reductions beside their peers, and what the extras add to AdamW's step.
+
+timm's rows need `pip install timm`. torch's Muon is left out where the device has no bf16 products.
+"""
+
+import argparse
+import importlib
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import compiled_optim as co
+from bench.shared.agreement import update_error
+from bench.shared.bandwidth import measure_bandwidth
+from bench.shared.case import Case
+from bench.shared.devices import DEVICES, multiplies_bf16, open_device
+from bench.shared.errors import Disagreement, exit_status
+from bench.shared.instruction_set import add_instruction_set_option, use_instruction_set
+from bench.shared.machine import describe_machine
+from bench.shared.parameter_sets import PARAMETER_SETS
+from bench.shared.preflight import at_least, prepare_output_folder, require_compiling_enabled
+from bench.shared.report import write_report
+from bench.shared.tensors import as_parameters, flip, random_gradients, random_weights
+from bench.staged.muon_loop import MuonLoop
+from compiled_optim.measure.table import align, format_ms
+from compiled_optim.measure.timing import seconds_taken, time_interleaved
+
+Factory = Callable[[list[torch.Tensor]], Any]
+_RATES: dict[str, Any] = {"lr": 0.1, "weight_decay": 0.1}
+
+
+class Contest(NamedTuple):
+    ours: Factory
+    peers: dict[str, Factory]
+    # What our stages read and write for each fp32 element. None where arithmetic sets the pace.
+    moved_bytes: int | None
+    # Relative to the update.
+    bound: float = 1e-3
+
+
+def _timm(name: str, **options: Any) -> dict[str, Factory]:
+    try:
+        return {"timm": partial(getattr(importlib.import_module("timm.optim"), name), **_RATES, **options)}
+    except ImportError:
+        return {}
+
+
+def contests(device: str) -> dict[str, Contest]:
+    def ours(cls: Any, **options: Any) -> Factory:
+        return lambda params: co.compile_step(cls(params, **_RATES, **options), strict=True)
+
+    muons: dict[str, Factory] = {"the same loop in fp32": partial(MuonLoop, **_RATES)}
+    if multiplies_bf16(device) and hasattr(torch.optim, "Muon"):
+        muons["torch"] = partial(torch.optim.Muon, **_RATES)
+    plain = {"AdamW without it": ours(co.AdamW)}
+    return {
+        "lamb": Contest(ours(co.Lamb), _timm("Lamb", max_grad_norm=None), 16 + 28),
+        "lars": Contest(ours(co.Lars, momentum=0.9), _timm("Lars", momentum=0.9), 8 + 20, 1e-2),
+        "cautious": Contest(ours(co.AdamW, cautious=True), _timm("AdamWLegacy", caution=True), 8 + 28),
+        "adafactor": Contest(
+            ours(co.Adafactor), {"torch": partial(torch.optim.Adafactor, **_RATES)}, 8 + 4 + 12
+        ),
+        "ema": Contest(ours(co.AdamW, ema_decay=0.999), plain, 28 + 8),
+        "norms": Contest(ours(co.AdamW, track_norms=True), plain, 28),
+        "muon": Contest(ours(co.Muon), muons, None, 0.05),
+    }
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.staged", description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=contests("cpu"), help="by default, all")
+    add(
+        "--params", choices=PARAMETER_SETS, default="gpt2", help="Muon takes the matrices after the first two"
+    )
+    add("--rounds", type=at_least(2), help="timed steps per row")
+    add("--device", choices=DEVICES, default="cpu")
+    add_instruction_set_option(parser)
+    add("--out", type=Path, default=Path("bench-results"), help="folder for the JSON")
+    arguments = parser.parse_args(argv)
+    return exit_status("bench.staged", lambda: run(arguments))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    use_instruction_set(arguments.instruction_set)
+    require_compiling_enabled()
+    open_device(arguments.device)
+    prepare_output_folder(arguments.out)
+    machine, bandwidth = describe_machine(arguments.device), measure_bandwidth(arguments.device)
+    print(f"{machine}, {bandwidth / 1e9:.1f} GB/s", flush=True)
+    case, results = Case("adamw", arguments.params, "fp32", arguments.device), {}
+    lines = [["", "ms", "of bandwidth", "first call s", "beside", "its ms", "speed"]]
+    for name, contest in contests(arguments.device).items():
+        if name in (arguments.only or [name]):
+            timings, first_call = results[name] = _measure(name, contest, case, arguments.rounds)
+            ours = timings["ours"].median_s
+            share = (
+                "-"
+                if contest.moved_bytes is None
+                else f"{contest.moved_bytes * case.elements / ours / bandwidth:.0%}"
+            )
+            peer = min(contest.peers, key=lambda own: timings[own].median_s, default="ours")
+            theirs = timings[peer].median_s
+            lines.append(
+                [
+                    name,
+                    format_ms(ours),
+                    share,
+                    f"{first_call:.1f}",
+                    peer,
+                    format_ms(theirs),
+                    f"{theirs / ours:.2f}x",
+                ]
+            )
+    write_report(path := arguments.out / f"staged-{arguments.device}.json", machine=machine, results=results)
+    print(f"{align(lines)}\n\nWrote {path}")
+
+
+def _measure(name: str, contest: Contest, case: Case, rounds: int | None) -> tuple[Any, float]:
+    pairs = list(zip(random_weights(case), random_gradients(case), strict=True))
+    if name == "muon":
+        pairs = [pair for pair in pairs[2:] if pair[0].dim() == 2]
+    weights, gradients = map(list, zip(*pairs, strict=True))
+    factories = {"ours": contest.ours, **contest.peers}
+    optimizers = {label: make(as_parameters(weights, gradients)) for label, make in factories.items()}
+    first_call, *_ = [seconds_taken(optimizer.step, case.device) for optimizer in optimizers.values()]
+    for label in contest.peers:
+        found, expected = (optimizers[own].param_groups[0]["params"] for own in ("ours", label))
+        error = max(map(update_error, found, [param.detach() for param in expected], weights))
+        if math.isnan(error) or error > contest.bound:
+            raise Disagreement(f"{name}: our update is {error:.2g} away from that of {label}")
+    steps = {label: optimizer.step for label, optimizer in optimizers.items()}
+    return time_interleaved(steps, case.device, lambda: flip(gradients), rounds), first_call

@@ -1,0 +1,44 @@
+"""The programs for staged optimizers, pretraining and the released baseline, on tiny inputs."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from bench.pretrain import cli as pretrain
+from bench.shared.parameter_sets import PARAMETER_SETS
+from bench.staged import cli as staged
+from tests.support.documented import ROOT
+from tests.support.slow import slow
+
+
+@pytest.fixture
+def few_tensors(monkeypatch):
+    monkeypatch.setitem(PARAMETER_SETS, "tiny", [(4,), (4,), (16, 40), (40, 16)])
+    monkeypatch.setattr(staged, "measure_bandwidth", lambda device: 1e9)
+
+
+@pytest.mark.usefixtures("few_tensors")
+def test_staged_checks_agreement_and_then_times(tmp_path, monkeypatch, capsys):
+    arguments = ["--params", "tiny", "--rounds", "2", "--out", str(tmp_path), "--only", "adafactor", "muon"]
+    assert staged.main(arguments) == 0
+    assert list(json.loads((tmp_path / "staged-cpu.json").read_text())["results"]) == ["adafactor", "muon"]
+    monkeypatch.setattr(staged.MuonLoop, "step", lambda self: self.param_groups[0]["params"][0].data.neg_())
+    assert staged.main(arguments) == 1
+    assert "muon: our update is" in capsys.readouterr().err
+
+
+def test_pretraining_learns_and_both_muons_agree(tmp_path):
+    assert pretrain.main(["--steps", "8", "--width", "16", "--layers", "1", "--out", str(tmp_path)]) == 0
+    curves = json.loads((tmp_path / "pretrain-cpu.json").read_text())["curves"]
+    assert all(curve["losses"][-1] < curve["losses"][0] - 0.2 for curve in curves.values())
+    assert curves["Muon"]["losses"] == pytest.approx(list(curves.values())[-1]["losses"], abs=0.01)
+    assert (tmp_path / "pretrain-cpu.png").exists()
+
+
+@slow
+def test_the_released_commit_takes_the_same_steps():
+    command = [sys.executable, "-m", "bench.baseline", "--params", "lora", "--rounds", "2"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and "adamw lora stochastic-fp8" in done.stdout, done.stderr
