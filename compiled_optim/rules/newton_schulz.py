@@ -56,15 +56,18 @@ def _apply_rounds(x: Tensor, gram: Tensor, rounds: int, coefficients: list[float
     (a, b, c), scale, rest = coefficients, 1.0, gram
     for index in range(rounds):
         step = _symmetric(gram, gram, gram, b, c)
-        rest = _symmetric(step, rest, (rest * a).add(step, alpha=scale), 1) if index else step
+        rest = _symmetric(step, rest, (rest * a).add(step, alpha=scale), 1.0) if index else step
         scale *= a
         if index + 1 < rounds:
             half = _symmetric(step, gram, gram, a)
             gram = _symmetric(step, half, half, a)
-    return torch.baddbmm(x, *((x, rest) if is_tall else (rest, x)), beta=scale)
+    # torchair would multiply by an integer `alpha` without casting it.
+    return torch.baddbmm(x, *((x, rest) if is_tall else (rest, x)), beta=scale, alpha=1.0)
 
 
-def _symmetric(left: Tensor, right: Tensor, added: Any = None, beta: float = 0, alpha: float = 1) -> Tensor:
+def _symmetric(
+    left: Tensor, right: Tensor, added: Any = None, beta: float = 0.0, alpha: float = 1.0
+) -> Tensor:
     """`beta * added + alpha * left @ right`, which is known to be symmetric."""
 
     def product(rows: slice, columns: slice) -> Tensor:

@@ -142,9 +142,9 @@ class Planner:
             row = shards.local_row((param, grads[index], *map(state.get, spec.storage.tensor_keys)))
             reason = "tensors share memory" if overlaps else layout.why_unreachable(row)
             if in_stages and (param.is_complex() or (reason and shards.is_sharded(param))):
-                cause = reason or "it is complex"
+                what = "complex parameters" if param.is_complex() else f"a DTensor where {reason}"
                 raise RuntimeError(
-                    f"{part.describe(param)}: {spec.rule.name} cannot reduce over it, since {cause}"
+                    f"{part.describe(param)}: {spec.rule.name} does not support {what} in a reduction"
                 )
             fit[index] = reason is None
             if reason is not None:

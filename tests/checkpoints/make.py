@@ -17,6 +17,9 @@ _NARROW_FUSED = {"master_weights": True, "exp_avg_dtype": torch.float16, "exp_av
 CASES = {
     **{name: (name, torch.float32, {}) for name in WITH_A_RULE},
     **{f"AdamW-{form}": ("AdamW", *settings) for form, settings in FORMATS.items()},
+    "AdamW-watched": ("AdamW", torch.bfloat16, {"ema_decay": 0.9, "track_norms": True, "cautious": True}),
+    "Adafactor-factored": ("Adafactor", torch.float32, {}, (4, 6)),
+    "Muon": ("Muon", torch.float64, {}, (4, 6)),
     "SGD-capturable": ("SGD", torch.float32, {"capturable": True, "dampening": 0.1}),
     "FusedAdam-capturable": ("FusedAdam", torch.bfloat16, {"capturable": True, "master_weights": True}),
     "FusedAdam-remainders": ("FusedAdam", torch.bfloat16, {**_NARROW_FUSED, "store_param_remainders": True}),
@@ -30,9 +33,9 @@ def take_steps(optimizer, gradients):
     return param.detach().clone()
 
 
-def record(name, dtype, options):
+def record(name, dtype, options, shape=(16,)):
     torch.manual_seed(0)
-    weight, *gradients = (tensor.clone() for tensor in torch.randn(7, 16).to(dtype))
+    weight, *gradients = (tensor.clone() for tensor in torch.randn(7, *shape).to(dtype))
     optimizer = build(name, clones([weight]), "cpu", **options)
     saved = {"class": name, "options": options, "weight": take_steps(optimizer, gradients[:3])}
     saved["checkpoint"] = pickle.loads(pickle.dumps(optimizer.state_dict()))

@@ -6,6 +6,7 @@ from unittest.mock import ANY
 import pytest
 import torch
 
+from compiled_optim.storage.options import with_dtypes
 from tests.checkpoints.make import CASES, FOLDER, take_steps
 from tests.support.configurations import build
 from tests.support.twins import clones
@@ -18,7 +19,7 @@ def test_it_loads_whole_and_continues(case):
     optimizer.load_state_dict(saved["checkpoint"])
     torch.testing.assert_close(optimizer.state_dict()["state"], saved["checkpoint"]["state"], rtol=0, atol=0)
     (group,) = saved["checkpoint"]["param_groups"]
-    assert {key: optimizer.param_groups[0][key] for key in group} == {**group, "params": ANY}
+    assert {key: optimizer.param_groups[0][key] for key in group} == {**with_dtypes(group), "params": ANY}
     torch.testing.assert_close(take_steps(optimizer, saved["gradients"]), saved["later"])
 
 

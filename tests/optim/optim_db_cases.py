@@ -49,19 +49,15 @@ def build(cls, dtype, options):
 def test_every_configuration_equals_torch(info, dtype):
     stock, ours = info.optim_cls, getattr(co, info.optim_cls.__name__)
     has_rule = issubclass(stock, tuple(RULES))
-    if dtype.is_complex and not has_rule:
-        assert ours is stock
+    if stock.__name__ == "Muon" or (dtype.is_complex and not (has_rule and info.supports_complex)):
+        assert issubclass(ours, stock)  # Our Muon multiplies more exactly, and is compared in test_muon.py.
         return
     inputs = _get_optim_inputs_including_global_cliquey_kwargs("cpu", dtype, info, skip=("differentiable",))
     assert inputs
     for options in (case.kwargs for case in inputs if not (dtype.is_complex and case.kwargs.get("fused"))):
         single = {name: False if name in ("foreach", "fused") else value for name, value in options.items()}
         expected = train(build(stock, dtype, single), info)
-        # Muon takes seconds for each; test_foreign_optimizers.py compiles it.
-        target = "eager" if stock.__name__ == "Muon" else "auto"
-        compiled = [
-            co.compile_step(build(cls, dtype, options), target, strict=has_rule) for cls in (ours, stock)
-        ]
+        compiled = [co.compile_step(build(cls, dtype, options), strict=has_rule) for cls in (ours, stock)]
         for optimizer in (build(ours, dtype, options), *compiled):
             with warnings.catch_warnings():
                 warnings.simplefilter("error" if has_rule else "ignore", co.FallbackWarning)
@@ -78,7 +74,8 @@ def test_every_error_input_is_refused_alike(info):
     ours = getattr(co, info.optim_cls.__name__)
     cases = info.optim_error_inputs_func(device="cpu", dtype=torch.float32)
     assert cases
-    for case in cases:
+    # Our Muon takes convolutions and stacks.
+    for case in (case for case in cases if "only supports 2D" not in case.error_regex):
         given = case.optimizer_error_input
         expect = pytest.warns if issubclass(case.error_type, Warning) else pytest.raises
         if case.error_on is OptimizerErrorEnum.CONSTRUCTION_ERROR:

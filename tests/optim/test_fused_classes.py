@@ -47,7 +47,7 @@ def test_signatures():
         **{"bias_correction": True, "adam_w_mode": True, "capturable": False, "master_weights": False},
         **dict.fromkeys(("master_weight_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), torch.float32),
         **{"use_decoupled_grad": False, "store_param_remainders": False, "set_grad_none": None},
-        "fused": None,
+        **{"fused": None, "max_grad_norm": None, "skip_nonfinite": False},
     }
     assert described(co.FusedAdam) == [(k, k in keywords, v) for k, v in {**positional, **keywords}.items()]
     assert described(co.FusedSGD)[1:] == [
@@ -57,6 +57,8 @@ def test_signatures():
             ("materialize_master_grads", True, True),
             ("set_grad_none", True, None),
             ("fused", True, None),
+            ("max_grad_norm", True, None),
+            ("skip_nonfinite", True, False),
         ],
     ]
     assert list(inspect.signature(co.FusedAdam.step).parameters) == ["self", "closure", "grad_scaler"]

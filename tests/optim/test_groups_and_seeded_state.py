@@ -26,7 +26,7 @@ STRAYS = {
 @pytest.mark.parametrize("name", STOCK)
 def test_keys_that_torch_ignores(name, library):
     decay = {} if name == "Rprop" else {"weight_decay": 0.3}
-    twins = Twins(name, library=library, target="eager", **decay)
+    twins = Twins(name, parameters([(7, 5), (3,)]), library=library, target="eager", **decay)
     for optimizer in twins.both:
         optimizer.param_groups[0].update({**STRAYS, **optimizer.param_groups[0]})
     twins.step(3).check()

@@ -30,7 +30,11 @@ def test_arguments_and_defaults(name):
     assert own[: len(theirs)] == theirs
     added = {argument.name: argument.default for argument in own[len(theirs) :]}
     assert added.pop("capturable", False) is False and added.pop("fused", None) is None
-    assert added == {"master_weights": None, "state_dtype": None, "stochastic_rounding": False}
+    assert ("cautious" in added) == ("Adam" in name) and not added.pop("cautious", False)
+    assert added == {
+        **dict.fromkeys(("master_weights", "state_dtype", "ema_decay", "max_grad_norm")),
+        **dict.fromkeys(("stochastic_rounding", "track_norms", "skip_nonfinite"), False),
+    }
     assert ours(parameters(), **added).defaults == stock(parameters()).defaults
     assert repr(ours(parameters())) == repr(stock(parameters()))
 
@@ -119,7 +123,7 @@ def test_the_callers_modes_do_not_reach_the_first_compile():
 
 def test_explain_names_kind_target_and_passes():
     report = Twins(params=parameters([(3,), (4,)]), amsgrad=True).step().report
-    assert "Adam(amsgrad) on float32, cpu: 2 tensors, 7 elements -> cpu" in str(report)
+    assert "AdamW(amsgrad) on float32, cpu: 2 tensors, 7 elements -> cpu" in str(report)
     matches = {p.name: p.matches for p in report.buckets[0].passes}
     assert [name for name in matches if matches[name]] == [
         "canonicalise",

@@ -155,5 +155,5 @@ def test_the_layout_of_memory_changes_nothing(case):
 
 def test_a_complex_weight_is_refused_by_name():
     give_gradients(params := parameters([(3,)], torch.complex64))
-    with pytest.raises(RuntimeError, match=r"parameter 0 of group 0: Lamb cannot reduce .* complex"):
+    with pytest.raises(RuntimeError, match="parameter 0 of group 0: Lamb does not support complex"):
         co.Lamb(params).step()

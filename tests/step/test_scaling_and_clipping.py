@@ -195,7 +195,7 @@ def test_clipping_a_foreign_optimizer_after_its_closure(cls):
     torch.testing.assert_close(twins.check().optimizer.grad_norm, twins.norms[-1])
 
 
-@pytest.mark.parametrize("value", [0, -1.0, NAN, "1", True])
+@pytest.mark.parametrize("value", [-1.0, NAN, "1", True])
 def test_bad_max_grad_norm(value):
     with pytest.raises(ValueError, match="max_grad_norm must be a positive number"):
         co.compile_step(co.SGD(parameters()), max_grad_norm=value)

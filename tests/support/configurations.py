@@ -73,7 +73,7 @@ FORMATS = {
     "remainder": (torch.bfloat16, {"master_weights": "remainder", "state_dtype": torch.bfloat16}),
     "8_bytes": (torch.bfloat16, {"master_weights": "remainder", "state_dtype": FP8}),
     "6_bytes": (torch.bfloat16, {"stochastic_rounding": True, "state_dtype": FP8}),
-    "int8": (torch.bfloat16, {"stochastic_rounding": True, "state_dtype": torch.int8}),
+    "stochastic_int8": (torch.bfloat16, {"stochastic_rounding": True, "state_dtype": torch.int8}),
     "stochastic": (torch.bfloat16, {"stochastic_rounding": True}),
     "fp16_stochastic": (
         torch.float16,

@@ -33,10 +33,10 @@ template <class T> struct Operand {
   void write_back() { __builtin_memcpy(data + whole, tail, left * sizeof(T)); }
 };
 
-// The largest lane of a round's vectors, in every lane. None is NaN.
-INLINE many::Floats block_max(const many::Floats* parts) {
-  many::Floats x = parts[0];
-  EACH_PART x = parts[part] > x ? parts[part] : x;
+// The largest of a round's first `live` elements, in every lane. None is negative or NaN.
+INLINE many::Floats block_max(const many::Floats* parts, int live) {
+  many::Floats x = {};
+  EACH_PART x = (many::lane_numbers() + part * LANES < live) & (parts[part] > x) ? parts[part] : x;
 #pragma GCC unroll 4
   for (int distance = LANES / 2; distance; distance /= 2) {
 #ifdef __clang__

@@ -180,6 +180,7 @@ class Printer:
         lanes = "lane_numbers() * LANE_STEP" if self._paired else "lane_numbers()"
         lines += [
             *before,
+            "const int live = is_tail ? left : STRIDE;",
             "const int64_t count = is_tail ? STRIDE : whole;",
             f"Bits position = (Bits){lanes} + uint32_t(begin + is_tail * whole);",
             *code_block("for (int64_t i = 0; i < count; i += STRIDE, position += STRIDE)", self._round()),
@@ -250,7 +251,7 @@ class Printer:
         if node.target is spread_blocks.op:
             return self._names[node.args[0]]
         if node.target is block_max.op:
-            return f"block_max({self._names[node.args[0]].removesuffix('[part]')})"
+            return f"block_max({self._names[node.args[0]].removesuffix('[part]')}, live)"
         if name == "scalar_tensor":
             return self._converted(f"Doubles{{{_literal(float(node.args[0]))}}}", torch.float64, node)
         if name == "_to_copy":

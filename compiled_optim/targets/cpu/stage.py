@@ -70,7 +70,7 @@ class StagePrinter(Printer):
                 lines.append(f"const {own.register} b{k} = splat<{own.register}>({value});")
             elif k in self._walked:
                 lines.append(_operand(k, node, "matrix" if extent is Extent.COLUMN else "line"))
-        before, after, last = ["const int live = is_tail ? left : STRIDE;"], [], []
+        before, after, last = [], [], []
         for k, (reduction, node) in self._reductions.items():
             own = type_of(node)
             if reduction.extent is Extent.COLUMN:

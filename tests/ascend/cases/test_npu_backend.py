@@ -166,5 +166,5 @@ def test_ops_that_torchair_lacks(name, device):
 
 
 def test_an_op_that_nothing_covers_is_refused_by_name(device):
-    with pytest.raises(Exception, match="atan2"):
-        run_both(lambda a, b, c, d: a.copy_(torch.atan2(b, c)), device)
+    with pytest.raises(Exception, match="igamma"):
+        run_both(lambda a, b, c, d: a.copy_(torch.igamma(b, c)), device)

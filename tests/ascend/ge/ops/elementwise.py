@@ -49,6 +49,7 @@ FORMULAS = {
     "Gelu": (FLOATS, lambda x: torch.nn.functional.gelu(x, approximate="tanh")),
     "GeluGrad": (FLOATS, lambda dy, x, y: torch.ops.aten.gelu_backward(dy, x, approximate="tanh")),
     "Add": (NUMBERS | BOOLS, torch.add),
+    "Mod": (NUMBERS, torch.fmod),
     "Sub": (NUMBERS, torch.sub),
     "Mul": (NUMBERS | BOOLS, torch.mul),
     "Muls": (NUMBERS, lambda x, *, value: x * value),
