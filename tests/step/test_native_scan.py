@@ -1,7 +1,7 @@
 """The native checks take ordinary steps, and decline the rest to Python's."""
 
 import ctypes
-import types
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -33,8 +33,20 @@ def test_memory_that_becomes_shared_is_noticed():
         twins.step(2).check()
 
 
+def test_no_step_waits_for_the_build(monkeypatch):
+    library, loading = native_scan.loading().result(), Future()
+    monkeypatch.setattr(native_scan, "loading", lambda: loading)
+    monkeypatch.setattr(loading, "result", lambda: library if loading.done() else pytest.fail("waited"))
+    twins = Twins().step(3).check()
+    loading.set_result(library)
+    monkeypatch.setattr(Planner, "prepare", lambda *_: pytest.fail("declined"))
+    twins.step(2).check()
+
+
 def test_python_checks_serve_when_the_scan_cannot_be_built(monkeypatch):
-    monkeypatch.setattr(native_scan, "loading", lambda: types.SimpleNamespace(result=lambda: "no headers"))
+    loading = Future()
+    loading.set_result("no headers")
+    monkeypatch.setattr(native_scan, "loading", lambda: loading)
     with pytest.warns(co.FallbackWarning, match="checked more slowly in Python: no headers") as caught:
         twins = Twins().step(3, missing={1}).step(3).check()
     assert len(caught) == 1 and twins.report.buckets[0].target == "cpu"

@@ -292,7 +292,7 @@ def test_fp16_trains_under_the_scaler_with_clipping(how):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"state_dtype": torch.int8}, "state_dtype must be one of"),
+        ({"state_dtype": torch.int16}, "state_dtype must be one of"),
         ({"master_weights": "yes"}, "master_weights must be one of"),
         ({"state_dtype": FP8, "differentiable": True}, "state_dtype cannot be combined with differentiable"),
     ],

@@ -127,8 +127,8 @@ def test_an_entry_under_another_kernels_name_is_built_again(entry, cache):
 def train_as_another_version():
     from compiled_optim.targets.cpu import target as cpu
 
-    print_kernel = cpu.print_kernel
-    cpu.print_kernel = lambda *args: print_kernel(*args) + "// As another release prints it.\n"
+    source = cpu.Printer.source
+    cpu.Printer.source = lambda self: source(self) + "// As another release prints it.\n"
     return train()
 
 

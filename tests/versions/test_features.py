@@ -2,6 +2,7 @@
 
 import re
 import types
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -21,8 +22,12 @@ def test_the_release_that_a_message_names_agrees_with_the_probe(feature):
     assert f"| {feature.since} |" in (ROOT / "docs/versions.md").read_text()
 
 
-@pytest.mark.parametrize("feature", [features.MUON, features.SWAP_IN], ids=lambda feature: feature.name)
-def test_a_name_that_torch_lacks_raises_only_when_called(feature):
+def test_our_muon_extends_torchs_where_there_is_one():
+    assert issubclass(co.Muon, getattr(torch.optim, "Muon", ())) == features.MUON.present
+
+
+def test_a_name_that_torch_lacks_raises_only_when_called():
+    feature = features.SWAP_IN
     name = feature.name.removeprefix("torch.optim.")
     assert (getattr(co, name) is getattr(torch.optim, name, None)) == feature.present
     stand_in = features.from_torch_optim(feature._replace(present=False))
@@ -83,7 +88,9 @@ def test_native_checks_that_fail_their_trial_step_aside(fault, monkeypatch):
         monkeypatch.setattr(native_scan, "impl_offset", lambda _: None)
     else:
         monkeypatch.setattr(native_scan, "load_library", faulty)
-    monkeypatch.setattr(native_scan, "loading", lambda: types.SimpleNamespace(result=native_scan._load))
+    loading = Future()
+    loading.set_result(native_scan._load())
+    monkeypatch.setattr(native_scan, "loading", lambda: loading)
     with pytest.warns(co.FallbackWarning, match="checked more slowly in Python: .*this torch"):
         assert Twins().step(4).check().report.buckets[0].target == "cpu"
 

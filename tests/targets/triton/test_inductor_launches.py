@@ -46,7 +46,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
     optimizer = co.AdamW(parameters([(5,)]))
     (group,) = optimizer.param_groups
-    spec = spec_of(optimizer).state_spec(group, torch.float32)
+    spec = spec_of(optimizer).state_spec(group, group["params"][0])
     kernel = build_kernel(kernel_key(spec, tuple(spec.rule.scalars(group)), (torch.float32,) * 4))
     with (
         torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
