@@ -32,7 +32,7 @@ test-fast: $(VENV)/.has-test
 
 # The suite with the cases that repeat others on more models and sizes.
 test-slow: $(VENV)/.has-everything
-	COMPILED_OPTIM_TEST_SLOW=1 COMPILED_OPTIM_TEST_ALL_WAYS=1 $(MAKE) downloads suite
+	COMPILED_OPTIM_TEST_SLOW=1 $(MAKE) downloads suite
 
 downloads: triton
 	-$(BIN)/python -m tests.ascend.fetch_torchair

@@ -9,6 +9,9 @@ from compiled_optim._torch.features import FEATURES
 from compiled_optim.step import native_scan
 from tests.support.collector import collect_seldom
 
+# Importing timm's optimizers raises it to a million.
+_RECOMPILE_LIMIT = torch._dynamo.config.recompile_limit
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -61,6 +64,7 @@ def pytest_runtest_call():
 def fresh_start():
     torch.manual_seed(0)
     torch._dynamo.reset()
+    torch._dynamo.config.recompile_limit = _RECOMPILE_LIMIT
 
 
 @pytest.fixture

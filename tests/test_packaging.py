@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.documented import ROOT, examples
+from tests.support.slow import slowly
 
 CHECK = """
 import importlib.metadata, sys
@@ -84,7 +85,7 @@ def files_in(folder):
     return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("package", [wheel, sdist, git_repository])
+@pytest.mark.parametrize("package", [wheel, slowly(sdist), slowly(git_repository)])
 def test_installs_and_runs_the_first_example(package, source, tmp_path):
     site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
     elsewhere.mkdir()

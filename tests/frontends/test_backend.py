@@ -14,6 +14,7 @@ import compiled_optim as co
 from compiled_optim.frontends.dynamo import backend
 from compiled_optim.targets.cpu import target as cpu
 from tests.support.features import inductor_writes_complex_tensors
+from tests.support.slow import slowly
 from tests.support.twins import CountingBackend, Twins, parameters
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
@@ -56,7 +57,7 @@ def test_found_by_name_without_an_import(tmp_path):
     [
         ("AdamW", {}),
         ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
-        ("Adam", {"amsgrad": True, "maximize": True}),
+        slowly("Adam", {"amsgrad": True, "maximize": True}),
     ],
     ids=["AdamW", "SGD", "amsgrad"],
 )

@@ -18,6 +18,7 @@ from hypothesis.stateful import (
 import compiled_optim as co
 from tests.support.configurations import EVERY_RULE
 from tests.support.features import adagrad_makes_missing_state, dynamo_traces_an_instances_step
+from tests.support.slow import slow_if
 from tests.support.twins import Twins, parameters, through_a_file
 from tests.support.ways_in import WAYS, enter
 
@@ -119,7 +120,9 @@ def restrided(tensor, reverse):
     return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(order)
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "way", [slow_if(way in ("inside inductor", "inside compiled_optim"), way) for way in WAYS]
+)
 def test_training(way):
     # Where most changes compile a graph, each example costs seconds.
     examples, steps = (40, 30) if way == "compile_step" else (3, 12) if WAYS[way].traces else (12, 30)

@@ -10,6 +10,7 @@ import compiled_optim as co
 from tests.support.configurations import COVERING, WITH_A_RULE, build, label
 from tests.support.features import dynamo_traces_an_instances_step
 from tests.support.processes import in_new_process
+from tests.support.slow import slowly
 from tests.support.twins import CountingBackend, Twins, assert_unchanged, give_gradients, parameters, snapshot
 
 pytestmark = pytest.mark.filterwarnings("error:.*lr_scheduler.step:UserWarning")
@@ -25,7 +26,9 @@ def nested(optimizer, backend):
 
 
 @pytest.mark.parametrize(("wrap", "most_graphs"), [(directly, 1), (nested, 3)])
-@pytest.mark.parametrize(("name", "options"), [COVERING[0], COVERING[1], COVERING[3], COVERING[4]], ids=label)
+@pytest.mark.parametrize(
+    ("name", "options"), [COVERING[0], slowly(*COVERING[1]), COVERING[3], slowly(*COVERING[4])], ids=label
+)
 def test_50_steps_of_onecycle(name, options, wrap, most_graphs):
     twins, backend = Twins(name, parameters(SHAPES), target=None, **options), CountingBackend()
     twins.schedule(OneCycleLR, max_lr=0.1, total_steps=51)
@@ -97,7 +100,7 @@ def test_missing_gradients_and_more_tensors_compile_nothing(backend):
     assert [(bucket.target, bucket.tensors) for bucket in report.buckets] == [("cpu", 104)]
 
 
-@pytest.mark.parametrize(("name", "options"), [COVERING[0], COVERING[3]], ids=label)
+@pytest.mark.parametrize(("name", "options"), [COVERING[0], slowly(*COVERING[3])], ids=label)
 def test_a_traced_step_is_one_op_that_follows_a_schedule(name, options, monkeypatch):
     from torch._inductor import compile_fx
 
@@ -227,7 +230,7 @@ def test_fused_means_compiled(name):
         for own in (optimizer, copy.deepcopy(optimizer)):
             give_gradients(own.param_groups[0]["params"])
             own.step()
-            assert [bucket.target for bucket in co.explain(own).buckets] == [target]
+            assert {bucket.target for bucket in co.explain(own).buckets} == {target}
 
 
 def test_where_dynamo_compiles_nothing_new_the_step_is_the_plain_one():

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import compiled_optim as co
+from tests.support.slow import slowly
 from tests.support.transformer import Training, Transformer
 
 INF = float("inf")
@@ -22,7 +23,9 @@ def small(**options):
     return Training(nn.Linear(3, 2), squares, **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"scaled": True, "max_grad_norm": 0.5, "capturable": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [slowly({}), {"scaled": True, "max_grad_norm": 0.5, "capturable": True}], ids=str
+)
 def test_a_transformer_trains_in_one_graph(options):
     before, training = graphs(), Training(Transformer(), **options)
     report = training.on_tokens([1.0, 1.0, INF if options else 1.0, 1.0, 1.0, 1.0]).check()

@@ -8,8 +8,9 @@ import torch
 
 import compiled_optim as co
 from tests.support.configurations import FORMATS
+from tests.support.slow import EVERYTHING, slow_if
 from tests.support.twins import parameters, snapshot
-from tests.support.ways_in import EVERYTHING, WAYS, enter
+from tests.support.ways_in import WAYS, enter
 
 ALL_FORMATS = {"fp32": (torch.float32, {}), **FORMATS}
 SHAPES = [(40, 25), (33,), ()]
@@ -80,8 +81,9 @@ def by_compile_step(*case):
 def cases():
     """A way that Dynamo traces costs seconds a case, so there the formats share out scaling and clipping.
 
-    COMPILED_OPTIM_TEST_ALL_WAYS=1 runs the whole product.
+    Those that trace the making of state too share out the formats. `make test-slow` runs the whole product.
     """
+    nested = [way for way in WAYS if "inside" in way]
     settings = list(itertools.product((False, True), (None, MAX_NORM)))
     for (row, form), (column, way) in itertools.product(enumerate(ALL_FORMATS), enumerate(WAYS)):
         own = settings
@@ -93,7 +95,8 @@ def cases():
             name = (
                 f"{form}-{'scaled' if scaled else 'unscaled'}-{'clipped' if max_norm else 'unclipped'}-{way}"
             )
-            yield pytest.param(form, scaled, max_norm, way, id=name)
+            repeats = way != nested[row % len(nested)] if row else scaled != bool(max_norm)
+            yield slow_if(way in nested and repeats, form, scaled, max_norm, way, id=name)
 
 
 @pytest.mark.parametrize(("form", "scaled", "max_norm", "way"), list(cases()))

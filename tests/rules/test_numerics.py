@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import compiled_optim as co
 from tests.support.configurations import ALL, COVERING, label
 from tests.support.features import schedulers_take_a_1d_lr
+from tests.support.slow import slow_if
 from tests.support.twins import Twins, parameters
 
 pytestmark = pytest.mark.usefixtures("few_slots")
@@ -17,15 +18,23 @@ TARGETS = ["eager", "cpu", "inductor"]
 NARROW = [torch.bfloat16, torch.float16]
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(("name", "options"), ALL, ids=label)
+def on_targets(configurations, quick):
+    """Inductor takes seconds for each kernel, so it leaves all but `quick` to the slow cases."""
+    cases = [
+        slow_if(target == "inductor" and own not in quick, *own, target)
+        for own in configurations
+        for target in TARGETS
+    ]
+    return pytest.mark.parametrize(("name", "options", "target"), cases, ids=label)
+
+
+@on_targets([*COVERING, *ALL], COVERING)
 def test_every_option_over_100_steps(name, options, target):
     twins = Twins(name, target=target, **options).step(100).check()
     assert {bucket.target for bucket in twins.report.buckets} == {target}
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(("name", "options"), COVERING, ids=label)
+@on_targets(COVERING, COVERING[1:2])
 def test_fp64_stays_fp64(name, options, target):
     Twins(name, parameters(dtype=torch.float64), target=target, **options).step(100).check()
 
@@ -36,9 +45,8 @@ def test_stock_classes_and_ours_before_compiling(name, options):
     Twins(name, target=None, **options).step(10).check()
 
 
-@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
-@pytest.mark.parametrize(("name", "options"), [COVERING[0], COVERING[1], COVERING[4]], ids=label)
+@on_targets([COVERING[0], COVERING[1], COVERING[4]], COVERING[:1])
 def test_16_bit_is_fp32_math_rounded_once(name, options, dtype, target):
     (param,) = parameters([(4099,)], dtype)
     wide = torch.nn.Parameter(param.detach().float())

@@ -13,6 +13,7 @@ from tests.frontends.test_foreign_optimizers import TracedRMSprop
 from tests.support.configurations import COVERING, EVERY_RULE, label
 from tests.support.host_reads import HostReads
 from tests.support.scaling import scaled_step
+from tests.support.slow import slow_if
 from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
 
 pytestmark = pytest.mark.usefixtures("few_slots")
@@ -22,12 +23,11 @@ INF, NAN = float("inf"), float("nan")
 @pytest.mark.parametrize(
     ("name", "options", "capturable", "target"),
     [
-        (*configuration, capturable, target)
+        # Each kernel takes Inductor seconds, and other tests give it every rule.
+        slow_if(target == "inductor" and configuration not in COVERING, *configuration, capturable, target)
         for configuration in EVERY_RULE[1:]
         for capturable in (False, True)
         for target in ("eager", "cpu", "inductor")
-        # The capturable kernel is the other one plus the skip, and each takes Inductor seconds.
-        if capturable or target != "inductor" or configuration in COVERING
     ],
     ids=label,
 )

@@ -8,6 +8,7 @@ from torch import nn
 
 import compiled_optim as co
 from tests.support.configurations import FORMATS, FP8, WITH_A_RULE, build
+from tests.support.slow import slow_if
 from tests.support.twins import (
     CountingBackend,
     assert_unchanged,
@@ -68,9 +69,15 @@ def test_it_follows_fp32_adamw(form):
 
 
 @every_format
-@pytest.mark.parametrize("target", ["cpu", "inductor"])
-def test_compiled_equals_eager(form, target):
-    assert_nearly_all_equal(train(adamw(form, target), range(5)), train(adamw(form, None), range(5)))
+def test_compiled_equals_eager(form):
+    assert_nearly_all_equal(train(adamw(form, "cpu"), range(5)), train(adamw(form, None), range(5)))
+
+
+@pytest.mark.parametrize(
+    "form", [slow_if(form not in ("master", "8_bytes", "stochastic_int8"), form) for form in FORMATS]
+)
+def test_inductor_equals_eager(form):
+    assert_nearly_all_equal(train(adamw(form, "inductor"), range(5)), train(adamw(form, None), range(5)))
 
 
 @pytest.mark.parametrize("form", ["master", "8_bytes"])

@@ -1,11 +1,16 @@
-"""Cases that repeat what a quicker one shows, on more models or sizes. `make test-slow` runs them."""
+"""Cases that repeat what a quicker one shows for more options or models. `make test-slow` runs them."""
 
 import os
 
 import pytest
 
-slow = pytest.mark.skipif(not os.environ.get("COMPILED_OPTIM_TEST_SLOW"), reason="make test-slow runs it")
+EVERYTHING = bool(os.environ.get("COMPILED_OPTIM_TEST_SLOW"))
+slow = pytest.mark.skipif(not EVERYTHING, reason="make test-slow runs it")
 
 
 def slowly(*values):
     return pytest.param(*values, marks=slow)
+
+
+def slow_if(condition, *values, **keywords):
+    return pytest.param(*values, marks=[slow] if condition else [], **keywords)

@@ -1,6 +1,5 @@
 """Every way to take a step, behind one interface."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -8,10 +7,10 @@ from typing import NamedTuple
 import torch
 
 import compiled_optim as co
+from tests.support.slow import EVERYTHING
 from tests.support.twins import CountingBackend
 
 # Asks for the slow cases too.
-EVERYTHING = bool(os.environ.get("COMPILED_OPTIM_TEST_ALL_WAYS"))
 
 
 class Way(NamedTuple):

@@ -15,7 +15,7 @@ import torch
 from compiled_optim.targets.base import Launch
 from compiled_optim.targets.cpu import build
 from compiled_optim.targets.cpu import target as cpu
-from compiled_optim.targets.cpu.source import print_kernel, with_runtime
+from compiled_optim.targets.cpu.source import Printer, with_runtime
 from tests.support.kernel_cases import gradients_of_every_dtype, run_every_load_and_store
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -103,7 +103,7 @@ def test_steps(emulated, monkeypatch):
         amax = torch.zeros(1) if amax is None else amax[0]
         tables = [torch.tensor([len(before[0])]), torch.tensor(kernel.operands)]
         tables += [torch.tensor(scalars, dtype=torch.float64), torch.zeros_like(amax)]
-        found = emulated.call(source := print_kernel(kernel), "step", [*tables, *before])
+        found = emulated.call(source := Printer(kernel).source(), "step", [*tables, *before])
         torch.testing.assert_close([*map(bits, found[3:])], [*map(bits, (amax, *after))], rtol=0, atol=0)
         used += emulated.assembly[source]
     assert not re.search(BY_LANE, used)

@@ -7,6 +7,7 @@ import compiled_optim as co
 from tests.ascend.cases.checks import assert_safe, counts
 from tests.ascend.ge.hazards import unordered_readers
 from tests.support.documented import ASCEND_PAGES, run_examples
+from tests.support.slow import slowly
 from tests.support.transformer import Training, Transformer
 from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
 
@@ -14,7 +15,9 @@ INF = float("inf")
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"scaled": True, "max_grad_norm": 0.5}, {"scaled": True, "capturable": True}], ids=str
+    "options",
+    [slowly({}), {"scaled": True, "max_grad_norm": 0.5}, {"scaled": True, "capturable": True}],
+    ids=str,
 )
 def test_a_transformer_trains_in_one_ordered_graph(options, device, engine):
     training = Training(Transformer().to(device), target="ascend", **options).on_tokens([1.0])

@@ -15,8 +15,9 @@ from compiled_optim.targets.ascend import kernel as ascend_kernel
 from compiled_optim.targets.ascend import target as ascend
 from tests.ascend.cases.checks import assert_safe, counts, one_step
 from tests.ascend.ge.ops import OPS
-from tests.support.configurations import ALL, OTHER_RULES, WITH_A_RULE, build, label
+from tests.support.configurations import ALL, COVERING, OTHER_RULES, WITH_A_RULE, build, label
 from tests.support.scaling import scaled_step
+from tests.support.slow import slowly
 from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
 
 SHAPES = [(3, 4)] * 9 + [(), (0,)]
@@ -53,7 +54,7 @@ def test_one_node_per_tensor_over_20_scheduled_steps(name, options, op, library,
     assert_safe(runs)
 
 
-@pytest.mark.parametrize(("name", "options"), ALL, ids=label)
+@pytest.mark.parametrize(("name", "options"), [*COVERING, *(slowly(*own) for own in ALL)], ids=label)
 def test_every_option(name, options, device, engine):
     twins = on_ascend(device, name, [(5, 3)], **options).step(19)
     runs = one_step(engine, twins)
