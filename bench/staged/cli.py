@@ -5,7 +5,6 @@ timm's rows need `pip install timm`. torch's Muon is left out where the device h
 
 import argparse
 import importlib
-import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -59,7 +58,7 @@ def contests(device: str) -> dict[str, Contest]:
     plain = {"AdamW without it": ours(co.AdamW)}
     return {
         "lamb": Contest(ours(co.Lamb), _timm("Lamb", max_grad_norm=None), 16 + 28),
-        "lars": Contest(ours(co.Lars, momentum=0.9), _timm("Lars", momentum=0.9), 8 + 20, 1e-2),
+        "lars": Contest(ours(co.Lars, momentum=0.9), _timm("Lars", momentum=0.9), 8 + 20),
         "cautious": Contest(ours(co.AdamW, cautious=True), _timm("AdamWLegacy", caution=True), 8 + 28),
         "adafactor": Contest(
             ours(co.Adafactor), {"torch": partial(torch.optim.Adafactor, **_RATES)}, 8 + 4 + 12
@@ -128,10 +127,12 @@ def _measure(name: str, contest: Contest, case: Case, rounds: int | None) -> tup
     factories = {"ours": contest.ours, **contest.peers}
     optimizers = {label: make(as_parameters(weights, gradients)) for label, make in factories.items()}
     first_call, *_ = [seconds_taken(optimizer.step, case.device) for optimizer in optimizers.values()]
-    for label in contest.peers:
-        found, expected = (optimizers[own].param_groups[0]["params"] for own in ("ours", label))
-        error = max(map(update_error, found, [param.detach() for param in expected], weights))
-        if math.isnan(error) or error > contest.bound:
-            raise Disagreement(f"{name}: our update is {error:.2g} away from that of {label}")
+    # In fp64, since torch's fp32 norm of a large tensor is off by more than the bound. Once for each shape.
+    for index in {weight.shape: index for index, weight in enumerate(weights)}.values():
+        for label, make in contest.peers.items():
+            make(exact := as_parameters([weights[index].double()], [gradients[index].double()])).step()
+            found = optimizers["ours"].param_groups[0]["params"][index]
+            if not (error := update_error(found, exact[0].detach(), weights[index])) <= contest.bound:
+                raise Disagreement(f"{name}: our update is {error:.2g} away from that of {label}")
     steps = {label: optimizer.step for label, optimizer in optimizers.items()}
     return time_interleaved(steps, case.device, lambda: flip(gradients), rounds), first_call

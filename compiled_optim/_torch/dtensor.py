@@ -1,5 +1,6 @@
 """A DTensor's own shard, and a collective that can be traced."""
 
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,6 +16,17 @@ def is_sharded(tensor: Any) -> bool:
 
 def local(tensor: Any) -> Tensor:
     return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
+def local_columns(columns: list[list[Any]]) -> list[list[Tensor]] | None:
+    """The local parts, if all are DTensors and each row has one mesh, placement and shape. It is quick."""
+    if not is_sharded(columns[0][0]) or any(set(map(type, own)) != {type(columns[0][0])} for own in columns):
+        return None
+    describe = attrgetter("_spec.placements", "_spec.mesh", "_spec.tensor_meta.shape")
+    first, *others = (list(map(describe, own)) for own in columns)
+    if any(own != first for own in others):
+        return None
+    return [list(map(attrgetter("_local_tensor"), own)) for own in columns]
 
 
 def all_reduce(value: Tensor, op: str, mesh: Any, dim: int) -> Tensor:

@@ -4,6 +4,8 @@
 #include <c10/core/TensorImpl.h>
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <vector>
 
 // From Python's stable ABI; declared here so that Python's headers need not be installed.
@@ -12,7 +14,6 @@ PyObject* PyDict_GetItemWithError(PyObject*, PyObject*);
 PyObject* PyList_GetItem(PyObject*, intptr_t);
 PyObject* PyObject_GetAttr(PyObject*, PyObject*);
 intptr_t PyList_Size(PyObject*);
-long PyLong_AsLong(PyObject*);
 int PyDict_Next(PyObject*, intptr_t*, PyObject**, PyObject**);
 void Py_IncRef(PyObject*);
 void Py_DecRef(PyObject*);
@@ -20,17 +21,29 @@ void Py_DecRef(PyObject*);
 
 namespace {
 
-// Rows of one group with equal device, dtypes and step count. Mirrored by _Run in native_scan.py.
+// The most numbers that a row may have on the host, and the most operands whose dtypes fit in one word.
+const int NUMBERS = 4, OPERANDS = 21;
+
+// What follows the weight and the gradient in a group's rows. Mirrored by _Shape in native_scan.py.
+struct Shape {
+  // Tensors like the weight, tensors with an element for each block of it, and then single numbers.
+  int64_t alike, blocked, numbers;
+  // The numbers are on the weight's device, for the kernel. Or else they are on the host, and may start with a count.
+  int64_t in_kernel, counted;
+};
+// Rows of one group with equal device, dtypes and numbers on the host. Mirrored by _Run in native_scan.py.
 struct Run {
   int64_t group, device, dtypes, rows;
-  double taken;
+  std::array<double, NUMBERS> numbers;
   int64_t *sizes, *ends;
+  double* indices;
   void** addresses;
 };
 struct Row {
   int64_t group, device, dtypes;
-  double taken;
-  int64_t size, first, width;
+  // The first is the count.
+  std::array<double, NUMBERS> numbers;
+  int64_t size, first, width, index;
 };
 struct Span {
   uintptr_t start, end;
@@ -43,6 +56,7 @@ struct Count {
 };
 struct Scan {
   intptr_t position;
+  int64_t first_index;
   std::vector<c10::TensorImpl*> samples;
   std::vector<PyObject*> held;
   std::vector<Row> rows;
@@ -51,6 +65,7 @@ struct Scan {
   std::vector<c10::TensorImpl*> written;
   std::vector<Run> runs;
   std::vector<int64_t> sizes, ends;
+  std::vector<double> indices;
   std::vector<void*> addresses;
 };
 thread_local Scan current;
@@ -80,10 +95,22 @@ c10::TensorImpl* plain(PyObject* object, c10::TensorImpl* sample) {
   return tensor->numel() == 0 || tensor->storage().nbytes() >= needed ? tensor : nullptr;
 }
 
-// The position in FLOATS, or -1.
+// The position in _DTYPES, or -1.
 int dtype_code(c10::TensorImpl* tensor) {
   const auto dtype = tensor->dtype();
-  return dtype == c10::kHalf ? 0 : dtype == c10::kBFloat16 ? 1 : dtype == c10::kFloat ? 2 : dtype == c10::kDouble ? 3 : -1;
+  if (dtype == c10::kFloat) return 2;
+  return dtype == c10::kBFloat16 ? 1 : dtype == c10::kHalf ? 0 : dtype == c10::kDouble ? 3 : dtype == c10::kShort ? 4 : dtype == c10::kChar ? 5 : -1;
+}
+
+bool is_number(c10::TensorImpl* tensor) { return tensor && tensor->numel() == 1 && dtype_code(tensor) >> 1 == 1; }
+
+double read(c10::TensorImpl* number) {
+  return dtype_code(number) == 2 ? *(float*)number->mutable_data() : *(double*)number->mutable_data();
+}
+
+void write(void* address, int dtype, double value) {
+  if (dtype == 2) *(float*)address = value;
+  else *(double*)address = value;
 }
 
 bool lies_like(c10::TensorImpl* tensor, c10::TensorImpl* model) {
@@ -109,37 +136,41 @@ PyObject* state_of(Scan& scan, PyObject* states, PyObject* param) {
   return state;
 }
 
-// Without `param` it is a cell: one number, which the kernel advances.
-bool add_operand(Scan& scan, Row& row, PyObject* object, c10::TensorImpl* param, bool written) {
-  c10::TensorImpl* tensor = plain(object, scan.samples[row.device]);
-  if (!tensor || dtype_code(tensor) < (param ? 0 : 2)) return false;
-  if (param ? !lies_like(tensor, param) : tensor->numel() != 1 || !row.size) return false;
+bool add_operand(Scan& scan, Row& row, c10::TensorImpl* tensor, bool written) {
+  const int dtype = dtype_code(tensor);
+  if (dtype < 0) return false;
   const auto start = uintptr_t(written ? tensor->mutable_data() : tensor->data());
   scan.spans.push_back({start, start + tensor->numel() * tensor->itemsize(), written});
   if (written) scan.written.push_back(tensor);
-  row.dtypes |= int64_t(dtype_code(tensor)) << 2 * row.width++;
+  row.dtypes |= int64_t(dtype) << 3 * row.width++;
   return true;
 }
 
-bool add_count(Scan& scan, Row& row, PyObject* object) {
-  c10::TensorImpl* count = plain(object, host_sample);
-  if (!count || count->numel() != 1 || dtype_code(count) < 2) return false;
-  row.taken = dtype_code(count) == 2 ? *(float*)count->mutable_data() : *(double*)count->mutable_data();
-  scan.counts.push_back({count, row.taken});
-  return row.taken == row.taken;  // NaN would break the sort.
+bool add_numbers(Scan& scan, Row& row, PyObject** objects, const Shape& shape) {
+  for (int64_t k = 0; k < shape.numbers; ++k) {
+    c10::TensorImpl* number = plain(objects[k], shape.in_kernel ? scan.samples[row.device] : host_sample);
+    if (!is_number(number)) return false;
+    if (!shape.in_kernel && std::isnan(row.numbers[k + !shape.counted] = read(number))) return false;  // It would break the sort.
+    if (k < shape.counted) scan.counts.push_back({number, row.numbers[0]});
+    else if (!row.size || !add_operand(scan, row, number, true)) return false;  // An empty row is in no run.
+  }
+  return true;
 }
 
-// `objects` are the weight, the gradient and the state, which ends in `cells` cells or, for -1, a count on the host.
-bool add_row(Scan& scan, int64_t group, PyObject** objects, intptr_t width, long cells) {
+// `objects` are the weight, the gradient and the state.
+bool add_row(Scan& scan, int64_t group, int64_t index, PyObject** objects, const Shape& shape) {
   c10::TensorImpl* param = payload(objects[0]);
   size_t device = 0;
   while (device < scan.samples.size() && !is_like(param, scan.samples[device])) ++device;
-  if (device == scan.samples.size()) return false;
-  Row row = {group, int64_t(device), 0, 1, param->numel(), int64_t(scan.spans.size()), 0};
-  for (intptr_t k = 0; k < width; ++k)
-    if (!(cells < 0 && k == width - 1 ? add_count(scan, row, objects[k])
-                                      : add_operand(scan, row, objects[k], k < width - cells ? param : nullptr, k != 1)))
-      return false;
+  if (device == scan.samples.size() || (shape.blocked && !param->is_contiguous())) return false;
+  Row row = {group, int64_t(device), 0, {1}, param->numel(), int64_t(scan.spans.size()), 0, index};
+  const int64_t alike = 2 + shape.alike, tensors = alike + shape.blocked, blocks = (row.size + BLOCK - 1) / BLOCK;
+  for (int64_t k = 0; k < tensors; ++k) {
+    c10::TensorImpl* tensor = plain(objects[k], scan.samples[device]);
+    if (!tensor || !(k < alike ? lies_like(tensor, param) : tensor->dim() == 1 && tensor->numel() == blocks)) return false;
+    if (!add_operand(scan, row, tensor, k != 1)) return false;
+  }
+  if (!add_numbers(scan, row, objects + tensors, shape)) return false;
   if (row.size) scan.rows.push_back(row);
   return true;
 }
@@ -148,9 +179,11 @@ bool add_row(Scan& scan, int64_t group, PyObject** objects, intptr_t width, long
 // So a few rows go through each link together, and their misses overlap.
 const intptr_t CHUNK = 16;
 
-bool add_chunk(Scan& scan, int64_t group, PyObject* params, intptr_t first, PyObject* states, PyObject* keys, long cells) {
+bool add_chunk(Scan& scan, int64_t group, PyObject* params, intptr_t first, PyObject* states, PyObject* keys, const Shape& shape) {
   const intptr_t count = std::min(CHUNK, PyList_Size(params) - first), width = 2 + PyList_Size(keys);
+  if (width > OPERANDS || (!shape.in_kernel && shape.numbers - shape.counted >= NUMBERS)) return false;
   PyObject *given[CHUNK], *state[CHUNK];
+  int64_t indices[CHUNK];
   for (intptr_t i = 0; i < count; ++i) prefetch(given[i] = PyList_GetItem(params, first + i), 1);
   for (intptr_t i = 0; i < count; ++i)
     if (is_tensor(given[i])) prefetch(payload(given[i]), sizeof(c10::TensorImpl));
@@ -163,7 +196,9 @@ bool add_chunk(Scan& scan, int64_t group, PyObject* params, intptr_t first, PyOb
     PyObject* grad = PyObject_GetAttr(given[i], grad_name);
     if (!grad) return false;
     scan.held.push_back(grad);
-    if (grad != none) objects[rows * width] = hold(scan, given[i]), objects[rows++ * width + 1] = grad;
+    if (grad == none) continue;
+    indices[rows] = scan.first_index + first + i;
+    objects[rows * width] = hold(scan, given[i]), objects[rows++ * width + 1] = grad;
   }
   for (intptr_t row = 0; row < rows && width > 2; ++row) {
     if (!(state[row] = state_of(scan, states, objects[row * width]))) return false;
@@ -181,27 +216,28 @@ bool add_chunk(Scan& scan, int64_t group, PyObject* params, intptr_t first, PyOb
   }
   for (intptr_t i = 0; i < rows * width; ++i) prefetch(payload(objects[i])->unsafe_storage().unsafeGetStorageImpl(), 64);
   for (intptr_t row = 0; row < rows; ++row)
-    if (!add_row(scan, group, &objects[row * width], width, cells)) return false;
+    if (!add_row(scan, group, indices[row], &objects[row * width], shape)) return false;
   return true;
 }
 
 bool before(const Row& a, const Row& b) {
   if (a.group != b.group) return a.group < b.group;
-  return a.device != b.device ? a.device < b.device : a.dtypes != b.dtypes ? a.dtypes < b.dtypes : a.taken < b.taken;
+  return a.device != b.device ? a.device < b.device : a.dtypes != b.dtypes ? a.dtypes < b.dtypes : a.numbers < b.numbers;
 }
 
 void make_runs(Scan& scan) {
   auto& rows = scan.rows;
   if (!std::is_sorted(rows.begin(), rows.end(), before)) std::sort(rows.begin(), rows.end(), before);
-  scan.sizes.resize(rows.size()), scan.ends.resize(rows.size());
+  scan.sizes.resize(rows.size()), scan.ends.resize(rows.size()), scan.indices.resize(rows.size());
   scan.addresses.resize(scan.spans.size());
   void** addresses = scan.addresses.data();
   for (size_t first = 0, last = 0; first < rows.size(); first = last) {
     int64_t elements = 0;
     for (; last < rows.size() && !before(rows[first], rows[last]); ++last)
-      scan.ends[last] = elements += scan.sizes[last] = rows[last].size;
+      scan.ends[last] = elements += scan.sizes[last] = rows[last].size, scan.indices[last] = rows[last].index;
     const Row& row = rows[first];
-    scan.runs.push_back({row.group, row.device, row.dtypes, int64_t(last - first), row.taken, &scan.sizes[first], &scan.ends[first], addresses});
+    scan.runs.push_back({row.group, row.device, row.dtypes, int64_t(last - first), row.numbers,
+                         &scan.sizes[first], &scan.ends[first], &scan.indices[first], addresses});
     for (int64_t column = 0; column < row.width; ++column)
       for (size_t r = first; r < last; ++r) *addresses++ = (void*)scan.spans[rows[r].first + column].start;
   }
@@ -234,19 +270,20 @@ extern "C" void initialise(PyObject* constants) {
 
 // `samples` has a plain tensor for each device that is accepted.
 // Returns the number of runs, or -1 to decline. Either way, `release` must follow.
-extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, PyObject* cells, PyObject* samples, Run** runs) {
+extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, PyObject* samples, const Shape* shapes, Run** runs) {
   Scan& s = current;
   s.rows.clear(), s.spans.clear(), s.counts.clear(), s.written.clear(), s.runs.clear();
-  s.position = 0;
+  s.position = s.first_index = 0;
   try {
     s.samples.clear();
     for (intptr_t device = 0; device < PyList_Size(samples); ++device)
       s.samples.push_back(payload(PyList_GetItem(samples, device)));
-    for (intptr_t group = 0; group < PyList_Size(params); ++group)
-      for (intptr_t first = 0; first < PyList_Size(PyList_GetItem(params, group)); first += CHUNK)
-        if (!add_chunk(s, group, PyList_GetItem(params, group), first, states, PyList_GetItem(keys, group),
-                       PyLong_AsLong(PyList_GetItem(cells, group))))
-          return -1;
+    for (intptr_t group = 0; group < PyList_Size(params); ++group) {
+      PyObject* own = PyList_GetItem(params, group);
+      for (intptr_t first = 0; first < PyList_Size(own); first += CHUNK)
+        if (!add_chunk(s, group, own, first, states, PyList_GetItem(keys, group), shapes[group])) return -1;
+      s.first_index += PyList_Size(own);
+    }
     if (shares_written_memory(s)) return -1;
     make_runs(s);
   } catch (...) {
@@ -258,12 +295,14 @@ extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, PyOb
 
 // Completes this thread's last scan: advances the counts, and tells autograd what has changed.
 extern "C" void commit(int advance) {
-  for (const Count& count : current.counts) {
-    if (dtype_code(count.tensor) == 2) *(float*)count.tensor->mutable_data() = count.taken + advance;
-    else *(double*)count.tensor->mutable_data() = count.taken + advance;
-  }
+  for (const Count& count : current.counts) write(count.tensor->mutable_data(), dtype_code(count.tensor), count.taken + advance);
   for (c10::TensorImpl* tensor : current.written)
     if (tensor->version_counter().enabled()) tensor->bump_version();
+}
+
+// Writes one value to a column of a run, which holds numbers on the host.
+extern "C" void fill(const Run* run, int64_t column, double value) {
+  for (int64_t row = 0; row < run->rows; ++row) write(run->addresses[column * run->rows + row], run->dtypes >> 3 * column & 7, value);
 }
 
 extern "C" void release() {

@@ -17,14 +17,16 @@ import torch
 
 from compiled_optim._torch.dynamo import is_being_traced
 from compiled_optim._torch.tensors import impl_offset, version_of
+from compiled_optim.ir.kernel import KernelKey, Scalar
 from compiled_optim.ir.layout import PLAIN
 from compiled_optim.ir.ops import FLOATS
+from compiled_optim.ir.whole_ops import BLOCK
 from compiled_optim.state.megatron import holds_master
 from compiled_optim.state.scalars import as_scalar, as_scalars, host_value
-from compiled_optim.state.spec import OptimizerSpec
+from compiled_optim.state.spec import OptimizerSpec, StateSpec
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.formula import advance_of, has_stages, kernel_key
-from compiled_optim.step.plan import Plan
+from compiled_optim.step.plan import Plan, next_numbers
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.targets.base import Bucket, TargetError, is_disabled
 from compiled_optim.targets.cpu.build import load_library
@@ -32,15 +34,25 @@ from compiled_optim.targets.cpu.build import load_library
 # Above this many elements per tensor, checks in Python are under 2% of a CPU step, which needs no scan.
 _LARGE = 1 << 18
 _CPU = torch.device("cpu")
+_DTYPES = (*FLOATS, torch.int16, torch.int8)
 _constants: list[Any] = [None, "grad", dict, torch.Tensor, torch.nn.Parameter]
+
+
+class _Shape(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_int64) for name in ("alike", "blocked", "numbers", "in_kernel", "counted")
+    )
 
 
 class _Run(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("group", "device", "dtypes", "rows")),
-        ("taken", ctypes.c_double),
-        *((name, ctypes.c_void_p) for name in ("sizes", "ends", "addresses")),
+        ("numbers", ctypes.c_double * 4),
+        *((name, ctypes.c_void_p) for name in ("sizes", "ends", "indices", "addresses")),
     )
+
+    def dtypes_of(self, columns: int) -> tuple[torch.dtype, ...]:
+        return tuple([_DTYPES[self.dtypes >> 3 * column & 7] for column in range(columns)])
 
 
 _Runs = ctypes.POINTER(_Run)
@@ -67,7 +79,7 @@ def _load() -> ctypes.CDLL | str:
     home = (Path(torch.__file__).parent / "lib" / "libc10.so").resolve().parents[1]
     flags = (
         *("-std=c++20", "-O1", f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10"),
-        *(f"-DOBJECT_HEADER={object.__basicsize__}", f"-DIMPL_OFFSET={offset}"),
+        *(f"-DOBJECT_HEADER={object.__basicsize__}", f"-DIMPL_OFFSET={offset}", f"-DBLOCK={BLOCK}"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
     )
     source = resources.files(__package__).joinpath("native_scan.cpp").read_text(encoding="utf-8")
@@ -78,8 +90,8 @@ def _load() -> ctypes.CDLL | str:
         )
     except TargetError as error:
         return str(error)
-    objects = [ctypes.py_object] * 5
-    library.scan.argtypes = (*objects, ctypes.c_void_p)
+    library.scan.argtypes = (*[ctypes.py_object] * 4, ctypes.c_void_p, ctypes.c_void_p)
+    library.fill.argtypes = (_Runs, ctypes.c_int64, ctypes.c_double)
     library.scan.restype = ctypes.c_int64
     _constants.append(sample)
     library.initialise(ctypes.py_object(_constants))
@@ -101,8 +113,8 @@ def _passes_trial(library: ctypes.CDLL) -> bool:
         [[weight]],
         [["average", "step"]],
         {weight: {"average": average, "step": count}},
-        [-1],
         _samples(_CPU),
+        ctypes.byref(_Shape(alike=1, numbers=1, counted=1)),
     )
     row = weight, weight.grad, average
     versions = list(map(version_of, row))
@@ -110,8 +122,8 @@ def _passes_trial(library: ctypes.CDLL) -> bool:
         if library.scan(*arguments, ctypes.byref(runs)) != 1:
             return False
         run = runs[0]
-        found = run.rows, run.taken, *_table("q", run.sizes, 1), *_table("Q", run.addresses, len(row))
-        dtypes = [FLOATS[run.dtypes >> 2 * column & 3] for column in range(len(row))]
+        found = run.rows, run.numbers[0], *_table("q", run.sizes, 1), *_table("Q", run.addresses, len(row))
+        dtypes = list(run.dtypes_of(len(row)))
         if found != (1, 7, 3, *(t.data_ptr() for t in row)) or dtypes != [t.dtype for t in row]:
             return False
         library.commit(True)
@@ -150,32 +162,31 @@ class NativeScan:
         groups = [group for group in optimizer.param_groups if group["params"]]
         params = [list(group["params"]) for group in groups]
         specs = [spec.state_spec(group, own[0]) for group, own in zip(groups, params, strict=True)]
-        if any(has_stages(kept) or kept.storage.blocked for kept in specs):
+        if any(map(has_stages, specs)):
             return None
         options = list(map(spec.options, groups))
-        devices, cells = tuple(executor.addressable), []
+        devices, shapes = tuple(executor.addressable), (_Shape * len(groups))()
         samples, advances, is_queued = self._reach.get((executor, devices)) or self._learn(executor, devices)
-        for applied, kept, own in zip(options, specs, params, strict=True):
-            has_stale_master = kept.storage.master is None and holds_master(optimizer.state.get(own[0], {}))
-            # Either the kernel advances all scalar state, or there is only a count, on the host.
-            in_kernel = advances and kept.device_numbers(applied) == len(kept.number_keys)
-            if has_stale_master or (len(kept.row_scalars) > 1 and (not in_kernel or kept.storage.stochastic)):
+        for index, (applied, kept, own) in enumerate(zip(options, specs, params, strict=True)):
+            storage, numbers = kept.storage, len(kept.number_keys)
+            has_stale_master = storage.master is None and holds_master(optimizer.state.get(own[0], {}))
+            # Either the kernel advances all scalar state, or it is all on the host and holds no scale.
+            in_kernel = advances and 0 < kept.device_numbers(applied) == numbers
+            if has_stale_master or (not in_kernel and storage.scaled):
                 return None
-            cells.append(len(kept.number_keys) if in_kernel else -kept.counted)
+            counted = kept.counted and not in_kernel
+            shapes[index] = len(storage.keys), len(storage.blocked), numbers, in_kernel, counted
         library: Any = self._library
         keys, runs = [list(kept.keys) for kept in specs], _Runs()
-        count = library.scan(params, keys, optimizer.state, cells, samples, ctypes.byref(runs))
+        count = library.scan(params, keys, optimizer.state, samples, shapes, ctypes.byref(runs))
         if count < 0:
             return None
 
-        plan = Plan(scaling)
-        plan.counts.append(
-            lambda skip: library.commit(skip is None or -1 not in cells or not host_value(skip))
-        )
+        plan, fills = Plan(scaling), []
         for run in runs[:count]:
-            group, kept, device, rows = groups[run.group], specs[run.group], devices[run.device], run.rows
-            width, numbers = 2 + len(kept.storage.keys), max(cells[run.group], 0)
-            dtypes = tuple([FLOATS[run.dtypes >> 2 * column & 3] for column in range(width + numbers)])
+            group, kept, shape = groups[run.group], specs[run.group], shapes[run.group]
+            device, width = devices[run.device], 2 + shape.alike + shape.blocked
+            dtypes = run.dtypes_of(width + shape.numbers - shape.counted)
             if dtypes[0] != params[run.group][0].dtype and kept != spec.state_spec(
                 group, next(param for param in params[run.group] if param.dtype == dtypes[0])
             ):
@@ -186,19 +197,25 @@ class NativeScan:
             if key not in executor.addressable[device]:
                 return None
             taken = spec.counter.steps_taken(group)
-            values = *scalars.values(), run.taken if taken is None else as_scalar("step", taken)
-            bucket = Bucket(
-                key, device, [], _table("q", run.sizes, rows), [values], array("i", bytes(4 * rows))
-            )
-            bucket.ends, bucket.addresses = (
-                _table("q", run.ends, rows),
-                _table("Q", run.addresses, rows * width),
-            )
-            if numbers:
-                bucket.scalar_sets = [values + (0.0,) * (len(kept.row_scalars) - 1)]
+            taken = run.numbers[0] if taken is None else as_scalar("step", taken)
+            own_numbers = [0.0] * (len(kept.number_keys) - kept.counted)
+            if own_numbers and not shape.in_kernel:
+                own_numbers = run.numbers[1 : 1 + len(own_numbers)]
+                if (new := _next_on_host(kept, scalars, taken, own_numbers)) is None:
+                    return None
+                fills += [(run, column, value) for column, value in enumerate(new, width)]
+            bucket = _bucket_of(run, key, device, (*scalars.values(), taken, *own_numbers))
+            if shape.in_kernel:
                 bucket.advance = advance_of(key, dtypes[width:])
-                bucket.cells = _table("Q", run.addresses + 8 * rows * width, rows * numbers)
+                bucket.cells = _table("Q", run.addresses + 8 * run.rows * width, run.rows * shape.numbers)
             plan.buckets.append(bucket)
+
+        def commit(skip: torch.Tensor | None) -> None:
+            library.commit(skip is None or not any(own.counted for own in shapes) or not host_value(skip))
+            for arguments in fills:
+                library.fill(*arguments)
+
+        plan.counts.append(commit)
         if count > 1 and is_queued:
             plan.buckets = _by_kernel(plan.buckets)
         return plan
@@ -233,18 +250,42 @@ class NativeScan:
         return self._library is not None
 
 
+def _bucket_of(run: _Run, key: KernelKey, device: torch.device, values: tuple[Scalar, ...]) -> Bucket:
+    rows, sets, set_of_row = run.rows, [values], array("i", bytes(4 * run.rows))
+    if key.positioned:  # Each row's place in the optimizer seeds its stochastic rounding.
+        sets = list(map(values.__add__, zip(_table("d", run.indices, rows))))
+        set_of_row = array("i", range(rows))
+    bucket = Bucket(key, device, [], _table("q", run.sizes, rows), sets, set_of_row)
+    bucket.ends = _table("q", run.ends, rows)
+    bucket.addresses = _table("Q", run.addresses, rows * len(key.dtypes))
+    return bucket
+
+
+def _next_on_host(
+    spec: StateSpec, scalars: dict[str, Scalar], taken: Scalar, numbers: list[float]
+) -> list[float] | None:
+    """The rule's next scalar state. None if a value that it may need is on a device."""
+    if any(isinstance(value, torch.Tensor) for value in (*scalars.values(), taken)):
+        return None
+    old = dict(zip(spec.rule.number_keys, numbers, strict=True))
+    return [new.item() for new in next_numbers(spec.rule, {**scalars, "steps_taken": taken, **old}, _CPU)]
+
+
 def _by_kernel(runs: list[Bucket]) -> list[Bucket]:
-    """Join the runs that one launch can serve. Each has one set of scalars."""
+    """Join the runs that one launch can serve."""
     alike: dict[tuple[Any, ...], list[Bucket]] = {}
     for run in runs:
         alike.setdefault((run.key, run.device, run.advance), []).append(run)
     buckets = []
     for (key, device, advance), parts in alike.items():
         bucket = Bucket(key, device, [], array("q"), [], array("i"), advance=advance)
-        for index, part in enumerate(parts):
+        for part in parts:
+            first, rows = len(bucket.scalar_sets), len(part.sizes)
             bucket.sizes += part.sizes
             bucket.scalar_sets += part.scalar_sets
-            bucket.set_of_row += array("i", [index]) * len(part.sizes)
+            bucket.set_of_row += (
+                array("i", range(first, first + rows)) if key.positioned else array("i", [first]) * rows
+            )
         bucket.addresses = _side_by_side([part.addresses for part in parts], len(key.dtypes))
         bucket.cells = _side_by_side([part.cells for part in parts], len(advance.cells) if advance else 0)
         buckets.append(bucket)
@@ -261,5 +302,5 @@ def _side_by_side(tables: list["array[int]"], columns: int) -> "array[int]":
     return joined
 
 
-def _table(code: str, address: int, count: int) -> "array[int]":
+def _table(code: str, address: int, count: int) -> "array[Any]":
     return array(code, ctypes.string_at(address, 8 * count))

@@ -41,23 +41,17 @@ class Plan:
         self, rule: Rule, shared: dict[str, Scalar], taken: Sequence[Any], state: dict[str, ScalarState]
     ) -> None:
         """Work out the next values of the rule's `number_keys`, for all of a group's rows at once."""
-        # A clip factor on a device must not draw state that is on the host there and back.
-        shared = {
-            name: value for name, value in shared.items() if name == "skip" or advance_reads(rule, name)
-        }
-        values = [*shared.values(), taken[0], *(own.values[0] for own in state.values())]
+        values = [*_read_by(rule, shared).values(), taken[0], *(own.values[0] for own in state.values())]
         device = next(
             (v.device for v in values if isinstance(v, Tensor) and not v.is_cpu), torch.device("cpu")
         )
-        scalars = {name: _on(device, value) for name, value in shared.items()}
         if isinstance(taken[0], Tensor):
-            scalars["steps_taken"] = torch.stack([_on(device, count) for count in taken])
+            counts = torch.stack([_on(device, count) for count in taken])
         else:
-            scalars["steps_taken"] = torch.tensor(taken, dtype=torch.float64, device=device)
+            counts = torch.tensor(taken, dtype=torch.float64, device=device)
         old = {key: state[key].vector(device) for key in rule.number_keys}
-        for key, new in zip(old, call_rule(rule, "advance", {**scalars, **old}), strict=True):
-            new = unless_skipped(scalars.get("skip"), old[key], new.expand_as(old[key]))
-            self.new_scalars.append((state[key], new))
+        new = next_numbers(rule, {**shared, "steps_taken": counts, **old}, device)
+        self.new_scalars += zip(map(state.__getitem__, old), new, strict=True)
 
     def rescale(self, bucket: Bucket, amax: Tensor) -> None:
         """Work out each row's new scales and add them to its scalars. `amax` has a column per scaled key."""
@@ -83,6 +77,19 @@ class Plan:
         written = [b.columns[index] for b in self.buckets if b.columns for index in b.key.writes]
         for tensors in filter(None, [*written, self.sharded]):
             torch.autograd.graph.increment_version(tensors)
+
+
+def next_numbers(rule: Rule, values: dict[str, Scalar], device: torch.device) -> list[Tensor]:
+    """The next values of the rule's `number_keys`, from the step's scalars and their present values."""
+    scalars = {name: _on(device, value) for name, value in _read_by(rule, values).items()}
+    pairs = zip(map(scalars.__getitem__, rule.number_keys), call_rule(rule, "advance", scalars), strict=True)
+    return [unless_skipped(scalars.get("skip"), old, new.expand_as(old)) for old, new in pairs]
+
+
+def _read_by(rule: Rule, values: dict[str, Scalar]) -> dict[str, Scalar]:
+    """A clip factor on a device must not draw state that is on the host there and back."""
+    always = "skip", "steps_taken", *rule.number_keys
+    return {name: value for name, value in values.items() if name in always or advance_reads(rule, name)}
 
 
 def _on(device: torch.device, value: Scalar) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compiled_optim._torch.dtensor import local_columns
 from compiled_optim._torch.tensors import guard
 from compiled_optim.ir import layout
 from compiled_optim.ir.kernel import Advance, KernelKey, Row, Scalar
@@ -120,7 +121,10 @@ class Planner:
             *([state.get(key) for state in states] for key in spec.keys),
         ]
         grads = part.grads
-        if not set(map(type, params)).issubset(layout.PLAIN):
+        if parts := local_columns(columns[:width]):
+            plan.sharded += params
+            columns[:width] = parts
+        elif not set(map(type, params)).issubset(layout.PLAIN):
             plan.sharded += filter(shards.is_sharded, params)
             grads = columns[1] = list(map(shards.aligned, params, grads))
             local_rows = map(shards.local_row, zip(*columns[:width], strict=True))

@@ -335,9 +335,8 @@ def ordered_sum(values: Tensor, dims: Sequence[int] | None = None, keepdim: bool
         # torch gives each of several sums to one thread, and is faster than `cumsum`.
         whole = values.shape[-1] // _RUN * _RUN
         total = torch.cat([values[..., :whole].unflatten(-1, (-1, _RUN)).sum(-1), values[..., whole:]], -1)
-    total = total.double()
     for dim in (dim for dim in dims if values.shape[dim] > 1):
-        total = total.cumsum(dim).narrow(dim, -1, 1)
+        total = total.double().cumsum(dim).narrow(dim, -1, 1)
     return (total if keepdim else total.squeeze(dims)).to(
         values.dtype if values.is_floating_point() else torch.long
     )

@@ -129,5 +129,6 @@ def test_the_native_scan_compiles(tmp_path):
         f"-I{(Path(torch.__file__).parent / 'lib' / 'libc10.so').resolve().parents[1] / 'include'}",
         "-DOBJECT_HEADER=16",
         "-DIMPL_OFFSET=16",
+        "-DBLOCK=32",
     ]
     assert "\nscan:" in output_of(COMPILER, *FLAGS, *flags, "-S", source, "-o", "-")

@@ -81,7 +81,7 @@ def test_native_checks_that_fail_their_trial_step_aside(fault, monkeypatch):
 
     def faulty(*args):
         real = load_library(*args)
-        working = {name: getattr(real, name) for name in ("initialise", "scan", "commit", "release")}
+        working = {name: getattr(real, name) for name in ("initialise", "scan", "commit", "fill", "release")}
         return types.SimpleNamespace(**{**working, fault: lambda *_: 0})
 
     if fault == "layout":

@@ -89,7 +89,7 @@ def _run_stage(bucket: Bucket, kernel: Kernel, function: Callable[..., None]) ->
 
 
 def _scalars(bucket: Bucket, kernel: Kernel) -> "array[float]":
-    return array("d", [float(values[index]) for values in bucket.scalar_sets for index in kernel.scalars])
+    return array("d", [values[index] for values in bucket.scalar_sets for index in kernel.scalars])  # type: ignore[misc]
 
 
 def native_norm(tensors: Sequence[Tensor]) -> float:
