@@ -63,7 +63,7 @@ def optimizers_for(name: str, model: Model, lr: float) -> list[torch.optim.Optim
     if name == "AdamW":
         return [co.AdamW(model.parameters(), fused=True, **rates)]
     if name == "Muon":
-        groups = [{"params": matrices}, {"params": others, "algorithm": "adamw"}]
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others, "algorithm": "adamw"}]
         return [co.Muon(groups, fused=True, **rates, **MUON)]
     return [torch.optim.Muon(matrices, **rates, **MUON), torch.optim.AdamW(others, fused=True, **rates)]
 
