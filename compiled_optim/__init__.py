@@ -1,4 +1,4 @@
-"""PyTorch optimizer steps, traced once per kind of tensor, fused and compiled."""
+"""PyTorch optimizer steps, traced once, fused and compiled. Start with `AdamW` or `compile_step`."""
 
 import sys as _sys
 from types import ModuleType as _ModuleType

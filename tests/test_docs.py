@@ -1,3 +1,4 @@
+import doctest
 import re
 import runpy
 import sys
@@ -6,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+import compiled_optim as co
 from tests.distributed.frameworks.recipes import recipe
 from tests.support.documented import ASCEND_PAGES, FRAMEWORK_PAGE, PAGES, ROOT, examples, run_examples
 from tests.support.twins import Twins
@@ -22,6 +24,32 @@ def test_examples_run(page):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / page).read_text())
     assert [link for link in links if not (ROOT / page).parent.joinpath(link).exists()] == []
+
+
+# The manual's examples for these two run beside their frameworks.
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name in co.__all__
+        if getattr(getattr(co, name), "__module__", "").startswith("compiled_optim")
+        and name
+        not in (
+            "FallbackWarning",
+            "install_ascend_passes",
+            "use_in_trainer",
+            "swap_in_optimizer_params_and_state",
+        )
+    ],
+)
+def test_help_has_an_example_that_runs(name):
+    model = torch.nn.Linear(4, 4)
+    names = {"co": co, "torch": torch, "model": model, "optimizer": co.AdamW(model.parameters())}
+    names |= {"batch": torch.ones(4), "loss_of": lambda batch: model(batch).sum()}
+    names |= {"hidden_matrices": [model.weight], "others": [model.bias], "batches": torch.ones(2, 4)}
+    found = doctest.DocTestParser().get_examples(getattr(co, name).__doc__)
+    assert found
+    exec("".join(example.source for example in found), names)
 
 
 def test_the_mindspeed_recipe_resumes_its_checkpoints_compiled(monkeypatch):

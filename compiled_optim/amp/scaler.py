@@ -26,7 +26,13 @@ _AS_IN_TORCH = {"decr_every_n_nan_or_inf": 1, "use_dynamic_loss_scaling": True}
 
 
 class AmpScaler(PaddleNames, torch.amp.GradScaler):
-    """`GradScaler` with Paddle's defaults: a first scale of 2**15, doubled after 1000 good steps."""
+    """`GradScaler` with Paddle's defaults: a first scale of 2**15, doubled after 1000 good steps.
+
+    Example:
+        >>> scaler = co.AmpScaler(init_loss_scaling=1024.0)
+        >>> scaler.scale(loss_of(batch)).backward()
+        >>> scaler.minimize(optimizer)
+    """
 
     _DEFAULTS: ClassVar[dict[str, Any]] = {"init_scale": 2.0**15, "growth_interval": 1000}
     _decr_every_n_nan_or_inf: int
@@ -156,7 +162,20 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
 
 
 class GradScaler(AmpScaler):
-    """A drop-in for `torch.amp.GradScaler` that also takes Paddle's arguments. See docs/graph-mode.md."""
+    """`torch.amp.GradScaler`, with the unscaling done inside our step. So `.grad` stays scaled.
+
+    Args:
+        init_scale, growth_factor, backoff_factor, growth_interval, enabled: as in torch. Paddle's names for
+            them work too.
+        decr_every_n_nan_or_inf: how many overflows in a row shrink the scale.
+        use_dynamic_loss_scaling: if False, the scale never changes.
+
+    Example:
+        >>> scaler = co.GradScaler()
+        >>> scaler.scale(loss_of(batch)).backward()
+        >>> scaler.step(optimizer)
+        >>> scaler.update()
+    """
 
     _DEFAULTS: ClassVar[dict[str, Any]] = {"init_scale": 2.0**16, "growth_interval": 2000}
 

@@ -23,8 +23,16 @@ from compiled_optim.targets.coefficients import upload
 def capture(optimizer: torch.optim.Optimizer, scaler: Any = None) -> "Replay":
     """Record the step of a `capturable=True` optimizer, after a backward pass has made its gradients.
 
-    The result is called in place of `optimizer.step()`, or of `scaler.step(optimizer)`.
-    Recording takes no step.
+    Call the result in place of `optimizer.step()`. Recording takes no step.
+
+    Args:
+        scaler: a `co.GradScaler`. The result then stands for `scaler.step(optimizer)`.
+
+    Example:
+        >>> optimizer = co.AdamW(model.parameters(), capturable=True)
+        >>> loss_of(batch).backward()
+        >>> replay = co.capture(optimizer)
+        >>> replay()
     """
     if executor_of(optimizer) is None:
         compile_step(optimizer)

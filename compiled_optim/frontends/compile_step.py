@@ -90,7 +90,14 @@ def compile_step(
 
 
 def explain(optimizer: torch.optim.Optimizer) -> Report:
-    """How the last step ran: its buckets, their targets and passes, compilations, and any fallbacks."""
+    """Report how the optimizer's last step ran: which kernels, on which target, and why anything ran eagerly.
+
+    Print the report, or read its `buckets`, `compilations` and `fallbacks`.
+
+    Example:
+        >>> optimizer.step()
+        >>> print(co.explain(optimizer))
+    """
     if (inner := wrappers.inside(optimizer)) is not None:
         return explain(inner)
     executor = executor_of(optimizer)

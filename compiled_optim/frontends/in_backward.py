@@ -32,8 +32,8 @@ def step_in_backward(optimizer: torch.optim.Optimizer, bucket_bytes: int = 1 << 
     Example:
         >>> handle = co.step_in_backward(optimizer)
         >>> with handle.accumulating():
-        ...     loss_of(first_batch).backward()
-        >>> loss_of(last_batch).backward()
+        ...     loss_of(batches[0]).backward()
+        >>> loss_of(batches[1]).backward()
         >>> optimizer.step()
         >>> handle.remove()
     """

@@ -41,8 +41,8 @@ def compile_train_step(
         accumulate: update on every this many calls, with the mean of their gradients.
 
     Example:
-        >>> train = co.compile_train_step(lambda x, y: F.cross_entropy(model(x), y), optimizer)
-        >>> loss = train(images, labels)
+        >>> train = co.compile_train_step(lambda batch: model(batch).square().mean(), optimizer)
+        >>> loss = train(batch)
     """
     if not callable(fn):
         raise TypeError(f"Expected a function that returns the loss, but got {type(fn).__name__}")

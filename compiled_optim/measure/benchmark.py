@@ -91,7 +91,7 @@ def benchmark(
         progress: show a progress bar on stderr.
 
     Example:
-        >>> print(co.benchmark(torch.optim.AdamW(model.parameters())))
+        >>> print(co.benchmark(torch.optim.AdamW(model.parameters()), rounds=20))
     """
     executor_of(optimizer)  # It refuses anything else than an optimizer.
     optimizer = wrappers.inside(optimizer) or optimizer

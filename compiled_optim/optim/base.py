@@ -1,6 +1,7 @@
 """What all our classes share, and the base for an optimizer that is nothing but a rule."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -99,8 +100,6 @@ def chosen(options: dict[str, Any]) -> dict[str, Any]:
 class RuleOptimizer(WithOurStep):
     """An optimizer that is a `Rule`: subclass it, set `rule`, and pass the hyperparameters as `defaults`.
 
-    Our counterparts of torch's classes take the same keywords.
-
     Args:
         fused: run the step compiled.
         capturable: keep step counts on the device, so that a step never reads a value back.
@@ -110,7 +109,16 @@ class RuleOptimizer(WithOurStep):
         ema_decay: keep a moving average of the weights in `state["ema"]`. See `ema_weights`.
         track_norms: keep each tensor's "update_norm" and "weight_norm" of the last step in its state.
         cautious: drop the elements of an update that go against the gradient, where the rule can.
-        max_grad_norm, skip_nonfinite: as in `compile_step`.
+        max_grad_norm: clip all gradients together to this norm, which `grad_norm` then holds.
+        skip_nonfinite: skip a step whose gradients have a NaN or an inf, and count it in `skipped_steps`.
+
+    Example:
+        >>> class SignRule(co.Rule):
+        ...     def update(self, param, grad, *, lr):
+        ...         return (param - lr * grad.sign(),)
+        >>> class SignDescent(co.RuleOptimizer):
+        ...     rule = SignRule
+        >>> optimizer = SignDescent(model.parameters(), {"lr": 1e-3}, fused=True)
     """
 
     rule: ClassVar[type[Rule]]
@@ -159,6 +167,12 @@ class RuleOptimizer(WithOurStep):
 
     def _optimizer_spec(self) -> OptimizerSpec:
         return OptimizerSpec(self.rule, guards_fp16=True)
+
+
+def keyword_help(names: Sequence[str]) -> str:
+    """The lines of `RuleOptimizer`'s docstring that describe these keywords."""
+    lines = (inspect.getdoc(RuleOptimizer) or "").splitlines()
+    return "\n".join(line for line in lines if line.strip().partition(":")[0] in names)
 
 
 def require_not_negative(**values: Any) -> None:

@@ -6,12 +6,23 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch.optim.optimizer import StateDict
 
-from compiled_optim.optim.base import GUARD_KEYWORDS, OWN_KEYWORDS, WithOurStep, chosen
+from compiled_optim.optim.base import GUARD_KEYWORDS, OWN_KEYWORDS, WithOurStep, chosen, keyword_help
 from compiled_optim.rules.rule import Group, Rule
 from compiled_optim.state.init import adopt, init_or_convert_state
 from compiled_optim.state.spec import OptimizerSpec, stock_spec
 from compiled_optim.state.stock import RULES
 from compiled_optim.storage.options import check_options
+
+_HELP = """{summary}
+
+It has torch's arguments, defaults and checkpoints, and the keywords below. `fused=True` compiles the step.
+
+Args:
+{keywords}
+
+Example:
+    >>> optimizer = co.{name}(model.parameters(), lr=1e-3, fused=True)
+"""
 
 
 class _LikeTorchs(WithOurStep):
@@ -43,6 +54,9 @@ class _LikeTorchs(WithOurStep):
         ]
         __init__.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *keywords])  # type: ignore[attr-defined]
         cls.__init__ = __init__  # type: ignore[method-assign]
+        cls.__doc__ = _HELP.format(
+            summary=cls.__doc__, name=cls.__name__, keywords=keyword_help([*ours, *GUARD_KEYWORDS])
+        )
 
     if TYPE_CHECKING:
 
@@ -59,27 +73,27 @@ class _LikeTorchs(WithOurStep):
 
 
 class Adam(_LikeTorchs, torch.optim.Adam):
-    """`torch.optim.Adam`, plus the storage keywords. Compiled if `fused=True`."""
+    """`torch.optim.Adam`, with a step that can be compiled."""
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """`torch.optim.AdamW`, plus the storage keywords. Compiled if `fused=True`."""
+    """`torch.optim.AdamW`, with a step that can be compiled."""
 
 
 class SGD(_LikeTorchs, torch.optim.SGD):
-    """`torch.optim.SGD`, plus `capturable` and the storage keywords. Compiled if `fused=True`."""
+    """`torch.optim.SGD`, with a step that can be compiled."""
 
 
 class Adadelta(_LikeTorchs, torch.optim.Adadelta):
-    """`torch.optim.Adadelta`, plus the storage keywords. Compiled if `fused=True`."""
+    """`torch.optim.Adadelta`, with a step that can be compiled."""
 
 
 class Adafactor(_LikeTorchs, torch.optim.Adafactor):
-    """`torch.optim.Adafactor`, plus `capturable` and the storage keywords. Compiled if `fused=True`."""
+    """`torch.optim.Adafactor`, with a step that can be compiled."""
 
 
 class Adagrad(_LikeTorchs, torch.optim.Adagrad):
-    """`torch.optim.Adagrad`, plus `capturable` and the storage keywords. Compiled if `fused=True`."""
+    """`torch.optim.Adagrad`, with a step that can be compiled."""
 
     def _apply_options(self, options: dict[str, Any]) -> None:
         """torch's constructor has already made the state, in its own form."""
@@ -109,24 +123,24 @@ class Adagrad(_LikeTorchs, torch.optim.Adagrad):
 
 
 class Adamax(_LikeTorchs, torch.optim.Adamax):
-    """`torch.optim.Adamax`, plus the storage keywords. Compiled if `fused=True`."""
+    """`torch.optim.Adamax`, with a step that can be compiled."""
 
 
 class ASGD(_LikeTorchs, torch.optim.ASGD):
-    """`torch.optim.ASGD`, plus the storage keywords. Compiled if `fused=True`."""
+    """`torch.optim.ASGD`, with a step that can be compiled."""
 
 
 class NAdam(_LikeTorchs, torch.optim.NAdam):
-    """`torch.optim.NAdam`, plus the storage keywords. Compiled if `fused=True`."""
+    """`torch.optim.NAdam`, with a step that can be compiled."""
 
 
 class RAdam(_LikeTorchs, torch.optim.RAdam):
-    """`torch.optim.RAdam`, plus the storage keywords. Compiled if `fused=True`."""
+    """`torch.optim.RAdam`, with a step that can be compiled."""
 
 
 class RMSprop(_LikeTorchs, torch.optim.RMSprop):
-    """`torch.optim.RMSprop`, plus the storage keywords. Compiled if `fused=True`."""
+    """`torch.optim.RMSprop`, with a step that can be compiled."""
 
 
 class Rprop(_LikeTorchs, torch.optim.Rprop):
-    """`torch.optim.Rprop`, plus the storage keywords. Compiled if `fused=True`."""
+    """`torch.optim.Rprop`, with a step that can be compiled."""

@@ -32,7 +32,19 @@ _MOMENT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, FP8
 
 
 class FusedAdam(FusedBase):
-    """A drop-in for Transformer Engine's. docs/migrating.md lists where it does more."""
+    """Adam with the arguments and checkpoints of Transformer Engine's `FusedAdam`, which Megatron expects.
+
+    Args:
+        adam_w_mode: decay the weights as AdamW does. If False, the decay is added to the gradient.
+        master_weights: keep a copy of each 16-bit weight in `master_weight_dtype`.
+        store_param_remainders: for bf16 weights, keep only the 16 bits that they lack in place of that copy.
+        exp_avg_dtype, exp_avg_sq_dtype: how the moments are kept. `torch.uint8` means fp8.
+        use_decoupled_grad: read `param.decoupled_grad` in place of `param.grad`.
+        fused, capturable, max_grad_norm, skip_nonfinite: as in `RuleOptimizer`.
+
+    Example:
+        >>> optimizer = co.FusedAdam(model.parameters(), exp_avg_dtype=torch.bfloat16, fused=True)
+    """
 
     step = method.step_with_scaler
     fp8_exp_avg_sq_storage = "sqrt"

@@ -18,7 +18,16 @@ class FusedSGDRule(SGDRule):
 
 
 class FusedSGD(FusedBase):
-    """A drop-in for Transformer Engine's. `materialize_master_grads` is for apex's amp, and unused."""
+    """SGD with the arguments and checkpoints of Transformer Engine's `FusedSGD`.
+
+    Args:
+        wd_after_momentum: add the weight decay to the update, and not to the momentum's input.
+        materialize_master_grads: for apex's amp, and unused.
+        fused, max_grad_norm, skip_nonfinite: as in `RuleOptimizer`.
+
+    Example:
+        >>> optimizer = co.FusedSGD(model.parameters(), lr=0.1, momentum=0.9, fused=True)
+    """
 
     _SETTINGS = ("wd_after_momentum", "materialize_master_grads", "set_grad_none")
 

@@ -10,7 +10,15 @@ from compiled_optim.rules.lion import LionRule
 
 
 class Lion(RuleOptimizer):
-    """Lion (Chen et al., 2023), with `RuleOptimizer`'s keywords. Compiled if `fused=True`."""
+    """Lion (Chen et al., 2023), with `RuleOptimizer`'s keywords. It steps by the sign of a momentum.
+
+    Args:
+        lr: usually 3 to 10 times smaller than AdamW's, with `weight_decay` as much larger.
+        betas: the weight of the momentum in the update, and in its own next value.
+
+    Example:
+        >>> optimizer = co.Lion(model.parameters(), lr=1e-4, weight_decay=0.1, fused=True)
+    """
 
     rule = LionRule
 

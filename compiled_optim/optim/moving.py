@@ -15,6 +15,9 @@ def optimizer_to(optimizer: OptimizerT, device: torch.device | str | int) -> Opt
     """Move any optimizer's state to `device`, in place, and return it. The parameters are not moved.
 
     `step` stays on the CPU unless its group is capturable or fused. Frozen dataclasses stay as they are.
+
+    Example:
+        >>> co.optimizer_to(optimizer, "cpu")
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"Expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")

@@ -16,7 +16,18 @@ RULE_TYPES: list[type["Rule"]] = []
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rule:
-    """An optimizer's state and formula. A subclass becomes a frozen dataclass of the formula's choices."""
+    """An optimizer's state and formula for one tensor. `RuleOptimizer` makes an optimizer of it.
+
+    Name the state in `state_keys`, and define `update`, which returns the new parameter and the new state.
+    Its keywords are the group's options of those names. Annotated fields are choices that it may branch on.
+
+    Example:
+        >>> class MomentumRule(co.Rule):
+        ...     state_keys = ("velocity",)
+        ...     def update(self, param, grad, velocity, *, lr, momentum):
+        ...         velocity = momentum * velocity + grad
+        ...         return param - lr * velocity, velocity
+    """
 
     # `update(param, grad, *state, **scalars)` returns `(param, *state)`, and is pure.
     # Its keywords arrive as fp64 0-d tensors: `step` (from 1), `number_keys`, and the rest from `scalars`.

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from compiled_optim._torch.dynamo import is_being_traced
-from compiled_optim.state.init import adopt, init_or_convert_state
+from compiled_optim.state.init import adopt
 from compiled_optim.state.shards import global_flag, local
 from compiled_optim.state.spec import OptimizerSpec
+from compiled_optim.step.selection import missing_state
 
 
 def is_dummy_step(optimizer: Any, spec: OptimizerSpec) -> bool:
@@ -41,13 +42,7 @@ def _is_zero(grad: Tensor) -> bool:
 @torch.no_grad()
 def take_dummy_step(optimizer: Any, spec: OptimizerSpec) -> None:
     """Make the missing state, and count nothing."""
-    new = [
-        (param, init_or_convert_state(spec.state_spec(group, param), spec.options(group), param, {}))
-        for group in optimizer.param_groups
-        for param in group["params"]
-        if not optimizer.state.get(param)
-    ]
-    for param, state in new:
-        adopt(optimizer.state, param, state)
+    for entry in missing_state(optimizer, spec, lambda param: True):
+        adopt(*entry)
     for group in optimizer.param_groups:
         group.setdefault("step", 0)  # A checkpoint is loaded into the keys that are there.

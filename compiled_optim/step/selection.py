@@ -97,13 +97,18 @@ def select(
 
 def idle_state(optimizer: Any, spec: OptimizerSpec) -> list[tuple[Any, Tensor, State]]:
     """New state for parameters with neither state nor a gradient, if the optimizer gives those any."""
+    if not spec.inits_idle_state:
+        return []
+    return missing_state(optimizer, spec, lambda param: spec.grad(param) is None)
+
+
+def missing_state(
+    optimizer: Any, spec: OptimizerSpec, is_wanted: Callable[[Tensor], bool]
+) -> list[tuple[Any, Tensor, State]]:
+    """The arguments of `adopt` for each wanted parameter that has no state."""
     return [
-        (
-            optimizer.state,
-            p,
-            init_or_convert_state(spec.state_spec(group, p), spec.options(group), p, {}),
-        )
-        for group in (optimizer.param_groups if spec.inits_idle_state else ())
+        (optimizer.state, p, init_or_convert_state(spec.state_spec(group, p), spec.options(group), p, {}))
+        for group in optimizer.param_groups
         for p in group["params"]
-        if spec.grad(p) is None and not optimizer.state.get(p)
+        if is_wanted(p) and not optimizer.state.get(p)
     ]

@@ -12,7 +12,7 @@ import torch
 
 from compiled_optim.ir.kernel import KernelKey, Row, positions
 from compiled_optim.ir.whole_ops import BLOCK
-from compiled_optim.targets.base import Bucket, Launch, flat, is_disabled
+from compiled_optim.targets.base import Bucket, Launch, Target, flat, is_disabled
 from compiled_optim.targets.in_place import InPlace, rewrite
 from compiled_optim.targets.reductions import on_grid, reduced, stacked
 
@@ -57,6 +57,11 @@ def prepare(bucket: Bucket) -> Launch:
             _run_rows(key, functools.partial(update, coefficients), rows, piece, joined)
 
     return Launch(measure if key.amax else run)
+
+
+class EagerTarget(Target):
+    name = "eager"
+    prepare = staticmethod(prepare)
 
 
 def _run_stage(bucket: Bucket) -> Row:

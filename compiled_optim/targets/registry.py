@@ -2,20 +2,14 @@
 
 from typing import Any
 
-from compiled_optim.targets import eager
 from compiled_optim.targets.ascend import bridge
 from compiled_optim.targets.ascend.target import AscendTarget
 from compiled_optim.targets.base import Target, is_disabled
 from compiled_optim.targets.cpu.target import CpuTarget
+from compiled_optim.targets.eager import EagerTarget
 from compiled_optim.targets.inductor import InductorTarget
 from compiled_optim.targets.triton.npu import NpuTritonTarget
 from compiled_optim.targets.triton.target import TritonTarget
-
-
-class EagerTarget(Target):
-    name = "eager"
-    prepare = staticmethod(eager.prepare)
-
 
 TARGETS: dict[str, type[Target]] = {
     t.name: t for t in (CpuTarget, TritonTarget, InductorTarget, AscendTarget, EagerTarget)

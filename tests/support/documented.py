@@ -19,7 +19,8 @@ def examples(page):
 
 def run_examples(page):
     """A page's examples run in order, and later ones may use earlier ones' names."""
-    # A real module, since Dynamo looks a function's globals up by its module's name.
-    module = sys.modules["manual_example"] = types.ModuleType("manual_example")
+    # A real module, since Dynamo looks a function's globals up by its module's name, and remembers it.
+    name = re.sub(r"\W", "_", page)
+    module = sys.modules[name] = types.ModuleType(name)
     for example in examples(page):
         exec(compile(example, page, "exec"), vars(module))

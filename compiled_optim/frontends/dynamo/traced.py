@@ -22,7 +22,7 @@ from compiled_optim.ir.cann_ops import COPY_AFTER
 from compiled_optim.rules.rule import RULE_TYPES
 from compiled_optim.state import shards
 from compiled_optim.state.init import adopt, same_entries
-from compiled_optim.state.spec import StateSpec, spec_of
+from compiled_optim.state.spec import StateSpec, is_capturable, spec_of
 from compiled_optim.state.validate import is_new
 from compiled_optim.step.emit import as_tensor, check_all, emit
 from compiled_optim.step.execute import Executor
@@ -56,11 +56,13 @@ _numbers = itertools.count()
 def can_trace(optimizer: Any, scaled: bool) -> bool:
     """False where the step has to reach torch's own code, read a flag back or count in Python."""
     spec, groups = spec_of(optimizer), optimizer.param_groups
-    on_device = all(spec.options(group).get("capturable") for group in groups)
     return not (
         any(group.get("differentiable") for group in groups)
         or getattr(optimizer, "found_inf", None) is not None
-        or ((scaled or spec.counter.group_keys or _skips_nonfinite(optimizer)) and not on_device)
+        or (
+            (scaled or spec.counter.group_keys or _skips_nonfinite(optimizer))
+            and not is_capturable(optimizer)
+        )
         or any(grad.is_sparse for grad in spec.grads(groups))
         or _has_collectives(optimizer)
     )

@@ -29,8 +29,12 @@ aten = torch.ops.aten
 def install_ascend_passes(config: Any) -> Any:
     """Add our passes to a `torchair.CompilerConfig`, after any pass that it has, and return it.
 
-    Adam's and SGD's chains then become one CANN op per tensor, ops that torchair lacks are
+    Adam's and SGD's updates then become one CANN op per tensor, ops that torchair lacks are
     decomposed, and readers are ordered before in-place writes.
+
+    Example:
+        >>> config = co.install_ascend_passes(torchair.CompilerConfig())
+        >>> step = torch.compile(optimizer.step, backend=torchair.get_npu_backend(compiler_config=config))
     """
     bridge.check_config(config)
     if not isinstance(config.post_grad_custom_post_pass.value, _AscendPasses):
