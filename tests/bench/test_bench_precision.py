@@ -52,6 +52,8 @@ def test_bytes_are_counted_and_missing_peers_are_noted(run, tmp_path, capsys):
         "remainder-fp8": [8, 14, 18],
         "stochastic-bf16": [8, 14, 14],
         "stochastic-fp8": [6, 10, 14],
+        "remainder-int8": [8.13, 14.25, 14.25],
+        "stochastic-int8": [6.13, 10.25, 10.25],
         "fp16-weights": [16, 28, 30],
     }
 

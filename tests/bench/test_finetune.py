@@ -100,7 +100,7 @@ def test_bf16_variants_must_learn_as_much_as_fp32(
     assert status == (1 if complaint else 0), errors
     assert complaint is None or complaint in errors
     report = json.loads(Path("bench-results/finetune-cpu.json").read_text())["outcomes"]
-    assert [round(each["bytes_per_parameter"], 1) for each in report.values()] == [16, 16, 16, 8, 6, 8]
+    assert [round(each["bytes_per_parameter"], 1) for each in report.values()] == [16, 16, 16, 8.1, 6.1, 8]
 
 
 def test_bf16_weights_are_evaluated_in_fp32(small_model):

@@ -60,7 +60,7 @@ def test_every_option(name, options, device, engine):
     runs = one_step(engine, twins)
     twins.check(tolerance=1e-5)
     assert_safe(runs)
-    fusable = not options.get("amsgrad") and options.get("momentum") != 0
+    fusable = not options.get("amsgrad") and (name != "SGD" or bool(options.get("momentum")))
     assert counts(runs)["ApplyAdamW"] + counts(runs)["ApplyMomentumD"] == fusable
 
 
