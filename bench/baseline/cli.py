@@ -3,6 +3,8 @@
 import argparse
 import importlib
 import io
+import os
+import shlex
 import subprocess
 import sys
 import tarfile
@@ -26,6 +28,7 @@ from bench.shared.storage import STORAGE
 from bench.shared.tensors import as_parameters, flip, random_gradients, random_weights
 from compiled_optim.measure.table import format_ms
 from compiled_optim.measure.timing import time_interleaved, uncertainty
+from compiled_optim.targets.cpu.build import compiler_command
 
 _NAME = "compiled_optim_then"
 _CHECKOUT = Path(__file__).parents[2]
@@ -81,6 +84,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def run(arguments: argparse.Namespace) -> None:
     use_instruction_set(arguments.instruction_set)
+    os.environ["CXX"] = shlex.join(compiler_command())  # Early commits know no other way to narrow it.
     require_compiling_enabled()
     print(f"{describe_machine('cpu')}\n{'':<36}{'then ms':>9}{'now ms':>9}{'speed':>8}")
     with tempfile.TemporaryDirectory() as folder:
