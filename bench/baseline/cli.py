@@ -4,7 +4,6 @@ import argparse
 import importlib
 import io
 import os
-import shlex
 import subprocess
 import sys
 import tarfile
@@ -28,7 +27,6 @@ from bench.shared.storage import STORAGE
 from bench.shared.tensors import as_parameters, flip, random_gradients, random_weights
 from compiled_optim.measure.table import format_ms
 from compiled_optim.measure.timing import time_interleaved, uncertainty
-from compiled_optim.targets.cpu.build import compiler_command
 
 _NAME = "compiled_optim_then"
 _CHECKOUT = Path(__file__).parents[2]
@@ -84,7 +82,8 @@ def main(argv: list[str] | None = None) -> int:
 
 def run(arguments: argparse.Namespace) -> None:
     use_instruction_set(arguments.instruction_set)
-    os.environ["CXX"] = shlex.join(compiler_command())  # Early commits know no other way to narrow it.
+    if arguments.instruction_set == "avx2":  # Early commits know no other way to narrow their kernels.
+        os.environ["CXX"] = f"{os.environ.get('CXX') or 'g++'} -mno-avx512f"
     require_compiling_enabled()
     print(f"{describe_machine('cpu')}\n{'':<36}{'then ms':>9}{'now ms':>9}{'speed':>8}")
     with tempfile.TemporaryDirectory() as folder:

@@ -50,7 +50,7 @@ def load_library(
 ) -> ctypes.CDLL:
     if os.name != "posix":
         raise TargetError("the cpu target needs a POSIX system")
-    compiler = compiler_command()
+    compiler = (*_find_compiler(), *_NARROWED.get(os.environ.get("ATEN_CPU_CAPABILITY", ""), ()))
     recipe = (source, _FLAGS, flags, compiler[1:], _toolchain(compiler), platform.libc_ver())
     name = f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.so"
     root = cache.cache_root()
@@ -94,11 +94,6 @@ def _load(
         _run(compiler, ["kernel.cpp", "-shared", "-o", "kernel.so", *flags], folder)
         cache.store(folder / "kernel.so", folder / "kernel.cpp", entry)
     return loader(str(entry))
-
-
-def compiler_command() -> tuple[str, ...]:
-    """The C++ compiler, with the flags that keep it to the instruction set that torch was told to use."""
-    return (*_find_compiler(), *_NARROWED.get(os.environ.get("ATEN_CPU_CAPABILITY", ""), ()))
 
 
 def _find_compiler() -> tuple[str, ...]:
