@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from bench.overhead.variants import time_variants
 from bench.shared.case import Case
 from bench.shared.cold_start import measure_cold_start
 from bench.shared.comparison import Comparison, compare, stage_count
@@ -21,6 +22,7 @@ from bench.shared.preflight import TARGETS, at_least, prepare_output_folder, req
 from bench.shared.progress import stage
 from bench.shared.report import write_report
 from compiled_optim.measure.table import align, format_ms
+from compiled_optim.measure.timing import Timing
 
 HOST_ROWS = ["foreach", "fused", "compiled"]
 
@@ -58,16 +60,19 @@ def run(arguments: argparse.Namespace) -> None:
 
     case_of = partial(Case, "adamw", dtype="fp32", device=arguments.device, target=arguments.target)
     starts = {}
-    stages = stage_count(HOST_ROWS, cold_start=False) + len(arguments.params)
+    stages = stage_count(HOST_ROWS, cold_start=False) + 1 + len(arguments.params)
     with tqdm(total=stages, unit="stage", leave=False, disable=None) as progress:
         host = compare(case_of("specks"), HOST_ROWS, arguments.rounds, False, progress)
+        with stage(progress, "host time of variants"):
+            variants = time_variants(host.case, arguments.rounds)
         for params in arguments.params:
             with stage(progress, f"first steps on {params}"):
                 starts[params] = measure_warm_start(case_of(params), arguments.repeats)
 
     path = arguments.out / f"overhead-{arguments.device}.json"
-    write_report(path, machine=machine, host=host, first_step=starts)
-    print(f"{format_host_time(host)}\n\n{format_warm_starts(starts)}\n\nWrote {path}")
+    write_report(path, machine=machine, host=host, variants=variants, first_step=starts)
+    tables = format_host_time(host), format_variants(variants, host.case), format_warm_starts(starts)
+    print(*tables, f"Wrote {path}", sep="\n\n")
 
 
 def measure_warm_start(case: Case, repeats: int) -> WarmStart:
@@ -90,6 +95,12 @@ def format_host_time(host: Comparison) -> str:
         [row.label, f"{row.timing.median_s / tensors * 1e6:.2f}", f"{row.speedup:.2f}x"] for row in host.rows
     ]
     return align([[title, "microseconds per tensor", f"vs {host.baseline}"], *lines])
+
+
+def format_variants(variants: dict[str, Timing], case: Case) -> str:
+    times = {name: timing.median_s / len(case.shapes) * 1e6 for name, timing in variants.items()}
+    lines = [[name, f"{own:.2f}", f"{own / times['AdamW']:.2f}x"] for name, own in times.items()]
+    return align([["Compiled variants", "microseconds per tensor", "of AdamW's time"], *lines])
 
 
 def format_warm_starts(starts: dict[str, WarmStart]) -> str:

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+# For DTensors only. Those with an equal spread have shards that line up.
+spread_of = attrgetter("_spec.placements", "_spec.mesh", "_spec.tensor_meta.shape")
+shard_of = attrgetter("_local_tensor")
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -22,11 +25,10 @@ def local_columns(columns: list[list[Any]]) -> list[list[Tensor]] | None:
     """The local parts, if all are DTensors and each row has one mesh, placement and shape. It is quick."""
     if not is_sharded(columns[0][0]) or any(set(map(type, own)) != {type(columns[0][0])} for own in columns):
         return None
-    describe = attrgetter("_spec.placements", "_spec.mesh", "_spec.tensor_meta.shape")
-    first, *others = (list(map(describe, own)) for own in columns)
+    first, *others = (list(map(spread_of, own)) for own in columns)
     if any(own != first for own in others):
         return None
-    return [list(map(attrgetter("_local_tensor"), own)) for own in columns]
+    return [list(map(shard_of, own)) for own in columns]
 
 
 def all_reduce(value: Tensor, op: str, mesh: Any, dim: int) -> Tensor:

@@ -19,7 +19,6 @@ from compiled_optim.measure import memory
 from compiled_optim.measure.table import align, format_ms, format_quartiles
 from compiled_optim.measure.timing import Timing, seconds_taken, time_interleaved
 from compiled_optim.state.shards import is_sharded
-from compiled_optim.step import native_scan
 from compiled_optim.step.stepper import GUARDS
 from compiled_optim.storage.options import DEFAULTS
 
@@ -194,7 +193,6 @@ def _compare(
         first[name], *_ = [seconds_taken(own.step, device) for _ in range(_CHECKED_STEPS)]
         differences[name] = _difference(name, own, optimizers["eager"], start)
     bar.advance("timing")
-    native_scan.loading().result()  # Its build would take a core.
     steps = {name: own.step for name, own in optimizers.items()}
     timings, rows = time_interleaved(steps, device, lambda: None, rounds), []
     for name, timing in timings.items():

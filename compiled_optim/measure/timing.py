@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from typing_extensions import Self
 
+from compiled_optim.step import native_scan
+
 MIN_ROUNDS = 7
 MAX_ROUNDS = 1000
 SECONDS_PER_CASE = 5.0
@@ -52,6 +54,7 @@ def time_interleaved(
 
     As in training, other work runs between two steps of a row, so its state is not kept hot in cache.
     """
+    native_scan.loading().result()  # Its build would take a core.
     samples: dict[str, list[float]] = {name: [] for name in steps}
     order = deque(steps)
     start = time.perf_counter()

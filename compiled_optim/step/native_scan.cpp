@@ -1,6 +1,6 @@
 // Checks every tensor of a step and collects its address, in one pass.
-// It accepts only plain, dense tensors on the given devices, with state in place. It declines anything else, and
-// prepare.py then finds out what to do.
+// It accepts only plain, dense tensors on the given devices, or DTensors with such shards, with state in place. It
+// declines anything else, and prepare.py then finds out what to do.
 #include <c10/core/TensorImpl.h>
 
 #include <algorithm>
@@ -13,7 +13,9 @@ extern "C" {
 PyObject* PyDict_GetItemWithError(PyObject*, PyObject*);
 PyObject* PyList_GetItem(PyObject*, intptr_t);
 PyObject* PyObject_GetAttr(PyObject*, PyObject*);
+PyObject* PyObject_CallFunctionObjArgs(PyObject*, ...);
 intptr_t PyList_Size(PyObject*);
+int PyObject_RichCompareBool(PyObject*, PyObject*, int);
 int PyDict_Next(PyObject*, intptr_t*, PyObject**, PyObject**);
 void Py_IncRef(PyObject*);
 void Py_DecRef(PyObject*);
@@ -30,6 +32,8 @@ struct Shape {
   int64_t alike, blocked, numbers;
   // The numbers are on the weight's device, for the kernel. Or else they are on the host, and may start with a count.
   int64_t in_kernel, counted;
+  // The type of a DTensor, if the optimizer has any.
+  PyObject* sharded;
 };
 // Rows of one group with equal device, dtypes and numbers on the host. Mirrored by _Run in native_scan.py.
 struct Run {
@@ -70,7 +74,7 @@ struct Scan {
 };
 thread_local Scan current;
 
-PyObject *none, *grad_name, *dict_type, *tensor_type, *parameter_type;
+PyObject *none, *grad_name, *dict_type, *tensor_type, *parameter_type, *spread_of, *shard_of;
 c10::TensorImpl* host_sample;
 
 // An object's header ends in its type, and a tensor's payload follows. native_scan.py confirms both.
@@ -125,6 +129,26 @@ PyObject* hold(Scan& scan, PyObject* object) {
   scan.held.push_back(object);
   Py_IncRef(object);
   return object;
+}
+
+PyObject* call(Scan& scan, PyObject* function, PyObject* argument) {
+  PyObject* result = PyObject_CallFunctionObjArgs(function, argument, nullptr);
+  if (result) scan.held.push_back(result);
+  return result;
+}
+
+// Replaces a weight, its gradient and the state like it by their shards, if all are spread alike over the ranks.
+bool take_shards(Scan& scan, PyObject** objects, const Shape& shape) {
+  const int EQUAL = 2;
+  scan.written.push_back(payload(objects[0]));  // Autograd has saved the DTensor, not its shard.
+  PyObject* first = nullptr;
+  for (int64_t k = 0; k < 2 + shape.alike; ++k) {
+    PyObject* spread = type_of(objects[k]) == shape.sharded ? call(scan, spread_of, objects[k]) : nullptr;
+    if (!spread || (first && PyObject_RichCompareBool(first, spread, EQUAL) != 1)) return false;
+    if (!(objects[k] = call(scan, shard_of, objects[k]))) return false;
+    first = spread;
+  }
+  return true;
 }
 
 // State is usually in the parameters' order, and hashing a tensor calls back into Python.
@@ -210,8 +234,12 @@ bool add_chunk(Scan& scan, int64_t group, PyObject* params, intptr_t first, PyOb
       if (!(value = PyDict_GetItemWithError(state[row], PyList_GetItem(keys, k - 2)))) return false;
       prefetch(value, 1);
     }
+  for (intptr_t i = 0; i < rows * width; ++i)
+    if (i % width >= 2) hold(scan, objects[i]);
+  for (intptr_t row = 0; row < rows; ++row)
+    if (type_of(objects[row * width]) == shape.sharded && !take_shards(scan, &objects[row * width], shape)) return false;
   for (intptr_t i = 0; i < rows * width; ++i) {
-    if (!is_tensor(i % width < 2 ? objects[i] : hold(scan, objects[i]))) return false;
+    if (!is_tensor(objects[i])) return false;
     prefetch(payload(objects[i]), sizeof(c10::TensorImpl));
   }
   for (intptr_t i = 0; i < rows * width; ++i) prefetch(payload(objects[i])->unsafe_storage().unsafeGetStorageImpl(), 64);
@@ -261,11 +289,11 @@ bool shares_written_memory(Scan& scan) {
 
 }  // namespace
 
-// `constants` is [None, "grad", dict, Tensor, Parameter, a plain tensor], and is kept alive by the caller.
+// `constants` is [None, "grad", dict, Tensor, Parameter, spread_of, shard_of, a plain tensor], and is kept alive by the caller.
 extern "C" void initialise(PyObject* constants) {
-  PyObject** names[] = {&none, &grad_name, &dict_type, &tensor_type, &parameter_type};
-  for (int index = 0; index < 5; ++index) *names[index] = PyList_GetItem(constants, index);
-  host_sample = payload(PyList_GetItem(constants, 5));
+  PyObject** names[] = {&none, &grad_name, &dict_type, &tensor_type, &parameter_type, &spread_of, &shard_of};
+  for (int index = 0; index < 7; ++index) *names[index] = PyList_GetItem(constants, index);
+  host_sample = payload(PyList_GetItem(constants, 7));
 }
 
 // `samples` has a plain tensor for each device that is accepted.

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from compiled_optim._torch.dtensor import is_sharded, local, shard_of, spread_of
 from compiled_optim._torch.dynamo import is_being_traced
 from compiled_optim._torch.tensors import impl_offset, version_of
 from compiled_optim.ir.kernel import KernelKey, Scalar
@@ -35,12 +36,13 @@ from compiled_optim.targets.cpu.build import load_library
 _LARGE = 1 << 18
 _CPU = torch.device("cpu")
 _DTYPES = (*FLOATS, torch.int16, torch.int8)
-_constants: list[Any] = [None, "grad", dict, torch.Tensor, torch.nn.Parameter]
+_constants: list[Any] = [None, "grad", dict, torch.Tensor, torch.nn.Parameter, spread_of, shard_of]
 
 
 class _Shape(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_int64) for name in ("alike", "blocked", "numbers", "in_kernel", "counted")
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("alike", "blocked", "numbers", "in_kernel", "counted")),
+        ("sharded", ctypes.py_object),
     )
 
 
@@ -101,7 +103,7 @@ def _load() -> ctypes.CDLL | str:
 def _samples(*devices: torch.device) -> list[Any]:
     """A plain tensor on each device, for the scan to compare others with."""
     with torch.inference_mode(False):
-        return [_constants[5] if own == _CPU else torch.empty(0, device=own) for own in devices]
+        return [_constants[-1] if own == _CPU else torch.empty(0, device=own) for own in devices]
 
 
 def _passes_trial(library: ctypes.CDLL) -> bool:
@@ -138,6 +140,7 @@ class NativeScan:
     def __init__(self) -> None:
         self._library: ctypes.CDLL | None = None
         self._is_loading = False
+        self._sharded: type | None = None
         self._considered: set[Executor] = set()
         self._reach: dict[tuple[Any, ...], tuple[list[Any], bool, bool]] = {}
 
@@ -154,7 +157,7 @@ class NativeScan:
         if (
             not executor.addressable
             or spec.grad_name != "grad"
-            or spec.rule_type.param_choices(_constants[5])
+            or spec.rule_type.param_choices(_constants[-1])
         ):
             return None
         if type(optimizer.state) not in (dict, collections.defaultdict):
@@ -175,7 +178,7 @@ class NativeScan:
             if has_stale_master or (not in_kernel and storage.scaled):
                 return None
             counted = kept.counted and not in_kernel
-            shapes[index] = _Shape(len(storage.keys), len(storage.blocked), numbers, in_kernel, counted)
+            shapes[index] = _Shape(len(storage.keys), len(storage.blocked), numbers, in_kernel, counted, self._sharded)
         library: Any = self._library
         keys, runs = [list(kept.keys) for kept in specs], _Runs()
         count = library.scan(params, keys, optimizer.state, samples, shapes, ctypes.byref(runs))
@@ -236,6 +239,8 @@ class NativeScan:
         if executor not in self._considered:
             self._considered.add(executor)
             params = [param for group in optimizer.param_groups for param in group["params"]]
+            self._sharded = next(map(type, filter(is_sharded, params)), None)
+            params = list(map(local, params))
             targets = list(map(executor.target_for, {param.device for param in params}))
             fit = all(type(p) in PLAIN for p in params) and all(own.takes_addresses for own in targets)
             is_queued = any(own.queues_launches for own in targets)

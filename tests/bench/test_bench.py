@@ -310,6 +310,7 @@ def test_overhead_takes_first_steps_after_one_that_fills_the_cache(monkeypatch, 
 
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["ours", "compiled", "400.00", "0.75x"] in lines
+    assert {"NAdam", "stochastic-int8", "DTensors"} <= {line[0] for line in lines if len(line) == 3}
     assert ["specks", "2950", "40", "10"] in lines
 
 

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 import compiled_optim as co
+from compiled_optim.step import native_scan
 from tests.support.collector import collect_seldom
 
 WORLD = 2
@@ -121,6 +122,7 @@ def _serve(rank, store, pipe):
     timeout = datetime.timedelta(seconds=SECONDS)
     dist.init_process_group("gloo", f"file://{store}", timeout, WORLD, rank)
     _teach_gloo_to_average()
+    native_scan.loading().result()  # So that every run of a test takes the same way.
     while True:
         try:
             module, name, arguments = pipe.recv()

@@ -1,5 +1,7 @@
 """DTensors made by hand, with given gradients, beside the same tensors unsharded."""
 
+from unittest import mock
+
 import lion_pytorch
 import pytest
 import torch
@@ -7,6 +9,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import compiled_optim as co
+from compiled_optim.step.native_scan import NativeScan
+from compiled_optim.step.prepare import Planner
 from tests.distributed.ranks import on_two_ranks
 from tests.distributed.training import (
     ADAM,
@@ -213,11 +217,46 @@ def test_a_shard_is_stored_like_a_tensor_of_its_own(storage):
 def test_autograd_notices_the_update():
     weights = Weights(["uneven"])
     opt = co.compile_step(co.AdamW(weights.spread, **ADAM), strict=True)
-    stale = weights.spread[0].square().sum()
-    weights.new_gradients()
-    opt.step()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        stale.backward()
+    for _ in range(3):  # Later steps are checked natively.
+        stale = weights.spread[0].square().sum()
+        weights.new_gradients()
+        opt.step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            stale.backward()
+
+
+@pytest.mark.parametrize("storage", ["master", "stochastic", "fused_remainder", "int8"])
+@on_two_ranks
+def test_native_checks_take_shards_and_give_the_bits_of_pythons(storage):
+    cls, options = (co.AdamW, {"state_dtype": "int8"}) if storage == "int8" else STORAGE[storage]
+
+    def train(left_out):
+        torch.manual_seed(0)
+        weights = Weights([name for name, (*_, own, grad) in LAYOUTS.items() if own == grad], torch.bfloat16)
+        opt = co.compile_step(cls(weights.spread, **ADAM, **options), strict=True)
+        weights.new_gradients()
+        opt.step()
+        with left_out:
+            for _ in range(3):
+                weights.new_gradients()
+                opt.step()
+        return [t.to_local() if isinstance(t, DTensor) else t for t in (*weights.spread, *state_tensors(opt))]
+
+    natively = train(mock.patch.object(Planner, "prepare", side_effect=AssertionError("declined")))
+    assert_equal(natively, train(mock.patch.object(NativeScan, "prepare", return_value=None)))
+
+
+@on_two_ranks
+def test_a_gradient_that_becomes_partial_is_summed():
+    weights = Weights(["replicated"])
+    opt = co.compile_step(co.SGD(weights.spread, lr=1.0), strict=True)
+    stock = torch.optim.SGD(weights.plain, lr=1.0)
+    for name in ["replicated"] * 3 + ["partial"]:
+        weights.layouts = [LAYOUTS[name]]
+        weights.new_gradients()
+        opt.step()
+        stock.step()
+    assert_close(weights.spread, weights.plain)
 
 
 @on_two_ranks
