@@ -178,7 +178,9 @@ class NativeScan:
             if has_stale_master or (not in_kernel and storage.scaled):
                 return None
             counted = kept.counted and not in_kernel
-            shapes[index] = _Shape(len(storage.keys), len(storage.blocked), numbers, in_kernel, counted, self._sharded)
+            shapes[index] = _Shape(
+                len(storage.keys), len(storage.blocked), numbers, in_kernel, counted, self._sharded
+            )
         library: Any = self._library
         keys, runs = [list(kept.keys) for kept in specs], _Runs()
         count = library.scan(params, keys, optimizer.state, samples, shapes, ctypes.byref(runs))
