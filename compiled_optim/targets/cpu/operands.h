@@ -12,7 +12,7 @@ struct Row {
 const int STRIDE = IS_BLOCKED ? BLOCK : 2 * LANES;
 #define EACH_PART _Pragma("GCC unroll 32") for (int part = 0; part < STRIDE / LANES; ++part)
 
-// On Zen 3 and on a Xeon, the processor's own prefetch falls behind a loop this long. NEON has not been timed with it.
+// On Zen 3, Zen 5 and a Xeon, the processor's own prefetch falls behind a loop this long. NEON has not been timed with it.
 template <class T> INLINE void prefetch(const T* source) {
   if (REGISTER_BYTES == 16) return;
   for (unsigned line = 0; line < STRIDE * sizeof(T); line += 64)
