@@ -16,13 +16,16 @@ from compiled_optim.ir.whole_ops import whole_op
 # The rounds for which one G is accurate enough.
 _ROUNDS_PER_GRAM = {torch.float64: 5, torch.float32: 5, torch.float16: 2, torch.bfloat16: 1}
 # On a CPU, symmetric products of at least twice this size are made in strips that leave one triangle out.
+# In bf16, copying the strips costs more than they save.
 _STRIP = 192
+# The elements that a CPU takes at a time. Larger temporaries would come from the system, page by page.
+_CPU_PIECE = 1 << 21
 
 
 @functools.cache
 def _cpu_multiplies_bf16() -> bool:
     description = Path("/proc/cpuinfo")
-    return description.exists() and "amx_bf16" in description.read_text()
+    return description.exists() and "avx512_bf16" in description.read_text()  # CPUs with AMX have it too.
 
 
 @torch.compiler.assume_constant_result
@@ -38,17 +41,32 @@ def orthogonalise(matrices: Tensor, coefficients: list[float], steps: int, eps: 
     """Bring the singular values of each matrix in the last two dimensions close to 1."""
     if not matrices.numel():
         return matrices.clone()
-    dtype = torch.float64 if matrices.dtype == torch.float64 else product_dtype(matrices.device.type)
-    x = matrices.reshape(-1, *matrices.shape[-2:])
+    stack = matrices.reshape(-1, *matrices.shape[-2:])
+    if not stack.is_cpu or torch.compiler.is_compiling():
+        result = _iterate(stack, coefficients, steps, eps).to(stack.dtype)
+    else:
+        result, most = stack.new_empty(stack.shape), max(1, _CPU_PIECE // stack[0].numel())
+        for piece, place in zip(stack.split(most), result.split(most), strict=True):
+            place.copy_(_iterate(piece, coefficients, steps, eps))
+    return result.reshape(matrices.shape).contiguous()
+
+
+def _iterate(x: Tensor, coefficients: list[float], steps: int, eps: float) -> Tensor:
+    dtype = torch.float64 if x.dtype == torch.float64 else product_dtype(x.device.type)
     is_tall = x.shape[1] > x.shape[2]
     norms = (x * x).sum(2, keepdim=True).sum(1, keepdim=True).sqrt()
     x = (x / norms.clamp(min=eps)).to(dtype)
     # k rounds on one G save 2(k-1) products with X, and add 3(k-1) square ones.
     rounds = _ROUNDS_PER_GRAM[dtype] if 2 * max(x.shape[1:]) > 3 * min(x.shape[1:]) else 1
+    shift: tuple[Any, ...] = ()
+    if dtype == torch.bfloat16:  # Around 0, the terms of p nearly cancel, and 8 bits are too few for that.
+        shift = torch.eye(min(x.shape[1:]), dtype=dtype, device=x.device)[None], -0.5
+        a, b, c = coefficients
+        coefficients = [a + b / 2 + c / 4, b + c, c]  # The same polynomial, in G - I/2.
     for done in range(0, steps, rounds):
-        gram = _symmetric(x.mT, x) if is_tall else _symmetric(x, x.mT)
+        gram = _symmetric(x.mT, x, *shift) if is_tall else _symmetric(x, x.mT, *shift)
         x = _apply_rounds(x, gram, min(rounds, steps - done), coefficients, is_tall)
-    return x.to(matrices.dtype).reshape(matrices.shape).contiguous()
+    return x
 
 
 def _apply_rounds(x: Tensor, gram: Tensor, rounds: int, coefficients: list[float], is_tall: bool) -> Tensor:
@@ -77,7 +95,7 @@ def _symmetric(
         return torch.baddbmm(added[:, rows, columns], *factors, beta=beta, alpha=alpha)
 
     size = left.shape[1]
-    if size < 2 * _STRIP or left.device.type != "cpu" or torch.compiler.is_compiling():
+    if size < 2 * _STRIP or not left.is_cpu or left.dtype == torch.bfloat16 or torch.compiler.is_compiling():
         return product(slice(None), slice(None))
     result = left.new_empty(len(left), size, size)
     for start in range(0, size, _STRIP):

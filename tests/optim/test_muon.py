@@ -26,7 +26,7 @@ def first_update(cls, grad, **options):
 
 
 @needs(MUON)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["cpu", "accelerator"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("shape", [(48, 48), (32, 128), (160, 40)])
 @pytest.mark.parametrize("condition", [1, 1e3, 1e6, 1e60])
 def test_no_farther_from_fp64_than_torchs(condition, shape, dtype, monkeypatch):
@@ -43,6 +43,12 @@ def test_symmetric_products_in_strips(shape):
     grad = torch.randn(shape, dtype=torch.float64)
     update = first_update(co.Muon, grad, adjust_lr_fn="match_rms_adamw")
     torch.testing.assert_close(update, iterated(grad) * 0.2 * max(shape) ** 0.5)
+
+
+def test_a_stack_goes_in_pieces(monkeypatch):
+    monkeypatch.setattr(newton_schulz, "_CPU_PIECE", 80)
+    experts = torch.randn(5, 4, 9).double()
+    torch.testing.assert_close(first_update(co.Muon, experts), torch.stack(list(map(iterated, experts))))
 
 
 def test_convolutions_are_flattened_and_experts_are_not():
