@@ -77,15 +77,17 @@ def run(arguments: argparse.Namespace) -> None:
     prepare_output_folder(arguments.out)
 
     machine, bandwidth = describe_machine(case.device), measure_bandwidth(case.device)
-    print(f"{machine}; measured bandwidth {bandwidth / 1e9:.1f} GB/s\n", flush=True)
+    print(f"{machine}\n", flush=True)
     with tqdm(total=len(rows) + 1, unit="stage", leave=False, disable=None) as progress:
         results = compare(case, rows, arguments.rounds, progress)
+    bandwidth = max(bandwidth, measure_bandwidth(case.device))  # A shared machine drifts.
 
     path = arguments.out / f"precision-{case.device}.json"
     write_report(
         path, machine=machine, bandwidth_bytes_per_s=bandwidth, case=case, rows=results, left_out=left_out
     )
     print(f"{format_results(case, results, bandwidth)}\n\n{LEGEND}\n")
+    print(f"Measured bandwidth: {bandwidth / 1e9:.1f} GB/s\n")
     if rivals := format_rivals(results):
         print(f"{rivals}\n")
     print(f"Wrote {path}")

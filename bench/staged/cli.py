@@ -90,12 +90,13 @@ def run(arguments: argparse.Namespace) -> None:
     open_device(arguments.device)
     prepare_output_folder(arguments.out)
     machine, bandwidth = describe_machine(arguments.device), measure_bandwidth(arguments.device)
-    print(f"{machine}, {bandwidth / 1e9:.1f} GB/s", flush=True)
+    print(machine, flush=True)
     case, results = Case("adamw", arguments.params, "fp32", arguments.device), {}
     lines = [["", "ms", "of bandwidth", "first call s", "beside", "its ms", "speed"]]
     for name, contest in contests(arguments.device).items():
         if name in (arguments.only or [name]):
             timings, first_call = results[name] = _measure(name, contest, case, arguments.rounds)
+            bandwidth = max(bandwidth, measure_bandwidth(arguments.device))  # A shared machine drifts.
             ours = timings["ours"].median_s
             share = (
                 "-"
@@ -116,7 +117,7 @@ def run(arguments: argparse.Namespace) -> None:
                 ]
             )
     write_report(path := arguments.out / f"staged-{arguments.device}.json", machine=machine, results=results)
-    print(f"{align(lines)}\n\nWrote {path}")
+    print(f"{align(lines)}\n\nMeasured bandwidth: {bandwidth / 1e9:.1f} GB/s\nWrote {path}")
 
 
 def _measure(name: str, contest: Contest, case: Case, rounds: int | None) -> tuple[Any, float]:

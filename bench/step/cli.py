@@ -97,7 +97,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     machine = describe_machine(arguments.device)
     bandwidth = measure_bandwidth(arguments.device)
-    print(f"{machine}; measured bandwidth {bandwidth / 1e9:.1f} GB/s\n", flush=True)
+    print(f"{machine}\n", flush=True)
 
     for case, row in itertools.product(plan, ROWS):
         if defect := known_defect(case, row):
@@ -108,9 +108,10 @@ def run(arguments: argparse.Namespace) -> None:
     with tqdm(total=stages, unit="stage", leave=False, disable=None) as progress:
         for case, rows in plan.items():
             comparisons.append(compare(case, rows, arguments.rounds, arguments.cold_start, progress))
+            bandwidth = max(bandwidth, measure_bandwidth(arguments.device))  # A shared machine drifts.
             progress.write(format_table(comparisons[-1], bandwidth) + "\n")
 
-    print(f"{LEGEND}\n")
+    print(f"{LEGEND}\n\nMeasured bandwidth: {bandwidth / 1e9:.1f} GB/s\n")
     for optimizer, own in itertools.groupby(comparisons, lambda comparison: comparison.case.optimizer):
         save(list(own), machine, bandwidth, arguments.out / f"{optimizer}-{arguments.device}")
     if standings := summarise(comparisons, bandwidth):

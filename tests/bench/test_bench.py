@@ -68,6 +68,15 @@ def exit_status(*arguments):
         return stop.code
 
 
+@pytest.mark.usefixtures("few_tensors", "fixed_times")
+@pytest.mark.parametrize("probes", [(1e8, 3e8), (3e8, 1e8)])
+def test_bandwidth_is_the_best_before_and_after_a_comparison(probes, monkeypatch, tmp_path):
+    readings = iter(probes)
+    monkeypatch.setattr(cli, "measure_bandwidth", lambda device: next(readings))
+    assert exit_status("--params", "few", "--rows", "fused", "--no-cold-start", "--out", str(tmp_path)) == 0
+    assert json.loads((tmp_path / "adamw-cpu.json").read_text())["bandwidth_bytes_per_s"] == 3e8
+
+
 def test_command_writes_table_json_and_plot(tmp_path):
     arguments = ["--params", "lora", "--rows", "foreach", "fused", "compiled", "--rounds", "3"]
     command = [sys.executable, "-m", "bench", *arguments, "--out", tmp_path]
