@@ -130,33 +130,40 @@ class Printer:
         self, kernel: Kernel, places: Sequence[str], at: str, live: str | None, lanes: int
     ) -> None:
         """Load, compute and store. `places` point at each operand's elements, whose positions are `at`."""
-        mask, blocked = f", {live}" if live else "", kernel.blocked_nodes
+        blocked = kernel.blocked_nodes
         pointers = dict(zip(kernel.operand_nodes, map(self.let, places), strict=True))
         for node, pointer in pointers.items():
-            self.define(node, type_of(node).load.format(f"tl.load({pointer}{mask})"))
+            self.define(node, type_of(node).load.format(self._load(pointer, live, node in blocked)))
         if kernel.position_node is not None:
             self.define(kernel.position_node, at)
         calls: list[Any] = [
             n for n in kernel.body.graph.nodes if n.op == "call_function" and not is_scalar(n)
         ]
         for node in (node for node in calls if op_name(node) != "copy_"):
-            if node.target is block_max.op:  # Every lane has its block's values.
-                value, shape = self.names[node.args[0]], [lanes // BLOCK, BLOCK]
-                blocks = f"tl.reshape({f'tl.where({live}, {value}, 0.0)' if live else value}, {shape})"
-                self.define(
-                    node, f"tl.reshape(tl.broadcast_to(tl.max({blocks}, 1)[:, None], {shape}), [{lanes}])"
-                )
+            if node.target is block_max.op:
+                self.define(node, self._block_max(self.names[node.args[0]], live, lanes))
             else:
                 self.define(node, self.names[node.args[0]] if node.target is spread_blocks.op else None)
         stores = [node.args for node in calls if op_name(node) == "copy_"]
         if blocked and stores and not self._is_for_npu:
-            self.lines.append(
-                "tl.debug_barrier()"
-            )  # Several threads read the offset that one of them writes.
+            # Several threads read the offset that one of them writes.
+            self.lines.append("tl.debug_barrier()")
         for target, value in stores:
-            starts_block = f", ((({at}) & {BLOCK - 1}) == 0){f' & {live}' if live else ''}"
-            own_mask = starts_block if target in blocked else mask
-            self.lines.append(f"tl.store({pointers[target]}, {self.stored(value)}{own_mask})")
+            self.lines.append(self._store(pointers[target], self.stored(value), at, live, target in blocked))
+
+    def _load(self, pointer: str, live: str | None, is_blocked: bool) -> str:
+        return f"tl.load({pointer}, {live})" if live else f"tl.load({pointer})"
+
+    def _block_max(self, value: str, live: str | None, lanes: int) -> str:
+        """Every lane gets its block's value."""
+        shape = [lanes // BLOCK, BLOCK]
+        blocks = f"tl.reshape({f'tl.where({live}, {value}, 0.0)' if live else value}, {shape})"
+        return f"tl.reshape(tl.broadcast_to(tl.max({blocks}, 1)[:, None], {shape}), [{lanes}])"
+
+    def _store(self, pointer: str, value: str, at: str, live: str | None, is_blocked: bool) -> str:
+        if is_blocked:
+            live = f"((({at}) & {BLOCK - 1}) == 0){f' & {live}' if live else ''}"
+        return f"tl.store({pointer}, {value}, {live})" if live else f"tl.store({pointer}, {value})"
 
     def stored(self, value: Any) -> str:
         """A value as it is kept in memory."""

@@ -27,6 +27,8 @@ from compiled_optim.targets.triton.runtime import module_from
 
 # Larger blocks overflow a core's buffer, and the compiler then stops overlapping copies with arithmetic.
 BLOCK = 2048
+_ROWS = BLOCK // whole_ops.BLOCK
+_TILE = [_ROWS, whole_ops.BLOCK]
 # A row of the table: these, and then the operands' addresses.
 _SIZE, _BLOCKS, _LEAD, _SET, _ADDRESSES = range(5)
 
@@ -50,10 +52,32 @@ class NpuTritonTarget(Target):
         return Launch(_bind(bucket), build_kernel(bucket.key), int(is_new), "triton-ascend")
 
 
+class _TilePrinter(Printer):
+    """Computes on a tile with one block of int8 state in each row, and keeps a block's values in a column.
+
+    Huawei's compiler cannot flatten a broadcast, and turns an index with a division into a scalar loop.
+    """
+
+    def _load(self, pointer: str, live: str | None, is_blocked: bool) -> str:
+        if is_blocked:
+            return f"tl.load({pointer}, live_rows)[:, None]"
+        return f"tl.reshape(tl.load({pointer}, {live}), {_TILE})"
+
+    def _block_max(self, value: str, live: str | None, lanes: int) -> str:
+        return f"tl.max(tl.where(live_tile, {value}, 0.0), 1)[:, None]"
+
+    def _store(self, pointer: str, value: str, at: str, live: str | None, is_blocked: bool) -> str:
+        if is_blocked:
+            return f"tl.store({pointer}, tl.reshape({value}, [{_ROWS}]), live_rows)"
+        return f"tl.store({pointer}, tl.reshape(tl.broadcast_to({value}, {_TILE}), [{BLOCK}]), {live})"
+
+
 def print_update(kernel: Kernel) -> str:
     if any(dtype_of(node) == torch.float64 for node in kernel.body.graph.nodes):
         raise TargetError("an NPU's vector cores have no fp64")
-    printer, amax = Printer(for_npu=True), range(len(kernel.result_nodes))
+    is_tiled, amax = bool(kernel.blocked_nodes), range(len(kernel.result_nodes))
+    printer = (_TilePrinter if is_tiled else Printer)(for_npu=True)
+    shape, lane, live = (_TILE, "tile", "live_tile") if is_tiled else ([BLOCK], "lane", "live")
     printer.lines += [f"row = table + index * {_ADDRESSES + len(kernel.operands)}"]
     printer.lines += [f"own = coefficients + tl.load(row + {_SET}) * {table_width(kernel)}"]
     for slot, node in enumerate(kernel.coefficient_nodes):
@@ -67,21 +91,25 @@ def print_update(kernel: Kernel) -> str:
     ]
     printer.lines += [f"size = tl.load(row + {_SIZE})", f"blocks = tl.load(row + {_BLOCKS}).to(tl.int32)"]
     printer.lines += [f"lead = (core + tl.load(row + {_LEAD}).to(tl.int32)) % cores"]
-    printer.lines += [f"largest{k} = tl.zeros([{BLOCK}], tl.float32)" for k in amax]
+    printer.lines += [f"largest{k} = tl.zeros({shape}, tl.float32)" for k in amax]
     tensor = printer.take()
 
     printer.lines += [f"start = tl.cast(done, tl.int64) * {BLOCK}", f"lane = tl.arange(0, {BLOCK})"]
-    printer.lines += [f"live = lane < tl.minimum(size - start, {BLOCK}).to(tl.int32)"]
+    printer.lines += [f"count = tl.minimum(size - start, {BLOCK}).to(tl.int32)", "live = lane < count"]
+    if is_tiled:
+        printer.lines += [f"tile = tl.reshape(lane, {_TILE})", "live_tile = tile < count"]
+        printer.lines += [f"tile_row = tl.arange(0, {_ROWS})"]
+        printer.lines += [f"live_rows = tile_row < tl.cdiv(count, {whole_ops.BLOCK})"]
     places = [
-        f"{first} + (start + lane) // {whole_ops.BLOCK}"
+        f"{first} + start // {whole_ops.BLOCK} + tile_row"
         if node in kernel.blocked_nodes
         else f"{first} + start + lane"
         for node, first in zip(kernel.operand_nodes, firsts, strict=True)
     ]
-    printer.update_lanes(kernel, places, "start.to(tl.int32) + lane", "live", BLOCK)
+    printer.update_lanes(kernel, places, f"start.to(tl.int32) + {lane}", "live", BLOCK)
     for k, node in enumerate(kernel.result_nodes):
         printer.lines.append(
-            f"largest{k} = tl.maximum(largest{k}, tl.where(live, {printer.names[node]}, 0.0))"
+            f"largest{k} = tl.maximum(largest{k}, tl.where({live}, {printer.names[node]}, 0.0))"
         )
 
     tensor += block("for done in range(lead, blocks, cores)", printer.take())

@@ -25,6 +25,7 @@ SIGNATURE = {"table": "*i64", "rows": "i32", "coefficients": "*fp32", "amax": "*
 
 def keys():
     cases = [(name, torch.float32, options) for name, options in EVERY_RULE]
+    cases += [("AdamW", torch.bfloat16, {"master_weights": torch.float16, "state_dtype": torch.int8})]
     for name, dtype, options in [*cases, *(("AdamW", *form) for form in FORMATS.values())]:
         optimizer = build(name, parameters([(4,)], dtype), None, **options)
         (bucket,) = co.explain(train(co.compile_step(optimizer, "eager", 1.0), range(1))).buckets

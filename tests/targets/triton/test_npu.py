@@ -26,12 +26,20 @@ def with_a_range_of_scalars(source):
 
 
 @pytest.mark.parametrize(
-    ("name", "form"), [("NAdam", None), ("RAdam", "master"), ("AdamW", "8_bytes"), ("Lion", "stochastic")]
+    ("name", "form"),
+    [
+        ("NAdam", (torch.float32, {})),
+        ("RAdam", FORMATS["master"]),
+        ("AdamW", FORMATS["8_bytes"]),
+        ("AdamW", FORMATS["stochastic_int8"]),
+        ("AdamW", (torch.bfloat16, {"master_weights": torch.float16, "state_dtype": torch.int8})),
+        ("Lion", FORMATS["stochastic"]),
+    ],
 )
 @interpreted
 def test_equals_the_cpu_target(name, form, monkeypatch):
     as_on_an_npu(monkeypatch)
-    runs, (dtype, options) = [], FORMATS.get(form, (torch.float32, {}))
+    runs, (dtype, options) = [], form
     for target in ("triton", "cpu"):
         torch.manual_seed(0)
         params = parameters([(5,), (4 * npu.BLOCK + 3,), (), (7, 3)], dtype)
