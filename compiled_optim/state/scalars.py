@@ -37,7 +37,7 @@ def from_numpy(value: Any) -> Any:
 
 
 def as_scalar(name: str, value: Any) -> Scalar:
-    if isinstance(value, float | int | numbers.Real):
+    if isinstance(value, (float, int, numbers.Real)):
         return float(value)
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
         if value.is_cpu:

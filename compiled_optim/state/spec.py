@@ -91,7 +91,10 @@ class OptimizerSpec:
         return [grad for grad in grads if grad is not None]
 
     def state_spec(self, group: Group, param: Tensor) -> StateSpec:
-        options, weight = {**self.options(group), **self.rule_type.param_choices(param)}, param.dtype
+        options = {**self.options(group), **self.rule_type.param_choices(param)}
+        return self.state_spec_from(options, param.dtype)
+
+    def state_spec_from(self, options: Group, weight: torch.dtype) -> StateSpec:
         check_options(options)
         if self.weight_dtypes and weight not in self.weight_dtypes:
             *others, last = map(str, self.weight_dtypes)

@@ -55,7 +55,8 @@ struct Span {
   bool operator==(const Span&) const = default;
 };
 struct Count {
-  c10::TensorImpl* tensor;
+  void* address;
+  int dtype;
   double taken;
 };
 struct Scan {
@@ -118,9 +119,10 @@ void write(void* address, int dtype, double value) {
 }
 
 bool lies_like(c10::TensorImpl* tensor, c10::TensorImpl* model) {
-  if (tensor->sizes() != model->sizes()) return false;
-  for (int64_t d = 0; d < model->dim(); ++d)
-    if (model->sizes()[d] > 1 && tensor->strides()[d] != model->strides()[d]) return false;
+  const c10::IntArrayRef sizes = model->sizes(), strides = model->strides(), own_sizes = tensor->sizes(), own_strides = tensor->strides();
+  if (own_sizes.size() != sizes.size()) return false;
+  for (size_t d = 0; d < sizes.size(); ++d)
+    if (own_sizes[d] != sizes[d] || (sizes[d] > 1 && own_strides[d] != strides[d])) return false;
   return true;
 }
 
@@ -175,7 +177,7 @@ bool add_numbers(Scan& scan, Row& row, PyObject** objects, const Shape& shape) {
     c10::TensorImpl* number = plain(objects[k], shape.in_kernel ? scan.samples[row.device] : host_sample);
     if (!is_number(number)) return false;
     if (!shape.in_kernel && std::isnan(row.numbers[k + !shape.counted] = read(number))) return false;  // It would break the sort.
-    if (k < shape.counted) scan.counts.push_back({number, row.numbers[0]});
+    if (k < shape.counted) scan.counts.push_back({number->mutable_data(), dtype_code(number), row.numbers[0]});
     else if (!row.size || !add_operand(scan, row, number, true)) return false;  // An empty row is in no run.
   }
   return true;
@@ -243,6 +245,10 @@ bool add_chunk(Scan& scan, int64_t group, PyObject* params, intptr_t first, PyOb
     prefetch(payload(objects[i]), sizeof(c10::TensorImpl));
   }
   for (intptr_t i = 0; i < rows * width; ++i) prefetch(payload(objects[i])->unsafe_storage().unsafeGetStorageImpl(), 64);
+  for (intptr_t row = 0; row < rows && !shape.in_kernel; ++row)
+    for (intptr_t k = width - shape.numbers; k < width; ++k)
+      if (const c10::StorageImpl* storage = payload(objects[row * width + k])->unsafe_storage().unsafeGetStorageImpl())
+        __builtin_prefetch(storage->data_ptr().get());
   for (intptr_t row = 0; row < rows; ++row)
     if (!add_row(scan, group, indices[row], &objects[row * width], shape)) return false;
   return true;
@@ -323,9 +329,14 @@ extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, PyOb
 
 // Completes this thread's last scan: advances the counts, and tells autograd what has changed.
 extern "C" void commit(int advance) {
-  for (const Count& count : current.counts) write(count.tensor->mutable_data(), dtype_code(count.tensor), count.taken + advance);
-  for (c10::TensorImpl* tensor : current.written)
-    if (tensor->version_counter().enabled()) tensor->bump_version();
+  const Scan& s = current;
+  for (const Count& count : s.counts) write(count.address, count.dtype, count.taken + advance);
+  // A bump is atomic, so the processor would wait out each miss alone. A version is one pointer to its counter.
+  for (size_t i = 0, count = s.written.size(); i < count; ++i) {
+    if (i + 2 * CHUNK < count) __builtin_prefetch(&s.written[i + 2 * CHUNK]->version_counter());
+    if (i + CHUNK < count) __builtin_prefetch(*(void* const*)&s.written[i + CHUNK]->version_counter(), 1);
+    if (s.written[i]->version_counter().enabled()) s.written[i]->bump_version();
+  }
 }
 
 // Writes one value to a column of a run, which holds numbers on the host.

@@ -60,6 +60,30 @@ class _Run(ctypes.Structure):
 _Runs = ctypes.POINTER(_Run)
 
 
+class _Form:
+    """All that follows from a `StateSpec` alone.
+
+    It is worked out once. After a backward pass no code is in cache, and each call costs microseconds.
+    """
+
+    def __init__(self, spec: StateSpec) -> None:
+        storage = spec.storage
+        self.spec, self.keys, self.has_stages = spec, list(spec.keys), has_stages(spec)
+        self.has_master, self.is_scaled = storage.master is not None, bool(storage.scaled)
+        self.sizes = len(storage.keys), len(storage.blocked), len(spec.number_keys)
+        # The weight, the gradient and the state that is not one number.
+        self.width = 2 + len(storage.tensor_keys)
+        # By a run's `dtypes` and the names of its scalars: its kernel, and the dtypes of its columns.
+        self.kernels: dict[tuple[Any, ...], tuple[KernelKey, tuple[torch.dtype, ...]]] = {}
+
+    def kernel(self, run: _Run, names: tuple[str, ...]) -> tuple[KernelKey, tuple[torch.dtype, ...]]:
+        if (known := self.kernels.get((run.dtypes, names))) is None:
+            dtypes = run.dtypes_of(2 + len(self.keys))
+            key = kernel_key(self.spec, names, dtypes[: self.width], None)
+            known = self.kernels[run.dtypes, names] = key, dtypes
+        return known
+
+
 def loading() -> "Future[ctypes.CDLL | str]":
     """The library, or why there is none. It is built on another core while the first kernel is traced."""
     return _loading_in(os.getpid())  # A forked child lacks the thread that would finish its parent's build.
@@ -80,7 +104,7 @@ def _load() -> ctypes.CDLL | str:
     # A conda build keeps its libraries and headers outside the package, and links only the libraries.
     home = (Path(torch.__file__).parent / "lib" / "libc10.so").resolve().parents[1]
     flags = (
-        *("-std=c++20", "-O1", f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10"),
+        *("-std=c++20", "-O2", f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10"),
         *(f"-DOBJECT_HEADER={object.__basicsize__}", f"-DIMPL_OFFSET={offset}", f"-DBLOCK={BLOCK}"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
     )
@@ -142,6 +166,8 @@ class NativeScan:
         self._is_loading = False
         self._sharded: type | None = None
         self._considered: set[Executor] = set()
+        # By the identity of a spec, which is much quicker to hash than its value.
+        self._forms: dict[int, _Form] = {}
         self._reach: dict[tuple[Any, ...], tuple[list[Any], bool, bool]] = {}
 
     def prepare(
@@ -162,42 +188,40 @@ class NativeScan:
             return None
         if type(optimizer.state) not in (dict, collections.defaultdict):
             return None
-        groups = [group for group in optimizer.param_groups if group["params"]]
-        params = [list(group["params"]) for group in groups]
-        specs = [spec.state_spec(group, own[0]) for group, own in zip(groups, params, strict=True)]
-        if any(map(has_stages, specs)):
-            return None
-        options = list(map(spec.options, groups))
-        devices, shapes = tuple(executor.addressable), (_Shape * len(groups))()
+        devices = tuple(executor.addressable)
         samples, advances, is_queued = self._reach.get((executor, devices)) or self._learn(executor, devices)
-        for index, (applied, kept, own) in enumerate(zip(options, specs, params, strict=True)):
-            storage, numbers = kept.storage, len(kept.number_keys)
-            has_stale_master = storage.master is None and holds_master(optimizer.state.get(own[0], {}))
+        groups: list[tuple[Any, dict[str, Any], _Form]] = []
+        params, keys, shapes = [], [], (_Shape * len(optimizer.param_groups))()
+        for group in optimizer.param_groups:
+            if not (own := list(group["params"])):
+                continue
+            options = spec.options(group)
+            kept = spec.state_spec_from(options, own[0].dtype)
+            form = self._forms.get(id(kept)) or self._forms.setdefault(id(kept), _Form(kept))
+            has_stale_master = not form.has_master and holds_master(optimizer.state.get(own[0], {}))
             # Either the kernel advances all scalar state, or it is all on the host and holds no scale.
-            in_kernel = advances and 0 < kept.device_numbers(applied) == numbers
-            if has_stale_master or (not in_kernel and storage.scaled):
+            in_kernel = advances and 0 < kept.device_numbers(options) == len(kept.number_keys)
+            if form.has_stages or has_stale_master or (form.is_scaled and not in_kernel):
                 return None
             counted = kept.counted and not in_kernel
-            shapes[index] = _Shape(
-                len(storage.keys), len(storage.blocked), numbers, in_kernel, counted, self._sharded
-            )
+            shapes[len(groups)] = _Shape(*form.sizes, in_kernel, counted, self._sharded)
+            groups.append((group, options, form))
+            params.append(own)
+            keys.append(form.keys)
         library: Any = self._library
-        keys, runs = [list(kept.keys) for kept in specs], _Runs()
+        runs = _Runs()
         count = library.scan(params, keys, optimizer.state, samples, shapes, ctypes.byref(runs))
         if count < 0:
             return None
 
         plan, fills = Plan(scaling), []
         for run in runs[:count]:
-            group, kept, shape = groups[run.group], specs[run.group], shapes[run.group]
-            device, width = devices[run.device], 2 + shape.alike + shape.blocked
-            dtypes = run.dtypes_of(width + shape.numbers - shape.counted)
-            if dtypes[0] != params[run.group][0].dtype and kept != spec.state_spec(
-                group, next(param for param in params[run.group] if param.dtype == dtypes[0])
-            ):
+            (group, options, form), shape, device = groups[run.group], shapes[run.group], devices[run.device]
+            kept, width = form.spec, form.width
+            scalars = as_scalars({**kept.scalars(options), **scaling.scalars})
+            key, dtypes = form.kernel(run, tuple(scalars))
+            if dtypes[0] != params[run.group][0].dtype and kept != spec.state_spec_from(options, dtypes[0]):
                 return None
-            scalars = as_scalars({**kept.scalars(options[run.group]), **scaling.scalars})
-            key = kernel_key(kept, tuple(scalars), dtypes[:width])
             # A kernel that has run before also shows that the state needs no conversion.
             if key not in executor.addressable[device]:
                 return None

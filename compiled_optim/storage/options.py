@@ -47,9 +47,10 @@ def check_options(options: dict[str, Any]) -> None:
                 f"{name} must be one of {', '.join(map(repr, allowed))}, but is {options[name]!r}"
             )
     decay = options.get("ema_decay")
-    is_number = isinstance(decay, (int, float, numbers.Real)) and not isinstance(decay, bool)
-    if not (decay is None or isinstance(decay, torch.Tensor) or (is_number and 0 <= decay <= 1)):
-        raise ValueError(f"ema_decay must be None or a number from 0 to 1, but is {decay!r}")
+    if decay is not None and not isinstance(decay, torch.Tensor):
+        is_number = isinstance(decay, (int, float, numbers.Real)) and not isinstance(decay, bool)
+        if not (is_number and 0 <= decay <= 1):
+            raise ValueError(f"ema_decay must be None or a number from 0 to 1, but is {decay!r}")
     if options.get("differentiable"):
         for name in [name for name in (*DEFAULTS, "cautious") if options.get(name)]:
             raise ValueError(f"{name} cannot be combined with differentiable=True")
