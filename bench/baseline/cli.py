@@ -95,16 +95,21 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _compare(libraries: dict[str, Any], case: Case, options: dict[str, Any], rounds: int | None) -> str:
     spec, weights, gradients = OPTIMIZERS[case.optimizer], random_weights(case), list(random_gradients(case))
-    steps, params = {}, {}
+    optimizers, params = {}, {}
     for name, library in libraries.items():
         params[name] = as_parameters(weights, gradients)
         optimizer = getattr(library, spec.stock_class.__name__)(params[name], **spec.options, **options)
-        steps[name] = library.compile_step(optimizer, strict=True).step
+        optimizers[name] = library.compile_step(optimizer, strict=True)
         for _ in range(2):
-            steps[name]()
+            optimizer.step()
     if not update_error(params["now"][0], params["then"][0].detach().float(), weights[0].float()) < 0.01:
         raise Disagreement(f"{case}: the two commits take different steps")
-    then, now = time_interleaved(steps, case.device, lambda: flip(gradients), rounds).values()
+    # Both step the same tensors. Where those happen to lie in memory moves a step's time by up to 6%.
+    optimizers["now"].param_groups[0]["params"] = params["then"]
+    optimizers["now"].state = optimizers["then"].state
+    steps = {name: optimizer.step for name, optimizer in optimizers.items()}
+    timings = time_interleaved(steps, case.device, lambda: flip(gradients), rounds, share_tensors=True)
+    then, now = timings.values()
     known_to = uncertainty([then.samples_s, now.samples_s])
     times = f"{format_ms(then.median_s):>9}{format_ms(now.median_s):>9}"
     return f"{times}{then.median_s / now.median_s:>7.2f}x ±{known_to:.0%}"

@@ -49,10 +49,12 @@ def time_interleaved(
     device: str,
     before_round: Callable[[], object],
     rounds: int | None = None,
+    share_tensors: bool = False,
 ) -> dict[str, Timing]:
     """One step of every row per round, in rotating order. Without `rounds`, until the ratios are known.
 
     As in training, other work runs between two steps of a row, so its state is not kept hot in cache.
+    Rows that `share_tensors` would warm it for each other, so there `before_round` precedes every step.
     """
     native_scan.loading().result()  # Its build would take a core.
     samples: dict[str, list[float]] = {name: [] for name in steps}
@@ -63,8 +65,9 @@ def time_interleaved(
         may_stop = rounds is None and finished >= MIN_ROUNDS and elapsed > SECONDS_PER_CASE
         if may_stop and (elapsed > MOST_SECONDS or uncertainty(list(samples.values())) <= PRECISION):
             break
-        before_round()
         for name in order:
+            if share_tensors or name == order[0]:
+                before_round()
             samples[name].append(seconds_taken(steps[name], device))
         order.rotate(-1)
     return {name: Timing.of(seconds) for name, seconds in samples.items()}
