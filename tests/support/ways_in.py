@@ -10,8 +10,6 @@ import compiled_optim as co
 from tests.support.slow import EVERYTHING
 from tests.support.twins import CountingBackend
 
-# Asks for the slow cases too.
-
 
 class Way(NamedTuple):
     # From an optimizer and a scaler (or None) to a function that steps on the gradients in `.grad`.
