@@ -1,6 +1,7 @@
 """Stochastic rounding of fp32 values. It works out the narrow float's bits, so no cast has to round again."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,10 +9,17 @@ from torch import Tensor
 from compiled_optim.storage.bits import MANTISSA, bfloat16_of, bits_of, float_of, truncated
 from compiled_optim.storage.noise import BITS
 
-# The bits of the largest magnitude (fp8 has no infinity) and of a NaN; the integer type and its sign bit.
+
+class _Codes(NamedTuple):
+    largest: int  # Infinity, where the format has one.
+    nan: int
+    sign: int
+    integer: torch.dtype
+
+
 _CODES = {
-    torch.float16: (0x7C00, 0x7E00, torch.int16, -0x8000),
-    torch.float8_e4m3fn: (0x7E, 0x7F, torch.uint8, 0x80),
+    torch.float16: _Codes(0x7C00, 0x7E00, -0x8000, torch.int16),
+    torch.float8_e4m3fn: _Codes(0x7E, 0x7F, 0x80, torch.uint8),
 }
 
 
@@ -22,7 +30,8 @@ def round_stochastically(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Te
     dropped, magnitude = _dropped_bits(dtype), value.abs()
     noise = noise * (1 << dropped - BITS) if dropped > BITS else noise >> BITS - dropped
     lift = _subnormal_lift(magnitude, dtype)
-    return _narrowed(bits_of(magnitude + lift) + noise, lift, value, dtype)
+    code = _code_of(bits_of(magnitude + lift) + noise, lift, dtype)
+    return _narrowed(torch.where(bits_of(value) < 0, code + _CODES[dtype].sign, code), value, dtype)
 
 
 def round_root_stochastically(root: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
@@ -33,7 +42,7 @@ def round_root_stochastically(root: Tensor, dtype: torch.dtype, noise: Tensor) -
     low, high = float_of(below) - lift, float_of(above) - lift
     chance = (noise.float() + 0.5) * 2.0**-BITS
     goes_up = chance * (high * high - low * low) < root * root - low * low
-    return _narrowed(torch.where(goes_up, above, below), lift, root, dtype)
+    return _narrowed(_code_of(torch.where(goes_up, above, below), lift, dtype), root, dtype)
 
 
 def _dropped_bits(dtype: torch.dtype) -> int:
@@ -43,15 +52,18 @@ def _dropped_bits(dtype: torch.dtype) -> int:
 def _subnormal_lift(magnitude: Tensor, dtype: torch.dtype) -> Tensor:
     """Subnormals are spaced like the lowest normal numbers, so they are rounded there."""
     tiny = torch.finfo(dtype).tiny
-    return (magnitude < tiny).float() * tiny
+    return torch.where(magnitude < tiny, tiny, 0.0).float()
 
 
-def _narrowed(lifted: Tensor, lift: Tensor, original: Tensor, dtype: torch.dtype) -> Tensor:
-    """Truncates the bits of a lifted magnitude, and gives it the sign or the NaN of `original`."""
-    largest, nan, integer, sign = _CODES[dtype]
+def _code_of(lifted: Tensor, lift: Tensor, dtype: torch.dtype) -> Tensor:
+    """Truncates the bits of a lifted magnitude to those of `dtype`."""
     dropped, lowest_exponent = _dropped_bits(dtype), 127 + int(math.log2(torch.finfo(dtype).tiny))
-    code = (lifted >> dropped) - (lowest_exponent - 1 << MANTISSA - dropped)
-    code = torch.where(lift > 0, code - (1 << MANTISSA - dropped), code)
-    code = torch.where(code > largest, largest, code)
-    code = torch.where(bits_of(original) < 0, code + sign, code)
-    return torch.where(original != original, nan, code).to(integer).view(dtype)
+    # The lift's exponent is odd, so its lowest bit is the one that lifting added.
+    lowered = lifted - (bits_of(lift) & 1 << MANTISSA)
+    code = (lowered >> dropped) - (lowest_exponent - 1 << MANTISSA - dropped)
+    return torch.where(code > _CODES[dtype].largest, _CODES[dtype].largest, code)
+
+
+def _narrowed(code: Tensor, original: Tensor, dtype: torch.dtype) -> Tensor:
+    """The value that has these bits, or NaN where `original` is."""
+    return torch.where(original != original, _CODES[dtype].nan, code).to(_CODES[dtype].integer).view(dtype)

@@ -35,7 +35,7 @@ _FLAGS = (
 # torch's own setting for narrower x86 registers holds for our kernels too.
 _NARROWED = {"avx2": ("-mno-avx512f",), "default": ("-mno-sse3",)} if _X86 else {}
 # On x86, GCC by default leaves long chains of vector ops in the order that they were written.
-_GCC_ONLY = ("-fschedule-insns", "-fsched-pressure") if _X86 else ()
+_GCC_REORDER = ("-fschedule-insns", "-fsched-pressure") if _X86 else ()
 _NO_ROOM = ("No space left on device", "Disk quota exceeded", "File too large", "File size limit exceeded")
 _warned_about: dict[Path, object] = {}
 
@@ -48,13 +48,14 @@ if os.name == "posix":
 
 
 def load_library(
-    source: str, flags: tuple[str, ...] = (), loader: type[ctypes.CDLL] = ctypes.CDLL
+    source: str, flags: tuple[str, ...] = (), loader: type[ctypes.CDLL] = ctypes.CDLL, reorder: bool = False
 ) -> ctypes.CDLL:
     if os.name != "posix":
         raise TargetError("the cpu target needs a POSIX system")
     compiler = (*_find_compiler(), *_NARROWED.get(os.environ.get("ATEN_CPU_CAPABILITY", ""), ()))
     macros = _toolchain(compiler)
-    flags = flags if "#define __clang__ 1" in macros else (*_GCC_ONLY, *flags)
+    if reorder and "#define __clang__ 1" not in macros:
+        flags = (*_GCC_REORDER, *flags)
     recipe = (source, _FLAGS, flags, compiler[1:], macros, platform.libc_ver())
     name = f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.so"
     root = cache.cache_root()

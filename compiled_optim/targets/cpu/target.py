@@ -112,7 +112,9 @@ def _compile(key: KernelKey) -> Program:
     kernel = build_kernel(key)
     source = (StagePrinter(key, kernel) if key.needs_grid else Printer(kernel)).source()
     if source not in _functions:
-        function = load_library(source).step
+        # An fp8 kernel is short of registers as it is, and reordering costs it up to 10% on Zen 5.
+        has_fp8 = any(value_of(node).dtype == torch.float8_e4m3fn for node in kernel.operand_nodes)
+        function = load_library(source, reorder=not has_fp8).step
         function.argtypes = (ctypes.c_int64, ctypes.c_int, *[ctypes.c_void_p] * (5 if key.needs_grid else 6))
         function.restype = None
         _functions[source] = function
