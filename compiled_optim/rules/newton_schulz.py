@@ -79,8 +79,7 @@ def _apply_rounds(x: Tensor, gram: Tensor, rounds: int, coefficients: list[float
         if index + 1 < rounds:
             half = _symmetric(step, gram, gram, a)
             gram = _symmetric(step, half, half, a)
-    # torchair would multiply by an integer `alpha` without casting it.
-    return torch.baddbmm(x, *((x, rest) if is_tall else (rest, x)), beta=scale, alpha=1.0)
+    return torch.baddbmm(x, *((x, rest) if is_tall else (rest, x)), beta=scale)
 
 
 def _symmetric(

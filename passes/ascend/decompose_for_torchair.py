@@ -38,6 +38,15 @@ def _amax(x: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
     return x
 
 
+def _baddbmm(added: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """torchair multiplies by `alpha` and `beta` without casting them, which suits only fp32 and floats."""
+    wide = torch.promote_types(left.dtype, torch.float32)
+    result = torch.bmm(left, right).to(wide)
+    result = result if alpha == 1 else result * alpha
+    # As in torch, a `beta` of 0 leaves out even a NaN.
+    return (result if beta == 0 else result + added.to(wide) * beta).to(left.dtype)
+
+
 # For floating-point tensors only.
 _DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
     aten.amax.default: _amax,
@@ -45,6 +54,7 @@ _DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
     aten.min.default: lambda x: -(-x).max(),
     aten.trunc.default: lambda x: torch.where(x < 0, x.ceil(), x.floor()),
     aten.exp2.default: lambda x: 2.0**x,
+    aten.baddbmm.default: _baddbmm,
     aten.dot.default: lambda x, y: (x * y).sum(),
 }
 

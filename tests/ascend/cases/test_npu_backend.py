@@ -165,6 +165,20 @@ def test_ops_that_torchair_lacks(name, device):
     torch.testing.assert_close(*run_both(LACKING[name], device))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_factors_of_any_type_scale_any_dtype(dtype, device):
+    def scaled(*tensors):
+        # Small whole numbers, so that no order of rounding shows.
+        a, b, c, _ = ((tensor * 3).floor().to(dtype)[None] for tensor in tensors)
+        return (
+            torch.baddbmm(a[..., :1], b, c.mT, beta=2, alpha=0.5),
+            torch.baddbmm(a[..., :1] / 0, b, c.mT, beta=0),
+            torch.sub(a, b, alpha=2) + torch.add(a, c, alpha=0.5),
+        )
+
+    torch.testing.assert_close(*run_both(scaled, device), rtol=0, atol=0)
+
+
 def test_an_op_that_nothing_covers_is_refused_by_name(device):
     with pytest.raises(Exception, match="igamma"):
         run_both(lambda a, b, c, d: a.copy_(torch.igamma(b, c)), device)

@@ -1,8 +1,10 @@
 """Rules with reductions through torchair."""
 
 import pytest
+import torch
 
 import compiled_optim as co
+from compiled_optim.rules import newton_schulz
 from tests.ascend.cases.checks import assert_safe
 from tests.support.staged import STAGED, assert_like_eager, run, staged
 
@@ -20,8 +22,7 @@ def test_a_graph_call_per_stage_and_shape(case, device, engine):
     assert_safe(engine.runs[before:])
 
 
-@pytest.mark.parametrize("case", ["lamb", "adafactor", "muon", "lars_int8"])
-def test_in_the_whole_training_graph(case, device, engine):
+def run_whole_graph(case, device):
     optimizer = co.compile_step(staged(case, SHAPES[:1], device), "ascend", strict=True)
     (param,) = optimizer.param_groups[0]["params"]
     train = co.compile_train_step(lambda grad: (param * grad).sum(), optimizer)
@@ -30,5 +31,24 @@ def test_in_the_whole_training_graph(case, device, engine):
         grad, param.grad = param.grad, None
         train(grad)
 
-    assert_like_eager(case, run(optimizer, step), SHAPES[:1])
+    return run(optimizer, step)
+
+
+@pytest.mark.parametrize("case", ["lamb", "adafactor", "muon", "lars_int8"])
+def test_in_the_whole_training_graph(case, device, engine, monkeypatch):
+    monkeypatch.setattr(newton_schulz, "product_dtype", lambda device: torch.float32)
+    assert_like_eager(case, run_whole_graph(case, device), SHAPES[:1])
     assert len(set(engine.runs[-3:])) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_muon_multiplies_in_16_bits_in_the_whole_training_graph(dtype, device, engine, monkeypatch):
+    def eager_weights(product):
+        monkeypatch.setattr(newton_schulz, "product_dtype", lambda device: product)
+        return run(co.compile_step(staged("muon", SHAPES[:1]), "eager"))[0][0]
+
+    exact, eager = eager_weights(torch.float64), eager_weights(dtype)
+    found = run_whole_graph("muon", device)[0][0].cpu()
+    assert len(set(engine.runs[-3:])) == 1
+    # GE rounds a product before it adds to it, and so rounds twice where eager rounds once.
+    assert 0 < (found - exact).norm() < 2 * (eager - exact).norm()
