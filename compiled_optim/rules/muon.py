@@ -56,5 +56,5 @@ class MuonRule(Rule):
             ratio = 0.2 * math.sqrt(max(rows, columns))
         else:
             ratio = math.sqrt(max(1, rows / max(columns, 1)))
-        update = orthogonalise(update, list(self.ns_coefficients), self.ns_steps, self.eps) * ratio
+        update = orthogonalise(update, list(self.ns_coefficients), self.ns_steps, self.eps, ratio)
         return shrunk(param, lr, weight_decay) - lr * update.reshape(param.shape), buffer

@@ -37,17 +37,17 @@ def product_dtype(device_type: str) -> torch.dtype:
 
 
 @whole_op(lambda matrices, *_: matrices.new_empty(matrices.shape))
-def orthogonalise(matrices: Tensor, coefficients: list[float], steps: int, eps: float) -> Tensor:
-    """Bring the singular values of each matrix in the last two dimensions close to 1."""
+def orthogonalise(matrices: Tensor, coefficients: list[float], steps: int, eps: float, gain: float) -> Tensor:
+    """Bring the singular values of each matrix in the last two dimensions close to `gain`."""
     if not matrices.numel():
         return matrices.clone()
     stack = matrices.reshape(-1, *matrices.shape[-2:])
     if not stack.is_cpu or torch.compiler.is_compiling():
-        result = _iterate(stack, coefficients, steps, eps).to(stack.dtype)
+        result = _iterate(stack, coefficients, steps, eps).to(stack.dtype) * gain
     else:
         result, most = stack.new_empty(stack.shape), max(1, _CPU_PIECE // stack[0].numel())
         for piece, place in zip(stack.split(most), result.split(most), strict=True):
-            place.copy_(_iterate(piece, coefficients, steps, eps))
+            place.copy_(_iterate(piece, coefficients, steps, eps)).mul_(gain)
     return result.reshape(matrices.shape).contiguous()
 
 

@@ -23,6 +23,8 @@ from compiled_optim.targets.coefficients import coefficient_vectors
 
 # Work on whole tensors takes this many elements at a time on each rank, or one larger tensor.
 BATCH_ELEMENTS = 1 << 24
+# glibc takes a result of over 32 MiB from the system each time, page by page.
+CPU_BATCH_ELEMENTS = 1 << 22
 # Each replica holds a whole batch, so a batch does not grow with their number beyond this.
 _MOST_REPLICAS = 8
 
@@ -53,7 +55,8 @@ class StagedLaunches:
             workers = (
                 workers if bucket.placement and bucket.placement.groups else min(workers, _MOST_REPLICAS)
             )
-            most = workers * max(1, BATCH_ELEMENTS // math.prod(bucket.key.shape or ()))
+            elements = CPU_BATCH_ELEMENTS if bucket.device.type == "cpu" else BATCH_ELEMENTS
+            most = workers * max(1, elements // math.prod(bucket.key.shape or ()))
             cuts = [bucket.only(range(count)[start : start + most]) for start in range(0, count, most)]
             self._in_turn += (batches := [_Batch(cut, self._prepare, self._reserve) for cut in cuts])
         else:

@@ -98,7 +98,7 @@ def test_batches_are_bounded_and_layers_compile_nothing(monkeypatch):
     train(co.Muon(parameters([(4, 20)]), fused=True), range(1))
     batches, real = [], newton_schulz._apply_rounds
     monkeypatch.setattr(newton_schulz, "_apply_rounds", iterate)
-    monkeypatch.setattr(stages, "BATCH_ELEMENTS", 250)
+    monkeypatch.setattr(stages, "CPU_BATCH_ELEMENTS", 250)
     found = train(co.Muon(params, fused=True), range(2))
     torch.testing.assert_close(snapshot(found), snapshot(expected))
     assert set(batches) == {3, 1}
