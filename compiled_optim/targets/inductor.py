@@ -175,6 +175,8 @@ def _options(kernel: Kernel) -> dict[str, Any]:
         "combo_kernel_foreach_dynamic_shapes": True,
         "cpp.dynamic_threads": True,
         "triton.cudagraphs": False,
+        # torch 2.7's scheduler fails while it looks for a temporary to overwrite in a block-wise kernel.
+        **({"inplace_buffers": False} if kernel.blocked_nodes else {}),
         # Stochastic rounding's noise feeds so many ops that inlining it all would not end.
         **({} if kernel.positioned else _NO_TEMPORARIES),
     }
