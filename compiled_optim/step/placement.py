@@ -102,6 +102,6 @@ def reduce_together(requests: Iterable[tuple[str, Tensor, tuple[Any, ...]]]) -> 
     for (op, groups, _), tensors in alike.items():
         flat = torch.cat([tensor.view(-1) for tensor in tensors])
         for group in groups:
-            dist.all_reduce(flat, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, group)
+            dist.all_reduce(flat, op=dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, group=group)
         for tensor, values in zip(tensors, flat.split([own.numel() for own in tensors]), strict=True):
             tensor.view(-1).copy_(values)

@@ -75,12 +75,13 @@ class Storage:
 
     def load(self, weight: Tensor, stored: Sequence[Tensor], scalars: dict[str, Tensor]) -> list[Tensor]:
         """The parameter and its state, in fp32 or fp64. `stored` has the tensors of `tensor_keys`."""
-        offsets = dict(zip(self.blocked, stored[len(self.keys) :], strict=True))
+        count = len(self.keys)
+        offsets = dict(zip(self.blocked, stored[count:], strict=True))
         values = [
             tensor
             if kept == REMAINDER
             else kept.decode(tensor, offsets.get(key, scalars.get(scale_key(key))))
-            for key, kept, tensor in zip(self.keys, self.formats, stored, strict=False)
+            for key, kept, tensor in zip(self.keys, self.formats, stored[:count], strict=True)
         ]
         if self.master is None:
             return [self.weight.decode(weight, None), *values]
@@ -105,7 +106,7 @@ class Storage:
         # A weight drifts. State reacts to its own rounding, which must not be related to the next.
         for_weight, for_state = (noise.even, noise.independent) if noise else (None, None)
         results, offsets = [], []
-        for key, kept, tensor in zip(self.keys, self.formats, stored, strict=False):
+        for key, kept, tensor in zip(self.keys, self.formats, stored[: len(self.keys)], strict=True):
             if kept.blocked:
                 encoded = blocks.encode(
                     by_key[key].float(), not kept.second_moment, for_state and for_state()
