@@ -108,9 +108,8 @@ class Storage:
         results, offsets = [], []
         for key, kept, tensor in zip(self.keys, self.formats, stored[: len(self.keys)], strict=True):
             if kept.blocked:
-                encoded = blocks.encode(
-                    by_key[key].float(), not kept.second_moment, for_state and for_state()
-                )
+                drawn = None if for_state is None else for_state()
+                encoded = blocks.encode(by_key[key].float(), not kept.second_moment, drawn)
                 results.append(encoded[0])
                 offsets.append(encoded[1])
             elif kept != REMAINDER:
