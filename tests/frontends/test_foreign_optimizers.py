@@ -1,5 +1,6 @@
 """`compile_step` on optimizers that have a step of their own."""
 
+import functools
 import types
 
 import lion_pytorch
@@ -10,7 +11,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import compiled_optim as co
 from compiled_optim._torch.features import MUON
-from tests.support.features import needs
+from tests.support.features import dynamo_groups_tensors, needs
 from tests.support.twins import Twins, assert_unchanged, clones, give_gradients, parameters, snapshot
 from tests.third_party.catalogue import libraries
 
@@ -204,7 +205,9 @@ def test_torch_compile_on_top():
 
 @pytest.mark.parametrize("name", ["Yogi", "ADOPT"])
 def test_math_pow_of_the_step_count_compiles_once(name):
-    twins = beside_eager(getattr(pytorch_optimizer, name))
+    # Where Dynamo cannot trace ADOPT's foreach form, its loop is still a case.
+    options = {"foreach": False} if name == "ADOPT" and not dynamo_groups_tensors() else {}
+    twins = beside_eager(functools.partial(getattr(pytorch_optimizer, name), **options))
     compilations = twins.step(3).report.compilations
     assert twins.step(12).check().report.compilations == compilations
 

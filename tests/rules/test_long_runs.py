@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.step import native_scan
 from tests.support.processes import in_new_process
 from tests.support.twins import Twins, give_gradients, parameters
 
@@ -45,8 +44,8 @@ def growth_over(steps, staged):
             schedule.step()
         return memory_in_use()
 
-    native_scan.loading().result()  # Or it may be loaded between the two readings.
-    before, after = train(500), train(steps)
+    # Python 3.10 gives a function a cache on its 1,024th call.
+    before, after = train(1500), train(steps)
     assert {(b.target, b.staged) for b in co.explain(optimizer).buckets} == {("cpu", False), ("cpu", staged)}
     return after[0] - before[0], after[1] - before[1]
 

@@ -50,6 +50,16 @@ def dynamo_traces_an_instances_step():
     return True
 
 
+def dynamo_groups_tensors():
+    """Optimizers with a foreach form call torch's helper for it."""
+    group = torch.utils._foreach_utils._group_tensors_by_device_and_dtype
+    try:
+        torch.compile(lambda x: x + len(group([[x]])), backend="eager", fullgraph=True)(torch.ones(1))
+    except torch._dynamo.exc.Unsupported:
+        return False
+    return True
+
+
 def inductor_runs():
     try:
         torch.compile(lambda x: x.view(-1))(torch.ones(1, 1))
