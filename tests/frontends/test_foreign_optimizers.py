@@ -1,6 +1,5 @@
 """`compile_step` on optimizers that have a step of their own."""
 
-import functools
 import types
 
 import lion_pytorch
@@ -207,7 +206,7 @@ def test_torch_compile_on_top():
 def test_math_pow_of_the_step_count_compiles_once(name):
     # Where Dynamo cannot trace ADOPT's foreach form, its loop is still a case.
     options = {"foreach": False} if name == "ADOPT" and not dynamo_groups_tensors() else {}
-    twins = beside_eager(functools.partial(getattr(pytorch_optimizer, name), **options))
+    twins = beside_eager(getattr(pytorch_optimizer, name), **options)
     compilations = twins.step(3).report.compilations
     assert twins.step(12).check().report.compilations == compilations
 
