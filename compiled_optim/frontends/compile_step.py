@@ -16,7 +16,7 @@ from compiled_optim.state.checkpoint import load_checked
 from compiled_optim.state.stock import stock_class
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.report import Report
-from compiled_optim.step.scaling import checked_max_norm, norm_buffer, skip_counter
+from compiled_optim.step.scaling import checked_max_norm, checked_skip, norm_buffer, skip_counter
 from compiled_optim.step.stepper import GUARDS, STEPPER, stepper_of
 from compiled_optim.storage.options import DEFAULTS
 from compiled_optim.targets.base import is_disabled
@@ -62,7 +62,7 @@ def compile_step(
         return optimizer
     asked_norm, (own_norm, skips) = max_grad_norm, getattr(optimizer, GUARDS, (None, False))
     max_grad_norm = own_norm if asked_norm is None else checked_max_norm(asked_norm)
-    skips = skips or bool(skip_nonfinite)
+    skips = checked_skip(skip_nonfinite) or skips
     executor = Executor(target, strict, compiler_config)
     _warn_of_unread_options(optimizer)
     current = _own_step(optimizer)

@@ -15,7 +15,7 @@ from compiled_optim.state.checkpoint import load_checked
 from compiled_optim.state.saving import unscale_checkpoint
 from compiled_optim.state.shards import local
 from compiled_optim.state.spec import OptimizerSpec
-from compiled_optim.step.scaling import checked_max_norm
+from compiled_optim.step.scaling import checked_max_norm, checked_skip
 from compiled_optim.step.stepper import GUARDS, stepper_of
 from compiled_optim.storage.options import DEFAULTS, check_options
 from compiled_optim.storage.storage import EMA
@@ -59,7 +59,7 @@ class WithOurStep(torch.optim.Optimizer):
         return {**super().__getstate__(), **{name: own for name, own in vars(self).items() if name == GUARDS}}
 
     def _set_guards(self, max_grad_norm: float | None, skip_nonfinite: bool) -> None:
-        if (guards := (checked_max_norm(max_grad_norm), bool(skip_nonfinite))) != (None, False):
+        if (guards := (checked_max_norm(max_grad_norm), checked_skip(skip_nonfinite))) != (None, False):
             setattr(self, GUARDS, guards)
             stepper_of(self).request(self)  # It makes `grad_norm` and `skipped_steps`.
 
@@ -160,8 +160,9 @@ class RuleOptimizer(WithOurStep):
             },
         )
         self._set_guards(max_grad_norm, skip_nonfinite)
+        first = next((param for group in self.param_groups for param in group["params"]), torch.empty(0))
         try:
-            rule.for_group(self.defaults).scalars(self.defaults)
+            rule.for_group({**self.defaults, **rule.param_choices(first)}).scalars(self.defaults)
         except KeyError as error:
             raise TypeError(f"{rule.__name__} needs {error}, which is not among the defaults") from None
 

@@ -36,6 +36,8 @@ class Rule:
     advance: ClassVar[Callable[..., tuple[Tensor, ...]]]
     _keywords: ClassVar[dict[str, tuple[str, ...]]]
     _choices: ClassVar[tuple[str, ...]]
+    # Whether `param_choices` is overridden. An empty answer for one parameter says nothing of another.
+    _asks_params: ClassVar[bool]
     # For each keyword such as `beta3`, its index in `betas`.
     _betas: ClassVar[dict[str, int]]
     # Its index in `RULE_TYPES`, by which a trace can name it.
@@ -46,6 +48,7 @@ class Rule:
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
         cls._choices = tuple(field.name for field in dataclasses.fields(cls))
+        cls._asks_params = any("param_choices" in vars(own) for own in cls.__mro__ if own is not Rule)
         cls._keywords = {name: _keywords_of(getattr(cls, name, None)) for name in ("update", "advance")}
         names = [name for own in cls._keywords.values() for name in own]
         cls._betas = {name: int(name[4:]) - 1 for name in names if re.fullmatch(r"beta[1-9]\d*", name)}

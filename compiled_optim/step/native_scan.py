@@ -180,11 +180,7 @@ class NativeScan:
             or (self._library is None and not self._load(optimizer, executor))
         ):
             return None
-        if (
-            not executor.addressable
-            or spec.grad_name != "grad"
-            or spec.rule_type.param_choices(_constants[-1])
-        ):
+        if not executor.addressable or spec.grad_name != "grad" or spec.rule_type._asks_params:
             return None
         if type(optimizer.state) not in (dict, collections.defaultdict):
             return None

@@ -130,6 +130,13 @@ def checked_max_norm(value: Any) -> float | None:
     return float(value) if value else None
 
 
+def checked_skip(value: Any) -> bool:
+    """A user's `skip_nonfinite`. A config's "false" must not count as true."""
+    if value not in (None, False, True):
+        raise ValueError(f"skip_nonfinite must be one of None, False, True, but is {value!r}")
+    return bool(value)
+
+
 def skip_counter(optimizer: Any) -> Tensor:
     """`optimizer.skipped_steps`: one integer, on the parameters' device."""
     first = next((param for group in optimizer.param_groups for param in group["params"]), torch.empty(0))

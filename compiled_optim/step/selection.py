@@ -79,8 +79,8 @@ def select(
         grads = list(map(grad_of or spec.grad, params))
         first += len(listed)
         kinds: list[Any] = [None if grad is None else p.dtype for p, grad in zip(params, grads, strict=True)]
-        if params and spec.rule_type.param_choices(params[0]):
-            choices = [tuple(spec.rule_type.param_choices(param).values()) for param in params]
+        if spec.rule_type._asks_params:
+            choices = [tuple(spec.rule_type.param_choices(param).items()) for param in params]
             kinds = [None if kind is None else (kind, own) for kind, own in zip(kinds, choices, strict=True)]
         distinct = dict.fromkeys(kinds)
         for kind in [kind for kind in distinct if kind is not None]:

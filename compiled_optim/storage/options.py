@@ -20,6 +20,7 @@ _ALLOWED = {
     "state_dtype": (None, torch.float32, torch.bfloat16, torch.float16, FP8, torch.int8),
     "stochastic_rounding": (None, False, True),
     "track_norms": (None, False, True),
+    "cautious": (None, False, True),
 }
 _HALF = (torch.float16, torch.bfloat16)
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in _ALLOWED["state_dtype"] if dtype}

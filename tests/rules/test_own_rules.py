@@ -53,6 +53,46 @@ def test_a_choice_may_differ_between_groups():
     torch.testing.assert_close(first - second, torch.full((4,), 0.05))
 
 
+@pytest.mark.parametrize("shapes", [[(2, 2), (2,), ()], [(2,), (), (2, 2)], [(), (2, 2), (2,)]], ids=str)
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_choice_may_be_made_for_some_parameters_only(shapes, traced):
+    class ByShapeRule(co.Rule):
+        halved: bool = False
+        negated: bool = False
+
+        @classmethod
+        def param_choices(cls, param):
+            return [{"negated": True}, {}, {"halved": True}][param.dim()]
+
+        def update(self, param, grad):
+            return (param + grad * (0.5 if self.halved else -1 if self.negated else 1),)
+
+    params = [torch.zeros(shape, requires_grad=True) for shape in shapes]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer = type("ByShape", (co.RuleOptimizer,), {"rule": ByShapeRule})(params, {}, fused=True)
+    step = torch.compile(lambda: optimizer.step(), backend="aot_eager") if traced else optimizer.step
+    for _ in range(4):  # The native checks join after the first steps.
+        step()
+    assert [param.unique().item() for param in params] == [(-4, 4, 2)[len(shape)] for shape in shapes]
+
+
+def test_a_choice_that_the_parameter_gives_needs_no_default():
+    class ByRankRule(co.Rule):
+        rank: int
+
+        @classmethod
+        def param_choices(cls, param):
+            return {"rank": param.dim()}
+
+        def update(self, param, grad):
+            return (param * 0 + self.rank,)
+
+    give_gradients(params := parameters([(2,), (2, 2)]))
+    type("ByRank", (co.RuleOptimizer,), {"rule": ByRankRule})(params, {}).step()
+    assert [param.unique().item() for param in params] == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
