@@ -53,6 +53,8 @@ def _norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, 
 
 
 def _min(x: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
+    if x.dtype == torch.bool:  # A mask cannot be negated.
+        return _min(x.float(), dim, keepdim) != 0
     return -MAX(-x, dim, keepdim)
 
 

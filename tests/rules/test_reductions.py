@@ -16,6 +16,7 @@ DIRECTIONS = {
     ),
     "three stages": lambda g: (g - g.mean()) / (1 + g.std(correction=0) + g.norm(1) + g.norm(math.inf)),
     "filters": lambda g: g - g.mean(tuple(range(1, g.dim())), keepdim=True) + (g > 0).sum(-2, keepdim=True),
+    "masks": lambda g: g * (g > -1).amin(-1, keepdim=True) + (g > 1).amax(0),
     "a product": lambda g: g @ g.mT @ g / g.numel(),
     "only the shape": lambda g: g * g.shape[-1] ** -0.5 if g.dim() > 2 else g,
 }
