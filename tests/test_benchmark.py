@@ -38,6 +38,30 @@ def test_it_leaves_everything_as_it_was(make, rows, capsys):
     assert "-> cpu" in result.explanation and "speedup" in str(result) and "timing" in capsys.readouterr().err
 
 
+class Squashed(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {})
+        self.squash, self.apply = torch.tanh, self.descend
+
+    @torch.no_grad()
+    def descend(self):
+        for param in self.param_groups[0]["params"]:
+            param.sub_(self.squash(param.grad))
+
+    def step(self):
+        self.apply()
+
+
+def test_an_optimizer_may_hold_functions_but_none_may_reach_the_original():
+    optimizer = train(Squashed(parameters([(4,)])), range(1))
+    before = snapshot(optimizer)
+    assert [row.name for row in co.benchmark(optimizer, rounds=2).rows] == ["eager", "compiled"]
+    optimizer.apply = lambda: optimizer.descend()
+    with pytest.raises(ValueError, match="cannot copy 'apply'"):
+        co.benchmark(optimizer, rounds=2)
+    assert_unchanged(optimizer, before)
+
+
 def test_a_wrong_step_is_not_timed(monkeypatch):
     monkeypatch.setattr(CpuTarget, "prepare", lambda _, bucket: Launch(list))
     with pytest.raises(RuntimeError, match=r"'compiled' is .* away from the eager weights"):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 import json
 import sys
 from collections import defaultdict
@@ -162,11 +163,22 @@ def _copy(optimizer: Any) -> Any:
     for name, value in vars(optimizer).items():
         if name.startswith("_optimizer_") and name.endswith("hooks"):
             vars(twin)[name] = type(value)()
-        elif name == GUARDS or not (
-            name.startswith("_compiled_optim") or callable(value) or name == "process_group"
-        ):
+        elif _is_copied(optimizer, name, value):
+            if inspect.isfunction(value) and any(
+                own is optimizer for own in inspect.getclosurevars(value).nonlocals.values()
+            ):
+                raise ValueError(
+                    f"benchmark cannot copy {name!r}: that function would act on the original optimizer"
+                )
             vars(twin)[name] = copy.deepcopy(value, memo)
     return twin
+
+
+def _is_copied(optimizer: Any, name: str, value: Any) -> bool:
+    """Not what belongs to this instance alone, such as a `step` that a scheduler has wrapped."""
+    replaces_method = callable(value) and callable(getattr(type(optimizer), name, None))
+    is_ours = name.startswith("_compiled_optim") and name != GUARDS
+    return not (replaces_method or is_ours or name == "process_group")
 
 
 def _as_torchs_fused(optimizer: Any) -> torch.optim.Optimizer:
