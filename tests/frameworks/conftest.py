@@ -3,7 +3,7 @@ import os
 import pytest
 
 # Read when the frameworks are imported.
-os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
 pytest.register_assert_rewrite("tests.frameworks.runs")
 
 
@@ -18,6 +18,7 @@ def reset_accelerate():
 def no_global_state(tmp_path, monkeypatch):
     """The frameworks write to the working folder, the environment and process-wide singletons."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # Other tests download a model.
     environment = dict(os.environ)
     reset_accelerate()  # The manual's recipes may have run in this process.
     yield
