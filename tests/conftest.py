@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from compiled_optim._torch.features import FEATURES
+from compiled_optim.rules import newton_schulz
 from compiled_optim.step import native_scan
 from tests.support.collector import collect_seldom
 
@@ -65,6 +66,12 @@ def fresh_start():
     torch.manual_seed(0)
     torch._dynamo.reset()
     torch._dynamo.config.recompile_limit = _RECOMPILE_LIMIT
+
+
+@pytest.fixture
+def multiply_in(monkeypatch):
+    """A function that sets the dtype of Muon's products, which otherwise depends on the processor."""
+    return lambda dtype: monkeypatch.setattr(newton_schulz, "product_dtype", lambda device: dtype)
 
 
 @pytest.fixture

@@ -64,6 +64,7 @@ class Replay:
     def __call__(self) -> None:
         if self._is_released:
             raise RuntimeError("This captured step has been released")
+        stepper_of(self._optimizer).require_own_weights()
         mark_stepped(self._optimizer)
         stepper_of(self._optimizer).last = self._executor
         torch.optim.Optimizer.profile_hook_step(self._replay)(self._optimizer)

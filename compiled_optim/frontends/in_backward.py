@@ -113,6 +113,7 @@ class InBackward:
             raise RuntimeError(
                 "The optimizer's parameters have changed. Remove the handle, and make a new one"
             )
+        stepper_of(self._optimizer).require_own_weights()
         with self._lock:
             if (number, place) in self._taken:
                 raise RuntimeError(

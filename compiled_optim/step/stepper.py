@@ -74,11 +74,15 @@ class Stepper:
             grads = spec_of(optimizer).grads(optimizer.param_groups)
             return executor.resolve(self.request(optimizer, inverse_scale, overflowed), grads)
 
+    def require_own_weights(self) -> None:
+        """Raise inside `ema_weights`. Every way of taking a step calls this before it writes."""
+        if self.has_ema_weights:
+            raise RuntimeError("A step cannot be taken inside ema_weights()")
+
     def step(self, optimizer: Any, scaling: GradScaling, executor: Executor) -> None:
         """Update every parameter that has a gradient."""
         groups, spec, self.last = optimizer.param_groups, spec_of(optimizer), executor
-        if self.has_ema_weights:
-            raise RuntimeError("A step cannot be taken inside ema_weights()")
+        self.require_own_weights()
         if any(group.get("differentiable") for group in groups):
             executor.fall_back("differentiable=True is left to torch's own step")
             return torchs_step(optimizer, groups, scaling)

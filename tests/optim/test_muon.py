@@ -29,8 +29,8 @@ def first_update(cls, grad, **options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("shape", [(48, 48), (32, 128), (160, 40)])
 @pytest.mark.parametrize("condition", [1, 1e3, 1e6, 1e60])
-def test_no_farther_from_fp64_than_torchs(condition, shape, dtype, monkeypatch):
-    monkeypatch.setattr(newton_schulz, "product_dtype", lambda device: dtype)
+def test_no_farther_from_fp64_than_torchs(condition, shape, dtype, multiply_in):
+    multiply_in(dtype)
     left, values, right = torch.linalg.svd(torch.randn(shape, dtype=torch.float64), full_matrices=False)
     grad = (left * values * condition ** -torch.linspace(0, 1, len(values)).double() @ right).float()
     exact = iterated(grad) * max(1, shape[0] / shape[1]) ** 0.5

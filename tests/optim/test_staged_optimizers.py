@@ -5,7 +5,6 @@ import pytorch_optimizer
 import torch
 
 import compiled_optim as co
-from compiled_optim.rules import newton_schulz
 from tests.support.staged import STAGED, assert_like_eager, run, staged
 from tests.support.twins import Twins, clones, give_gradients, parameters, snapshot, through_a_file, train
 from tests.third_party.catalogue import libraries
@@ -109,9 +108,9 @@ def test_the_thread_count_changes_no_bit(case, target):
 
 
 @pytest.mark.parametrize("case", STAGED)
-def test_clipping_and_capture(case, monkeypatch):
+def test_clipping_and_capture(case, multiply_in):
     # With bf16 products, the last bit of the clip factor could decide how one of Muon's inputs rounds.
-    monkeypatch.setattr(newton_schulz, "product_dtype", lambda device: torch.float32)
+    multiply_in(torch.float32)
     optimizer = co.compile_step(staged(case, capturable=True), "cpu", 5.0, strict=True)
     give_gradients(optimizer.param_groups[0]["params"])
     assert_like_eager(case, run(optimizer, co.capture(optimizer)), max_grad_norm=5.0)

@@ -136,6 +136,39 @@ def test_the_averages_are_swapped_in_and_out():
     assert_unchanged(optimizer, before)
 
 
+def in_backward(optimizer):
+    co.step_in_backward(optimizer)
+    optimizer.zero_grad()
+    return lambda: (optimizer.param_groups[0]["params"][0].sum().backward(), optimizer.step())
+
+
+def traced_for(backend):
+    return lambda optimizer: torch.compile(lambda: optimizer.step(), backend=backend)
+
+
+@pytest.mark.parametrize(
+    "make_step",
+    [co.capture, in_backward, traced_for("aot_eager"), traced_for(lambda gm, inputs: gm.forward)],
+    ids=["captured", "in backward", "our op", "torch's ops"],
+)
+def test_no_way_in_steps_the_averages(make_step):
+    optimizer = train(co.AdamW(parameters([(3,)]), lr=1.0, ema_decay=0.5, capturable=True), range(1))
+    (step := make_step(optimizer))()
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match="inside ema_weights"), optimizer.ema_weights():
+        step()
+    assert_unchanged(optimizer, before)
+    step()
+    assert next(iter(optimizer.state.values()))["step"] == 3
+
+
+@pytest.mark.parametrize("name", ["skip_nonfinite", "cautious", "track_norms"])
+@pytest.mark.parametrize("cls", [co.AdamW, co.Lamb])
+def test_a_switch_that_is_text_is_refused(cls, name):
+    with pytest.raises(ValueError, match=f"{name} must be one of .* but is 'false'"):
+        cls(parameters(), **{name: "false"})
+
+
 @pytest.mark.parametrize("decay", [1.5, -0.1, True, "0.9"])
 def test_a_bad_decay_is_refused(decay):
     with pytest.raises(ValueError, match="ema_decay must be"):

@@ -103,6 +103,7 @@ def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | No
     """Returns the skip flag."""
     number, as_op = _begin(optimizer)
     spec, groups, stepper = spec_of(optimizer), optimizer.param_groups, getattr(optimizer, STEPPER)
+    stepper.require_own_weights()
     slices = select(optimizer, spec)
 
     def norm(grads: list[Tensor], order: float, inverse_scale: Any) -> Tensor:

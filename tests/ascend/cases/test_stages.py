@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.rules import newton_schulz
 from tests.ascend.cases.checks import assert_safe
 from tests.support.staged import STAGED, assert_like_eager, run, staged
+from tests.support.twins import assert_unchanged, snapshot
 
 SHAPES = [(6, 8)] * 3
 
@@ -35,16 +35,16 @@ def run_whole_graph(case, device):
 
 
 @pytest.mark.parametrize("case", ["lamb", "adafactor", "muon", "lars_int8"])
-def test_in_the_whole_training_graph(case, device, engine, monkeypatch):
-    monkeypatch.setattr(newton_schulz, "product_dtype", lambda device: torch.float32)
+def test_in_the_whole_training_graph(case, device, engine, multiply_in):
+    multiply_in(torch.float32)
     assert_like_eager(case, run_whole_graph(case, device), SHAPES[:1])
     assert len(set(engine.runs[-3:])) == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_muon_multiplies_in_16_bits_in_the_whole_training_graph(dtype, device, engine, monkeypatch):
+def test_muon_multiplies_in_16_bits_in_the_whole_training_graph(dtype, device, engine, multiply_in):
     def eager_weights(product):
-        monkeypatch.setattr(newton_schulz, "product_dtype", lambda device: product)
+        multiply_in(product)
         return run(co.compile_step(staged("muon", SHAPES[:1]), "eager"))[0][0]
 
     exact, eager = eager_weights(torch.float64), eager_weights(dtype)
@@ -52,3 +52,13 @@ def test_muon_multiplies_in_16_bits_in_the_whole_training_graph(dtype, device, e
     assert len(set(engine.runs[-3:])) == 1
     # GE rounds a product before it adds to it, and so rounds twice where eager rounds once.
     assert 0 < (found - exact).norm() < 2 * (eager - exact).norm()
+
+
+def test_the_whole_training_graph_does_not_step_the_averages(device, engine):
+    param = torch.ones(4, device=device, requires_grad=True)
+    optimizer = co.compile_step(co.SGD([param], lr=1.0, ema_decay=0.5), "ascend", strict=True)
+    (train := co.compile_train_step(lambda: param.sum(), optimizer))()
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match="inside ema_weights"), optimizer.ema_weights():
+        train()
+    assert_unchanged(optimizer, before)
