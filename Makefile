@@ -11,8 +11,10 @@ ENVS ?= .venv-versions
 # Tests start many processes. Each would otherwise compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Inductor looks for a conda build's headers and libraries under CONDA_PREFIX.
-CONDA := $(if $(wildcard $(VENV)/conda-meta),CONDA_PREFIX=$(abspath $(VENV)))
+# Inductor looks for a conda build's headers and libraries under CONDA_PREFIX. Its vector code
+# needs SLEEF, which PyPI's builds contain. Without it, Inductor would test only its scalar code.
+CONDA := $(if $(wildcard $(VENV)/conda-meta),CONDA_PREFIX=$(abspath $(VENV)) \
+	LD_PRELOAD=$(abspath $(wildcard $(VENV)/lib/libsleef.so)))
 # Test processes share the cores, so Inductor needs no workers.
 QUICKER := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1
 PYTEST := $(CONDA) $(QUICKER) $(BIN)/python -m pytest -q -n 2 --dist worksteal

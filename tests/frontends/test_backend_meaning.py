@@ -99,7 +99,8 @@ def test_the_product_in_addcmul_is_not_rounded_to_16_bits(target):
 
 def test_inductor_rounds_draws_and_scales_as_eager_does():
     def program(x, a):
-        return [((x + 2.0**-10) - x).cumsum(0), torch.randn(3), (a @ a).add(a, alpha=0.5)]
+        # Scaled up, so that the difference outlasts the 1 that is added to each result.
+        return [((x + 2.0**-10) - x).cumsum(0) * 1024, torch.randn(3), (a @ a).add(a, alpha=0.5)]
 
     same_as_eager(program, [torch.ones(3, dtype=torch.bfloat16), torch.ones(3, 3)])
 
