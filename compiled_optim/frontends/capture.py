@@ -49,7 +49,6 @@ class Replay:
         self._held = HeldTensors(optimizer)
         device, slices = self._held.device, select(optimizer, spec_of(optimizer))
         self._stepper, self._executor = Stepper(), stepper_of(optimizer).executor(optimizer)
-        self._stepper.master_watch = stepper_of(optimizer).master_watch  # For `refresh_masters`.
         own = [self._held.in_place_of(part, part.scalars) for part in slices]
         for _, reason in self._stepper.planner.prepare(
             own, GradScaling(), self._executor.target_for

@@ -45,8 +45,6 @@ class KernelKey:
     amax: int = 0
     # For trying the kernel out: by position, a value for each scalar that not just any fraction suits.
     examples: dict[int, float] = field(default_factory=dict, compare=False)
-    # The scalars' names, if the update is torch's AdamW on the weight or on a trusted fp32 master.
-    as_adamw: tuple[str, ...] = field(default=(), compare=False)
     # Operands with one value for each block of elements.
     blocked: tuple[int, ...] = ()
     # Set if the formula is not element-wise. It is then traced for this shape, and split into stages.

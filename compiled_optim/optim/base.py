@@ -12,6 +12,7 @@ from compiled_optim.frontends import method
 from compiled_optim.frontends.compile_step import reduce_compiled
 from compiled_optim.rules.rule import Rule
 from compiled_optim.state.checkpoint import load_checked
+from compiled_optim.state.refresh import refresh_master
 from compiled_optim.state.saving import unscale_checkpoint
 from compiled_optim.state.shards import local
 from compiled_optim.state.spec import OptimizerSpec
@@ -88,8 +89,15 @@ class WithOurStep(torch.optim.Optimizer):
                 local(param).detach().copy_(weight)
 
     def refresh_masters(self) -> None:
-        """Call this after writing weights through `.data`. Only the `ascend` target needs it."""
-        stepper_of(self).master_watch.forget()
+        """Bring the masters up to date with weights that have been written since the last step.
+
+        A step does that itself. Call this only to read the masters, or save them, before the next step.
+        """
+        if stepper_of(self).has_ema_weights:
+            raise RuntimeError("Masters cannot be refreshed inside ema_weights()")
+        for param, state in self.state.items():
+            if isinstance(param, torch.Tensor):
+                refresh_master(param, state)
 
 
 def chosen(options: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """How an optimizer's groups become rules and storage."""
 
-import dataclasses
 import functools
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 from compiled_optim.rules.rule import Group, Rule, advance_reads
 from compiled_optim.state.counters import ParamCounter
 from compiled_optim.state.stock import OPTIONS, RULES, stock_class
-from compiled_optim.storage.formats import SHAPES, Format
+from compiled_optim.storage.formats import SHAPES
 from compiled_optim.storage.options import DEFAULTS, check_options, storage_for, with_dtypes
 from compiled_optim.storage.storage import EMA, NORMS, Storage, scale_key
 
@@ -49,12 +48,6 @@ class StateSpec:
         # On the host, state that is worked out from a device's lr would have to wait for it on every step.
         lr = options.get("lr") if advance_reads(self.rule, "lr") else None
         return isinstance(lr, Tensor) and lr.device.type != "cpu"
-
-    def trusting_master(self) -> "StateSpec":
-        """Without the per-element comparison of an fp32 master with its weight."""
-        if self.storage.master != Format(torch.float32):
-            return self
-        return dataclasses.replace(self, storage=dataclasses.replace(self.storage, reconciles=False))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from compiled_optim.ir.kernel import Advance, KernelKey
 from compiled_optim.ir.ops import portable_lerp
-from compiled_optim.rules.adam import AdamRule
 from compiled_optim.rules.rule import call_rule
 from compiled_optim.state.spec import StateSpec
 from compiled_optim.step.purity import is_elementwise, require_pure
@@ -116,21 +115,10 @@ def kernel_key(
         writes=(0, *range(2, len(dtypes))),
         positioned=storage.stochastic,
         examples={index: special[name] for index, name in enumerate(names) if name in special},
-        as_adamw=names if _is_torchs_adamw(spec) else (),
         blocked=tuple(range(2 + len(storage.keys), 2 + len(storage.tensor_keys))),
         shape=shape,
         small=tuple(small),
     )
-
-
-def _is_torchs_adamw(spec: StateSpec) -> bool:
-    storage = spec.storage
-    is_plain = not (
-        storage.stochastic or storage.scaled or storage.watching or (storage.master and storage.reconciles)
-    )
-    return is_plain and spec.rule in [
-        AdamRule(l2_decay=False, decoupled_weight_decay=own) for own in (True, False)
-    ]
 
 
 @functools.cache

@@ -26,8 +26,6 @@ class Plan:
     leftovers: list[tuple[GroupSlice, str]] = field(default_factory=list)
     # For a bucket with scaled state: each scaled key's format, and each row's scale.
     scales: dict[Bucket, list[tuple[Format, list[Tensor]]]] = field(default_factory=dict)
-    # Weights with a master that the kernel does not compare with them.
-    trusted: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     # The rest is for `commit`. First, the arguments of `adopt`.
     new_state: list[tuple[Any, Tensor, State]] = field(default_factory=list)

@@ -3,7 +3,6 @@
 The work goes a column at a time, in `map` and comprehensions, since for small tensors it is the step's cost.
 """
 
-import dataclasses
 from collections.abc import Callable, Container, Sequence
 from itertools import chain, compress, repeat
 from typing import Any, NamedTuple
@@ -81,8 +80,6 @@ class Planner:
         buckets: dict[int, Bucket] = {}
         for part in slices:
             target = target_for(part.params[0].device)
-            if part.spec.storage.master and not target.compares_masters:
-                part = dataclasses.replace(part, spec=part.spec.trusting_master())
             scalars = as_scalars({**part.scalars, **scaling.scalars})
             rows = self.check(
                 part, tuple(scalars), plan, shared, target_for if target.advances_scalars else None
@@ -167,10 +164,6 @@ class Planner:
             advance = _advance(key, row[0].device, numbers[-cells:]) if advances else None
             layouts[index] = known[part.indices[index]] = self._layout(key, row, numbers, advance, placement)
 
-        if not spec.storage.reconciles:
-            plan.trusted += [
-                (p, state[MASTER]) for p, state in compress(zip(params, states, strict=True), fit)
-            ]
         rows = CheckedRows(columns, layouts, part.indices, has_stepped)
         return rows if all(fit) else rows.only(fit)
 

@@ -15,7 +15,6 @@ from compiled_optim.step.emit import check_all, emit
 from compiled_optim.step.execute import Executor, StalePlan
 from compiled_optim.step.formula import has_stages
 from compiled_optim.step.leftovers import torchs_step
-from compiled_optim.step.master_watch import MasterWatch
 from compiled_optim.step.native_scan import NativeScan
 from compiled_optim.step.prepare import Planner
 from compiled_optim.step.scaling import GradScaling, ScalingRequest, norm_buffer, skip_counter
@@ -43,7 +42,7 @@ class Stepper:
         self.last: Executor | int | None = None
         # Keeps alive what compiled graphs refer to by number.
         self.traces: list[Any] = []
-        self.planner, self.master_watch, self._scan = Planner(), MasterWatch(), NativeScan()
+        self.planner, self._scan = Planner(), NativeScan()
 
     def executor(self, optimizer: Any) -> Executor:
         """The executor for a plain call to `step`."""
@@ -125,12 +124,10 @@ class Stepper:
             plan = self.planner.prepare(slices, scaling, executor.target_for)
         plan.new_state += new_state
         plan.counts += counts
-        self.master_watch.reconcile_changed(plan.trusted)
         try:
             executor.run(plan)
         except StalePlan:
             return self.update(slices, scaling, executor, new_state, counts)
-        self.master_watch.remember(plan.trusted)
 
 
 def stepper_of(optimizer: Any) -> Stepper:

@@ -41,8 +41,6 @@ class Storage:
     formats: tuple[Format, ...]
     # Those of `EMA` and `NORMS` that are kept, and are not the rule's own state of that name.
     watching: tuple[str, ...] = ()
-    # False if the caller sees to weights that have changed since the last step.
-    reconciles: bool = True
 
     @property
     def master(self) -> Format | None:
@@ -88,7 +86,7 @@ class Storage:
         master = values.pop()
         if self.master == REMAINDER:
             return [masters.joined(weight, master), *values]
-        return [masters.reconciled(master, weight) if self.reconciles else master, *values]
+        return [masters.reconciled(master, weight), *values]
 
     def magnitudes(self, values: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """For each scaled key, what its scale has to cover."""

@@ -131,8 +131,6 @@ class Target:
     name: str
     # Whether `prepare` can do without a bucket's columns, so that the native scan can make the bucket.
     takes_addresses = False
-    # Whether a kernel can afford to compare each fp32 master with its weight. If not, the host watches them.
-    compares_masters = True
     # Whether the update belongs in the model's own graph, which `graph_backend` then compiles.
     joins_graphs = False
     # Whether its kernels carry out a bucket's `advance`. If not, the plan sees to counts and scalar state.

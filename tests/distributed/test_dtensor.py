@@ -338,3 +338,17 @@ def test_capture_is_refused():
     with pytest.raises(RuntimeError, match="DTensor is a tensor subclass"):
         co.capture(co.AdamW(weights.spread, capturable=True))
     assert_equal(weights.spread, weights.plain)
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.float16], ids=str)
+@on_two_ranks
+def test_refreshed_masters_follow_each_ranks_part(kind):
+    weights = Weights(["uneven", "empty", "replicated"], torch.bfloat16)
+    optimizer = co.AdamW(weights.spread, master_weights=kind)
+    weights.new_gradients()
+    optimizer.step()
+    for weight in weights.spread:
+        weight.data.fill_(512.0)
+    optimizer.refresh_masters()
+    for state in optimizer.state_dict()["state"].values():
+        assert (whole(state["master_param"]) == 512.0).all()

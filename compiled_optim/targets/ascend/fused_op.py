@@ -3,6 +3,7 @@
 GE's own op takes only fp32, so a graph casts every 16-bit operand in and out.
 """
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from compiled_optim._torch.optimizer import fused_adamw
 from compiled_optim._torch.tracing import isolated
 from compiled_optim.ir.kernel import KernelKey
+from compiled_optim.rules.adam import AdamRule
 from compiled_optim.targets import trial
 from compiled_optim.targets.base import Bucket, FallbackWarning, flat, summary
 from compiled_optim.targets.coefficients import upload
@@ -25,9 +27,21 @@ _COPIED = 1 << 26
 verdicts: dict[tuple[KernelKey, torch.device], bool] = {}
 
 
+@functools.cache
+def adamw_scalars(key: KernelKey) -> tuple[str, ...]:
+    """The names of the key's scalars if its update is torch's AdamW, and nothing otherwise."""
+    formula: Any = key.formula
+    if not hasattr(formula, "spec"):  # A chain that was found in a graph, or a stage.
+        return ()
+    rule, storage = formula.spec.rule, formula.spec.storage
+    is_plain = not (storage.stochastic or storage.scaled or storage.watching or storage.master)
+    is_adamw = rule in [AdamRule(l2_decay=False, decoupled_weight_decay=decays) for decays in (True, False)]
+    return formula.scalar_names if is_plain and is_adamw else ()
+
+
 def suits(bucket: Bucket) -> bool:
     """It goes by dtypes, options and where scalars live, so every replica decides alike."""
-    key, names = bucket.key, bucket.key.as_adamw
+    key, names = bucket.key, adamw_scalars(bucket.key)
     if not names:
         return False
     weight, grad, *state = key.dtypes
@@ -43,7 +57,7 @@ def suits(bucket: Bucket) -> bool:
 
 
 def prepare(bucket: Bucket) -> Callable[[], None]:
-    names, columns = bucket.key.as_adamw, bucket.columns
+    names, columns = adamw_scalars(bucket.key), bucket.columns
     if not all(map(Tensor.is_contiguous, columns[0])):
         columns = [list(map(flat, column)) for column in columns]
     sets = [dict(zip(names, values, strict=True)) for values in bucket.scalar_sets]
@@ -107,8 +121,8 @@ def _is_proven(key: KernelKey, device: torch.device) -> bool:
 
 def _agrees_with_eager(key: KernelKey, device: torch.device) -> bool:
     values, expected = trial.example_scalars(key, key.scalar_count), trial.example_operands(key, trial.SIZE)
-    if "grad_factor" in key.as_adamw:
-        values[key.as_adamw.index("grad_factor")] = 0.25  # The scaled copy then rounds nothing.
+    if "grad_factor" in adamw_scalars(key):
+        values[adamw_scalars(key).index("grad_factor")] = 0.25  # The scaled copy then rounds nothing.
     found = [tensor.to(device, copy=True) for tensor in expected]
     prepare(Bucket(key, device, [[tensor] for tensor in found], [trial.SIZE], [tuple(values)], [0]))()
     key.formula(*trial.as_tensors(values), *expected)

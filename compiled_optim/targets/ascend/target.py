@@ -70,7 +70,6 @@ class _Patterns:
 
 class AscendTarget(Target):
     name = "ascend"
-    compares_masters = False  # In a GE graph, that would triple the nodes.
     joins_graphs = True
     # A GE graph is not known to run inside a capture, and the eager op would have its lr frozen there.
     can_be_recorded = False
