@@ -12,6 +12,7 @@ from compiled_optim.passes.ascend.decompose_for_torchair import decompose_for_to
 from compiled_optim.passes.ascend.order_writes import order_writes
 from compiled_optim.passes.ascend.recognise_adam import recognise_adam
 from compiled_optim.passes.ascend.recognise_momentum import recognise_momentum
+from compiled_optim.passes.ascend.reconcile_by_cast import reconcile_by_cast
 from compiled_optim.passes.ascend.separate_writes import separate_writes
 from compiled_optim.passes.fusion.allocate_outputs import allocate_outputs
 from compiled_optim.passes.fusion.fuse_elementwise import fuse_elementwise
@@ -20,6 +21,7 @@ from compiled_optim.passes.fusion.lift_host_scalars import lift_host_scalars
 from compiled_optim.passes.fusion.unroll_foreach import unroll_foreach
 from compiled_optim.passes.kernel.cancel_step_size import cancel_step_size
 from compiled_optim.passes.kernel.canonicalise import canonicalise
+from compiled_optim.passes.kernel.expand_reconciled import expand_reconciled
 from compiled_optim.passes.kernel.hoist_scalars import hoist_scalars
 
 # A pass edits the module in place and returns how many times it matched.
@@ -35,6 +37,7 @@ GRAPH_PASSES: tuple[Pass, ...] = (
 )
 # For one tensor's update.
 KERNEL_PASSES: tuple[Pass, ...] = (
+    expand_reconciled,
     canonicalise,
     cancel_step_size,
     hoist_scalars,  # After canonicalise, whose casts of scalars it hoists too.
@@ -45,6 +48,8 @@ ASCEND_KERNEL_PASSES: tuple[Pass, ...] = (
     cancel_step_size,
     recognise_adam,  # Before the hoist, which hides how the scalars relate.
     recognise_momentum,
+    reconcile_by_cast,  # After the recognisers, which take the whole op for the old weight.
+    expand_reconciled,  # For a kernel that is built without the pass above.
     hoist_scalars,
     decompose_for_torchair,
     separate_writes,

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 # Block-wise state has one more number for this many elements, in row-major order.
 BLOCK = 32
+_EXPONENT_BITS = 0x7F800000
 
 _functions: dict[Any, Callable[..., Tensor]] = {}
 # Other threads may see it set. That is harmless, since an op runs its function.
@@ -28,7 +29,7 @@ def kept_whole() -> Iterator[None]:
 
 
 def whole_op(fake: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Any]:
-    """A decorator. The result has the op as `op`, and its definition as `definition`."""
+    """A decorator. The result has the attributes `op`, `definition` (of that op) and `function`."""
 
     def define(function: Callable[..., Tensor]) -> Any:
         name = function.__name__
@@ -40,7 +41,8 @@ def whole_op(fake: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], A
         def call(*args: Any) -> Tensor:
             return function(*args) if torch.compiler.is_dynamo_compiling() or not _keeping else op(*args)
 
-        call.op, call.definition, call.__doc__ = op, definition, function.__doc__  # type: ignore[attr-defined]
+        vars(call).update(op=op, definition=definition, function=function)
+        call.__doc__ = function.__doc__
         return call
 
     return define
@@ -77,3 +79,13 @@ def spread_blocks(per_block: Tensor, like: Tensor) -> Tensor:
     whole, left = like.numel() // BLOCK, like.numel() % BLOCK
     parts = [per_block[:whole].unsqueeze(1).expand(whole, BLOCK).reshape(-1)] if whole or not left else []
     return torch.cat(parts + ([per_block[whole:].expand(left)] if left else [])).view(like.shape)
+
+
+@whole_op(lambda master, weight: torch.empty_like(master))
+def reconciled(master: Tensor, weight: Tensor) -> Tensor:
+    """The fp32 master where it rounds to the weight, and the weight elsewhere."""
+    info, wide = torch.finfo(weight.dtype), weight.float()
+    # No cast says this, because Inductor drops a round trip through 16 bits.
+    power_below = (master.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    half_spacing = power_below.clamp(min=info.tiny) * (info.eps / 2)
+    return torch.where((master - wide).abs() <= half_spacing, master, wide)

@@ -6,15 +6,8 @@ The weight stays the truth. A master only adds precision to it, so weights that 
 import torch
 from torch import Tensor
 
-from compiled_optim.storage.bits import bfloat16_of, bits_of, float_of, power_below
-
-
-def reconciled(master: Tensor, weight: Tensor) -> Tensor:
-    """The master where it rounds to the weight, and the weight elsewhere."""
-    info, wide = torch.finfo(weight.dtype), weight.float()
-    # No cast says this, because Inductor drops a round trip through 16 bits.
-    half_spacing = power_below(master.abs()).clamp(min=info.tiny) * (info.eps / 2)
-    return torch.where((master - wide).abs() <= half_spacing, master, wide)
+from compiled_optim.ir.whole_ops import reconciled as reconciled
+from compiled_optim.storage.bits import bfloat16_of, bits_of, float_of
 
 
 def joined(weight: Tensor, remainder: Tensor) -> Tensor:

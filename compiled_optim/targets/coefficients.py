@@ -30,6 +30,8 @@ def coefficient_table(
     kernel: Kernel, scalars: Sequence[Sequence[Scalar]], device: torch.device, avoids_fp64: bool = False
 ) -> torch.Tensor:
     """One row of coefficients per row of scalars, on `device`, with one upload and no read back."""
+    if not kernel.coefficient_nodes:
+        return torch.empty(len(scalars), table_width(kernel), dtype=table_dtype(kernel), device=device)
     rows, dtype = [[row[index] for index in kernel.scalars] for row in scalars], table_dtype(kernel)
     coefficients, where = _evaluate(kernel.prologue, rows, device, avoids_fp64 and dtype == torch.float32)
     padding = [torch.zeros(len(rows), dtype=dtype, device=where)] * (table_width(kernel) - len(coefficients))

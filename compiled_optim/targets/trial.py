@@ -3,11 +3,14 @@
 The eager side runs on the CPU. The scalars are made up, since a real step may be skipped or have an lr of 0.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from compiled_optim.ir.kernel import KernelKey
-from compiled_optim.ir.whole_ops import block_count
+from compiled_optim._torch.tracing import TorchDispatchMode
+from compiled_optim.ir.kernel import KernelKey, positions
+from compiled_optim.ir.whole_ops import block_count, kept_whole, reconciled
 
 SIZE = 1027
 # With it, the bytes that `sample` gives stand for values near 1.
@@ -32,7 +35,30 @@ def example_buffers(key: KernelKey, size: int) -> list[Tensor]:
     buffers = [sample(dtype, size, index < 2, generator) for index, dtype in enumerate(key.dtypes)]
     for index in key.blocked:
         buffers[index].remainder_(8).add_(_OFFSET_OF_ONE)
+    if key.dtypes[0].itemsize == 2:
+        _plant_weights(key, buffers)
     return buffers
+
+
+class _MasterReader(TorchDispatchMode):
+    """Notes the value of a master, in whatever format it is kept, as a formula compares it."""
+
+    master: Tensor | None = None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is reconciled.op:
+            self.master = args[0].clone()
+        return op(*args, **(kwargs or {}))
+
+
+def _plant_weights(key: KernelKey, buffers: list[Tensor]) -> None:
+    """Make every other weight its master's rounding. The rest then look as if they had been overwritten."""
+    row = cut(key, [buffer.clone() for buffer in buffers], slice(0, len(buffers[0])))
+    where = [positions(row[0])] if key.positioned else []
+    with kept_whole(), _MasterReader() as reader:
+        key.formula(*as_tensors(example_scalars(key, key.scalar_count)), *row, *where)
+    if reader.master is not None:
+        buffers[0][::2] = reader.master[::2]
 
 
 def cut(key: KernelKey, buffers: list[Tensor], row: slice) -> list[Tensor]:

@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 from compiled_optim._torch.tracing import OpOverload, autograd_functions, statically_known_true
 from compiled_optim.ir.ops import COMPARISONS, FLOATS, FORMULAS, LOGICAL, POWERS
+from compiled_optim.ir.whole_ops import reconciled
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
@@ -28,6 +29,7 @@ _ALSO_POINTWISE = (
     *("_to_copy", "clone", "detach", "alias", "zeros_like", "ones_like", "full_like", "masked_fill"),
     *("__and__", "__or__", "__rshift__", "fma"),
 )
+_POINTWISE_OVERLOADS = (torch.ops.aten.view.dtype, reconciled.op)
 _CONSTANTS = {"ones": 1.0, "zeros": 0.0}
 _SYNONYMS = {
     **{f"i{name}": f"{name}_" for name in ("add", "sub", "mul", "pow")},
@@ -90,7 +92,7 @@ def is_pointwise(target: Any) -> bool:
     """Whether each element of an ATen op's result depends only on its operands' elements at that place."""
     if not isinstance(target, OpOverload):
         return False
-    is_untagged = target.overloadpacket.__name__ in _ALSO_POINTWISE or target is torch.ops.aten.view.dtype
+    is_untagged = target.overloadpacket.__name__ in _ALSO_POINTWISE or target in _POINTWISE_OVERLOADS
     return is_untagged or torch.Tag.pointwise in target.tags
 
 

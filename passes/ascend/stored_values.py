@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from compiled_optim._torch.tracing import OpOverload, is_mutating
+from compiled_optim.ir.whole_ops import reconciled
 from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar, op_name
 from compiled_optim.passes.splice import ancestors, call, move_readers_after
 
@@ -15,7 +16,10 @@ aten = torch.ops.aten
 
 
 class Stored(NamedTuple):
-    """An input's fp32 value before and after the update, whatever dtype it is kept in."""
+    """An input's fp32 value before and after the update, whatever dtype it is kept in.
+
+    A master's old value is the one that has been reconciled with its weight.
+    """
 
     old: Node
     new: Node
@@ -48,6 +52,7 @@ def _stored_values(graph: Graph) -> list[Stored]:
             if len(loads) != 1 or op_name(value) != "_to_copy":
                 continue
             target, value = loads[0], value.args[0]
+        target = next((user for user in target.users if user.target is reconciled.op), target)
         if dtype_of(target) == dtype_of(value) == torch.float32 and not is_scalar(value):
             can_skip = (
                 value.target is aten.where.self and is_scalar(value.args[0]) and value.args[1] is target

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from compiled_optim.ir.whole_ops import reconciled
 from compiled_optim.passes.analysis.nodes import dtype_of, elementwise, is_scalar, value_of
 from compiled_optim.passes.explicit import ExplicitArithmetic
 from compiled_optim.passes.splice import trace
@@ -46,7 +47,7 @@ def _drop_copies(gm: GraphModule) -> None:
             source = node.args[-1]
             only_elementwise = all(elementwise(user) for user in node.users)
             stored = any(user.target is aten.copy_.default for user in node.users)
-            fresh = elementwise(source) is not None
+            fresh = elementwise(source) is not None or getattr(source, "target", None) is reconciled.op
             same = elementwise(node) and is_scalar(source) == is_scalar(node)
             if (same and only_elementwise and (fresh or not stored)) or _only_stores_a_cast(node):
                 node.replace_all_uses_with(source)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from compiled_optim import passes
+from compiled_optim.ir.whole_ops import block_max, reconciled
 from tests.support.graphs import applied, applied_by_dynamo, ops, scalar, tensors
 
 
@@ -38,6 +39,21 @@ def test_canonicalise_keeps_a_copy_that_must_outlive_a_write():
         b.copy_(old)
 
     assert ops(applied(passes.canonicalise, swap, tensors(2))[0]) == ["copy", "copy", "copy_", "copy_"]
+
+
+@pytest.mark.parametrize(
+    ("apply", "test"), [(passes.expand_reconciled, "le"), (passes.reconcile_by_cast, "eq")]
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_both_spellings_of_reconciled_keep_the_same_masters(apply, test, dtype):
+    master = torch.randn(4096) * torch.logspace(-9, 3, 4096)
+    weight = master.to(dtype)
+    weight[::2] = torch.tensor([0, 0.375, torch.inf, -1e-6]).repeat(512)
+    gm, matches = applied(apply, lambda a, b: [reconciled.op(a, b)], [master, weight])
+    assert matches == 1 and test in ops(gm) and "reconciled" not in ops(gm)
+    (found,) = gm(master, weight)
+    assert torch.equal(found[1::2], master[1::2]) and torch.equal(found.to(dtype), weight)
+    assert applied(apply, lambda a: [block_max.op(a.abs())], [master])[1] == 0
 
 
 def test_hoist_scalars():

@@ -8,6 +8,7 @@ from torch import nn
 
 import compiled_optim as co
 from tests.support.configurations import FORMATS, FP8, WITH_A_RULE, build
+from tests.support.overwriting import assert_a_write_is_honoured
 from tests.support.slow import slow_if
 from tests.support.twins import (
     CountingBackend,
@@ -166,6 +167,21 @@ def test_new_weights_are_not_undone(form, target, through_data):
         (param.data if through_data else param.detach()).copy_(new)
     loaded, optimizer.param_groups[0]["lr"] = flat_weights(optimizer), 0.0
     assert torch.equal(flat_weights(train(optimizer, range(1))), loaded)
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "is_captured"),
+    [
+        *(("AdamW", target, False) for target in ("eager", "cpu", "inductor")),
+        ("AdamW", "cpu", True),
+        ("Lamb", "eager", False),
+        ("Lamb", "cpu", False),
+    ],
+)
+def test_a_write_through_data_leaves_the_other_masters_exact(name, target, is_captured):
+    give_gradients(params := parameters([(6, 8)], torch.bfloat16))
+    optimizer = build(name, params, target, master_weights=True, capturable=is_captured)
+    assert_a_write_is_honoured(optimizer, co.capture(optimizer) if is_captured else optimizer.step)
 
 
 @every_format

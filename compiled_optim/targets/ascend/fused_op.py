@@ -1,11 +1,13 @@
 """AdamW on 16-bit weights through CANN's eager ApplyAdamWV2, which moves fewer bytes than a GE graph.
 
-GE's own op takes only fp32, so a graph casts every 16-bit operand in and out.
+GE's own op takes only fp32, so a graph casts every 16-bit operand in and out. The op knows nothing
+of masters, so those are reconciled with their weights before it.
 """
 
 import functools
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,8 +16,9 @@ from torch import Tensor
 from compiled_optim._torch.optimizer import fused_adamw
 from compiled_optim._torch.tracing import isolated
 from compiled_optim.ir.kernel import KernelKey
+from compiled_optim.ir.whole_ops import reconciled
 from compiled_optim.rules.adam import AdamRule
-from compiled_optim.targets import trial
+from compiled_optim.targets import eager, trial
 from compiled_optim.targets.base import Bucket, FallbackWarning, flat, summary
 from compiled_optim.targets.coefficients import upload
 
@@ -34,7 +37,7 @@ def adamw_scalars(key: KernelKey) -> tuple[str, ...]:
     if not hasattr(formula, "spec"):  # A chain that was found in a graph, or a stage.
         return ()
     rule, storage = formula.spec.rule, formula.spec.storage
-    is_plain = not (storage.stochastic or storage.scaled or storage.watching or storage.master)
+    is_plain = not (storage.stochastic or storage.scaled or storage.watching)
     is_adamw = rule in [AdamRule(l2_decay=False, decoupled_weight_decay=decays) for decays in (True, False)]
     return formula.scalar_names if is_plain and is_adamw else ()
 
@@ -54,6 +57,26 @@ def suits(bucket: Bucket) -> bool:
     # The op takes these as attributes, and would have to read them back.
     values = (own[names.index(name)] for own in bucket.scalar_sets for name in _HYPERPARAMETERS)
     return not any(isinstance(value, Tensor) for value in values) and _is_proven(key, bucket.device)
+
+
+@dataclass(frozen=True)
+class _Reconcile:
+    def __call__(self, weight: Tensor, master: Tensor) -> None:
+        master.copy_(reconciled(master, weight))
+
+    def __str__(self) -> str:
+        return "the comparison of masters"
+
+
+def reconciling(bucket: Bucket) -> Bucket | None:
+    """The work that must precede the op, if the bucket has masters."""
+    weights, _, _, _, *masters = bucket.columns
+    if not masters:
+        return None
+    key = KernelKey(_Reconcile(), 0, (bucket.key.dtypes[0], torch.float32), (1,))
+    return Bucket(
+        key, bucket.device, [weights, *masters], bucket.sizes, [()], [0] * len(weights), bucket.staged
+    )
 
 
 def prepare(bucket: Bucket) -> Callable[[], None]:
@@ -124,6 +147,9 @@ def _agrees_with_eager(key: KernelKey, device: torch.device) -> bool:
     if "grad_factor" in adamw_scalars(key):
         values[adamw_scalars(key).index("grad_factor")] = 0.25  # The scaled copy then rounds nothing.
     found = [tensor.to(device, copy=True) for tensor in expected]
-    prepare(Bucket(key, device, [[tensor] for tensor in found], [trial.SIZE], [tuple(values)], [0]))()
+    bucket = Bucket(key, device, [[tensor] for tensor in found], [trial.SIZE], [tuple(values)], [0])
+    if masters := reconciling(bucket):
+        eager.prepare(masters).run()
+    prepare(bucket)()
     key.formula(*trial.as_tensors(values), *expected)
     return all(trial.agree(*pair, trial.NPU_OUTLIERS) for pair in zip(found, expected, strict=True))

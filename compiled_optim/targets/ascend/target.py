@@ -86,9 +86,22 @@ class AscendTarget(Target):
         bridge.load_torchair()
         if torch.float8_e4m3fn in bucket.key.dtypes and not bridge.has_fp8(bucket.device):
             raise TargetError("fp8 state needs an Ascend 950, since no other chip has fp8 casts")
-        known, private = len(_graphs), self._by_private_formats(bucket)
-        if not private and fused_op.suits(bucket):
-            return Launch(fused_op.prepare(bucket), route="ApplyAdamWV2")
+        private = self._by_private_formats(bucket)
+        if private or not fused_op.suits(bucket):
+            return self._in_graphs(bucket, private)
+        update = fused_op.prepare(bucket)
+        if (masters := fused_op.reconciling(bucket)) is None:
+            return Launch(update, route="ApplyAdamWV2")
+        reconcile = self._in_graphs(masters, {})
+
+        def run() -> None:
+            reconcile.run()
+            update()
+
+        return Launch(run, None, reconcile.compilations, f"ApplyAdamWV2 after {reconcile.route}")
+
+    def _in_graphs(self, bucket: Bucket, private: dict[Formats, Any]) -> Launch:
+        known = len(_graphs)
         key, calls, order = bucket.key, list[Any](), list[int]()
         if private and (key.needs_grid or key.blocked):
             raise TargetError("a tensor in a private format cannot be viewed as rows or blocks")
@@ -181,7 +194,7 @@ def _compile(
     key, first_stack = bucket.key, len(bucket.columns)
 
     def step(table: Tensor, *inputs: Tensor) -> Row:
-        values, tensors, results = table.unbind(), iter(inputs[len(stacks) :]), []
+        values, tensors, results = table.unbind() if dtypes else (), iter(inputs[len(stacks) :]), []
         coefficients = {
             own: [values[own * width + index].to(dtype) for index, dtype in enumerate(dtypes)]
             for own in dict.fromkeys(sets)

@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+import torchair
 
 import compiled_optim as co
 from compiled_optim.targets.ascend import bridge, fused_op
 from tests.ascend.cases.checks import assert_safe, counts
 from tests.support.configurations import FORMATS, FP8, build
+from tests.support.overwriting import assert_a_write_is_honoured
+from tests.support.slow import slowly
 from tests.support.twins import assert_unchanged, give_gradients, parameters, snapshot, train
 
 
@@ -34,30 +37,67 @@ def test_every_format_lowers_and_equals_eager(form, device, engine, monkeypatch)
     assert_safe(engine.graphs)
 
 
-@pytest.mark.parametrize("name", ["AdamW", "FusedAdam"])
-def test_bf16_with_an_fp32_master_takes_three_nodes_in_a_graph(name, device, engine, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("AdamW", torch.bfloat16), ("FusedAdam", torch.float16)], ids=str
+)
+def test_an_fp32_master_takes_seven_nodes_in_a_graph(name, dtype, device, engine, monkeypatch):
     monkeypatch.setattr(fused_op, "suits", lambda bucket: False)
     optimizer = train(
-        build(name, parameters([(3, 4)] * 8, torch.bfloat16, device), "ascend", master_weights=True), range(1)
+        build(name, parameters([(3, 4)] * 8, dtype, device), "ascend", master_weights=True), range(1)
     )
     before = len(engine.runs)
     optimizer.step()
-    assert counts(engine.runs[before:]) == {"ApplyAdamW": 8, "Cast": 16, "Unpack": 1}
+    assert counts(engine.runs[before:]) == {
+        "ApplyAdamW": 8,
+        "Cast": 32,
+        "Equal": 8,
+        "SelectV2": 8,
+        "Unpack": 1,
+    }
 
 
-@pytest.mark.parametrize("how", ["copy_", "replaced data", "data.copy_"])
-def test_new_weights_are_not_undone(how, device):
-    optimizer = train(adamw("master", "ascend", device), range(2))
-    (param,) = optimizer.param_groups[0]["params"]
-    new, optimizer.param_groups[0]["lr"] = torch.randn_like(param), 0.0
-    if how == "replaced data":
-        param.data = new.clone()
-    else:
-        (param.detach() if how == "copy_" else param.data).copy_(new)
-    if how == "data.copy_":
-        optimizer.refresh_masters()
-    optimizer.step()
-    assert torch.equal(param, new)
+def test_a_master_keeps_the_fused_op_in_a_step_that_is_clipped_and_may_be_skipped(device, engine):
+    optimizer = adamw("master", "ascend", device, capturable=True, max_grad_norm=1.0)
+    scaler = co.GradScaler(init_scale=1.0)
+    scaler.scale(torch.ones((), device=device))
+    give_gradients(params := optimizer.param_groups[0]["params"])
+    replay = co.capture(optimizer, scaler)
+    assert_a_write_is_honoured(optimizer, lambda: (replay(), scaler.update()))
+    assert "grad_factor, skip" in co.explain(optimizer).buckets[0].kind
+    assert counts(engine.runs[-1:])["ApplyAdamW"] == 1
+    assert_safe(engine.runs)
+    optimizer.param_groups[0]["lr"], params[0].grad[0], before = 0.1, torch.inf, snapshot(optimizer)
+    replay()
+    assert_unchanged(optimizer, before)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "route"),
+    [
+        ("AdamW", {}, "ApplyAdamWV2 after 1 GE graph call"),
+        ("AdamW", {"maximize": True}, "1 GE graph call"),
+        ("Lamb", {}, "2 stages"),
+        slowly("FusedAdam", {}, "ApplyAdamWV2 after 1 GE graph call"),
+        slowly("SGD", {}, "1 GE graph call"),
+        slowly("AdamW", {"state_dtype": "int8"}, "1 GE graph call"),
+    ],
+    ids=str,
+)
+def test_a_write_through_data_is_honoured(name, options, route, device, engine):
+    params = parameters([(6, 8)] * 2, torch.bfloat16, device)
+    optimizer = build(name, params, "ascend", master_weights=True, **options)
+    assert_a_write_is_honoured(optimizer, optimizer.step)
+    assert co.explain(optimizer).buckets[0].route == route
+    assert_safe(engine.runs)
+
+
+@pytest.mark.parametrize("is_inside_a_function", [False, slowly(True)])
+def test_a_write_through_data_is_honoured_in_torchairs_backend(is_inside_a_function, device, engine):
+    optimizer = adamw("master", None, device)
+    backend = torchair.get_npu_backend(compiler_config=co.install_ascend_passes(torchair.CompilerConfig()))
+    step = (lambda: optimizer.step()) if is_inside_a_function else optimizer.step
+    assert_a_write_is_honoured(optimizer, torch.compile(step, backend=backend, dynamic=False))
+    assert_safe(engine.runs)
 
 
 @pytest.mark.stand_in

@@ -8,6 +8,7 @@ from compiled_optim.targets import registry
 from compiled_optim.targets.triton import npu
 from compiled_optim.targets.triton.runtime import module_from
 from tests.support.configurations import FORMATS, build
+from tests.support.overwriting import assert_a_write_is_honoured
 from tests.support.twins import parameters, snapshot, train
 from tests.targets.triton.workers import interpreted
 
@@ -46,6 +47,13 @@ def test_equals_the_cpu_target(name, form, monkeypatch):
         runs.append(train(build(name, params, target, **options), range(2)))
     assert co.explain(runs[0]).buckets[0].route == "triton-ascend"
     torch.testing.assert_close(*map(snapshot, runs), rtol=0, atol=0)
+
+
+@interpreted
+def test_a_write_through_data_is_honoured(monkeypatch):
+    as_on_an_npu(monkeypatch)
+    optimizer = build("RAdam", parameters([(6, 8)], torch.bfloat16), "triton", master_weights=True)
+    assert_a_write_is_honoured(optimizer, optimizer.step)
 
 
 @interpreted

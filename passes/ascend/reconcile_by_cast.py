@@ -1,0 +1,26 @@
+"""Compare a master with its weight by a cast, which takes four GE nodes.
+
+    reconciled(m, w)    ->    where(m.to(w.dtype) == w, m, w.float())
+
+It differs from the arithmetic form only for a master that lies halfway between two weights: that is kept
+beside the even one alone, which is the one that a step stores.
+"""
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from compiled_optim.ir.whole_ops import reconciled
+from compiled_optim.passes.splice import expand
+
+
+def reconcile_by_cast(gm: GraphModule) -> int:
+    """Return the number of comparisons rewritten."""
+    nodes = gm.graph.find_nodes(op="call_function", target=reconciled.op)
+    for node in nodes:
+        expand(node, _by_cast)
+    return len(nodes)
+
+
+def _by_cast(master: Tensor, weight: Tensor) -> Tensor:
+    return torch.where(master.to(weight.dtype) == weight, master, weight.float())
