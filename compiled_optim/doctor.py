@@ -13,7 +13,7 @@ from compiled_optim._torch.features import FEATURES
 from compiled_optim.frontends.compile_step import compile_step
 from compiled_optim.measure import routes
 from compiled_optim.step import native_scan
-from compiled_optim.targets.base import FallbackWarning, is_disabled, summary
+from compiled_optim.targets.base import FallbackWarning, is_disabled, is_mismatch, summary
 
 _OPTIMIZERS: dict[str, dict[str, Any]] = {"AdamW": {"weight_decay": 0.1}, "SGD": {"momentum": 0.9}}
 _SHAPES = [(33, 7)] * 9 + [(5,)]
@@ -85,12 +85,14 @@ def _check(target: str, device: str) -> tuple[str, str]:
         try:
             errors = [_train(name, target, device) - _train(name, None, device) for name in _OPTIMIZERS]
         except Exception as error:
-            return "MISMATCH" if "failed its check" in str(error) else "unavailable", summary(error)
+            return "MISMATCH" if is_mismatch(error) else "unavailable", summary(error)
     worst = torch.cat(errors).abs().max().item()
-    notes = [str(warning.message) for warning in caught if warning.category is FallbackWarning]
+    notes = [warning.message for warning in caught if isinstance(warning.message, FallbackWarning)]
     # A CANN op that fails its own check is worked around, but it is still a mismatch.
-    agrees = worst <= _TOLERANCE and not any("failed its check" in note for note in notes)
-    return "ok" if agrees else "MISMATCH", "; ".join([f"largest difference from eager {worst:.1e}", *notes])
+    agrees = worst <= _TOLERANCE and not any(map(is_mismatch, notes))
+    return "ok" if agrees else "MISMATCH", "; ".join(
+        [f"largest difference from eager {worst:.1e}", *map(str, notes)]
+    )
 
 
 def _train(name: str, target: str | None, device: str) -> torch.Tensor:

@@ -11,7 +11,7 @@ from compiled_optim.frontends.compile_step import compile_step, explain
 from compiled_optim.measure.table import format_ms
 from compiled_optim.measure.timing import time_interleaved
 from compiled_optim.optim.classes import AdamW
-from compiled_optim.targets.base import FallbackWarning, summary
+from compiled_optim.targets.base import FallbackWarning, is_mismatch, summary
 from compiled_optim.targets.registry import AUTOMATIC
 
 # Two of GPT-2's blocks.
@@ -51,7 +51,7 @@ def report_rows(device: str) -> Iterator[tuple[str, ...]]:
                 try:
                     yield label, target, *_measure(case, target, device)
                 except Exception as error:  # The report is for machines on which something is wrong.
-                    outcome = "MISMATCH" if "failed its check" in str(error) else "unavailable"
+                    outcome = "MISMATCH" if is_mismatch(error) else "unavailable"
                     yield label, target, summary(error).replace("|", "/"), outcome, "", "", ""
 
 

@@ -2,6 +2,7 @@
 
 import os
 import textwrap
+import warnings
 from array import array
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,8 +22,16 @@ class TargetError(RuntimeError):
     """A target cannot run an update here. Nothing has been written."""
 
 
+class MismatchError(TargetError):
+    """A kernel ran on scratch tensors, and its result was not eager torch's."""
+
+
 class FallbackWarning(UserWarning):
     """A step runs more slowly than was asked for. Its result is still right."""
+
+
+class MismatchWarning(FallbackWarning):
+    """Another kernel runs in place of one that gave a wrong result on scratch tensors."""
 
 
 @dataclass(eq=False)
@@ -194,6 +203,19 @@ def is_disabled() -> bool:
 def summary(error: Exception) -> str:
     """A compiler's error in one line."""
     return textwrap.shorten(f"{type(error).__name__}: {error}", 300)
+
+
+def warn_of_failed_check(error: TargetError, remedy: str) -> None:
+    category = MismatchWarning if isinstance(error, MismatchError) else FallbackWarning
+    warnings.warn(f"{remedy}: {error}", category, stacklevel=3)
+
+
+def is_mismatch(problem: BaseException | None) -> bool:
+    """Whether an error or a warning is about a wrong result, also where it has been wrapped in another."""
+    if problem is None:
+        return False
+    is_typed = isinstance(problem, MismatchError | MismatchWarning)
+    return is_typed or is_mismatch(problem.__cause__ or problem.__context__)
 
 
 def flat(tensor: Tensor) -> Tensor:

@@ -1,90 +1,167 @@
-"""Scratch inputs for trying a kernel out before it touches a weight, and the comparison with eager torch.
+"""The first-use check: before a kernel touches a weight, it runs on scratch tensors beside the eager target.
 
-The eager side runs on the CPU. The scalars are made up, since a real step may be skipped or have an lr of 0.
+The eager side runs on the CPU.
 """
 
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from compiled_optim._torch.tracing import TorchDispatchMode
-from compiled_optim.ir.kernel import KernelKey, positions
-from compiled_optim.ir.whole_ops import block_count, kept_whole, reconciled
+from compiled_optim._torch.tracing import isolated
+from compiled_optim.ir.kernel import Advance, KernelKey, Scalar
+from compiled_optim.ir.stages import Grid
+from compiled_optim.targets import eager
+from compiled_optim.targets.base import Bucket, MismatchError, TargetError, summary
+from compiled_optim.targets.examples import as_tensors, cut, example_buffers, example_scalars
 
 SIZE = 1027
-# With it, the bytes that `sample` gives stand for values near 1.
-_OFFSET_OF_ONE = 815
 # Where terms cancel, an NPU's own division and roots can move an element further than any fixed bound.
 NPU_OUTLIERS = 0.005
+_GRID = Grid(2, 35, 96)
+# Elements after the last row, which must not change.
+_MARGIN = 10
+_CPU = torch.device("cpu")
+
+# For the code that has been tried on a device: None, or the type and the text of its error.
+verdicts: dict[tuple[Hashable, torch.device], tuple[type[TargetError], str] | None] = {}
+
+# From a bucket to the function that runs it, as `Launch.run` does.
+Bind = Callable[[Bucket], Callable[[], Any]]
 
 
-def example_scalars(key: KernelKey, count: int) -> list[float]:
-    """Large and unequal, so that two that are swapped or a term that is missing shows."""
-    return [key.examples.get(index, 0.25 + index % 8 / 16) for index in range(count)]
+@dataclass(frozen=True)
+class Trial:
+    """The check of one piece of code on one device. It runs once, and gives the same verdict from then on."""
+
+    code: Hashable
+    device: torch.device
+    # For the error's text.
+    name: str
+    # The share of elements that may lie outside the bounds.
+    outliers: float = 0.0
+    is_exact: bool = False
+
+    @property
+    def is_new(self) -> bool:
+        return (self.code, self.device) not in verdicts
+
+    def check(
+        self,
+        key: KernelKey,
+        bind: Bind,
+        rows: Sequence[slice] = (slice(0, SIZE),),
+        advance: Advance | None = None,
+    ) -> None:
+        """Raise `MismatchError` if a bucket of `key` comes out wrong, and `TargetError` if it cannot run.
+
+        `rows` are places in one buffer for each operand. A stage has one row, of a fixed grid.
+        """
+
+        def pairs() -> Iterable[tuple[Tensor, Tensor]]:
+            places = [slice(0, math.prod(_GRID))] if key.needs_grid else rows
+            buffers = example_buffers(key, places[-1].stop + _MARGIN)
+            found = _outcome(key, bind, self.device, buffers, places, advance)
+            return zip(found, _outcome(key, _bind_eagerly, _CPU, buffers, places, advance), strict=True)
+
+        self.compare(pairs)
+
+    def compare(self, pairs: Callable[[], Iterable[tuple[Tensor, Tensor]]]) -> None:
+        """The same for work that is not a bucket. `pairs` returns each result beside eager torch's."""
+        # Meta tensors have no values to get wrong.
+        if self.is_new and self.device.type != "meta":
+            verdicts[self.code, self.device] = self._verdict(pairs)
+        if verdict := verdicts.get((self.code, self.device)):
+            raise verdict[0](verdict[1])
+
+    def _verdict(self, pairs: Callable[[], Any]) -> tuple[type[TargetError], str] | None:
+        failed = f"{self.name} failed its check on {self.device}"
+        try:
+            with isolated():
+                agrees = all(self._agree(found.cpu(), wanted) for found, wanted in pairs())
+        except (Warning, MemoryError, torch.OutOfMemoryError):
+            raise
+        except TargetError as error:
+            return type(error), str(error)
+        except Exception as error:  # Compilers and drivers fail in many ways.
+            return TargetError, f"{failed}: {summary(error)}"
+        fault = "it is inexact" if self.is_exact else "it differs from eager torch"
+        return None if agrees else (MismatchError, f"{failed}: {fault}")
+
+    def _agree(self, found: Tensor, wanted: Tensor) -> bool:
+        """Eager torch rounds in other places, which can move a narrow value to its neighbour."""
+        if self.is_exact:
+            return torch.equal(found, wanted)
+        if found.dtype == torch.int8:  # A block's offset may move by one too.
+            return bool((found != wanted).float().mean() < 0.1)
+        if not found.is_floating_point():  # A master's low bits, which wrap, and are noise near zero.
+            return bool(((found - wanted).int().abs() > 256).float().mean() < 0.02)
+        bound = max(1.01 * torch.finfo(found.dtype).eps, 1e-9 if found.dtype == torch.float64 else 2e-5)
+        close = torch.isclose(found.double(), wanted.double(), bound, bound / 2, equal_nan=True)
+        return bool((~close).sum() <= self.outliers * close.numel())
 
 
-def example_operands(key: KernelKey, size: int) -> list[Tensor]:
-    return cut(key, example_buffers(key, size), slice(0, size))
+def _outcome(
+    key: KernelKey,
+    bind: Bind,
+    device: torch.device,
+    examples: list[Tensor],
+    rows: Sequence[slice],
+    advance: Advance | None,
+) -> list[Tensor]:
+    """All that one run on copies of `examples` may have written, and what it returns."""
+    buffers = [buffer.to(device, copy=True) for buffer in examples]
+    bucket = _bucket(key, device, buffers, rows, advance)
+    results = bind(bucket)()
+    # Only so much of these is used, and a share of outliers must not count the rest.
+    for index in key.blocked if len(rows) == 1 else ():
+        buffers.append(bucket.columns[index][0])
+    written = [*buffers, *(cell for column in bucket.cell_columns for cell in column)]
+    if key.amax:
+        return [*written, results]
+    pairs = zip(results if key.reductions else (), key.reductions, strict=True)
+    # A sum's error grows with its terms.
+    means = [found / (bucket.sizes[0] // found.numel()) if how.op == "sum" else found for found, how in pairs]
+    return [*written, *means]
 
 
-def example_buffers(key: KernelKey, size: int) -> list[Tensor]:
-    """Memory for each operand, from which `cut` takes rows."""
-    generator = torch.Generator().manual_seed(0)
-    # Only a weight and a gradient are sure to be allowed below zero.
-    buffers = [sample(dtype, size, index < 2, generator) for index, dtype in enumerate(key.dtypes)]
-    for index in key.blocked:
-        buffers[index].remainder_(8).add_(_OFFSET_OF_ONE)
-    if key.dtypes[0].itemsize == 2:
-        _plant_weights(key, buffers)
-    return buffers
+def _bucket(
+    key: KernelKey,
+    device: torch.device,
+    buffers: list[Tensor],
+    rows: Sequence[slice],
+    advance: Advance | None,
+) -> Bucket:
+    values = example_scalars(key, key.scalar_count - (advance.measured if advance else 0))
+    # The first row takes its scalars by value, and any other by address.
+    sets: list[Any] = [tuple(as_tensors(values, device) if index else values) for index in range(len(rows))]
+    columns = list(map(list, zip(*(cut(key, buffers, row) for row in rows), strict=True)))
+    first_stack, sizes = len(columns) - len(key.broadcast), [row.stop - row.start for row in rows]
+    bucket = Bucket(key, device, columns[:first_stack], sizes, sets, list(range(len(rows))), advance=advance)
+    bucket.cell_columns = [
+        list(torch.full((len(rows),), values[position], dtype=dtype, device=device).unbind())
+        for position, dtype in (advance.cells if advance else ())
+    ]
+    if key.needs_grid:
+        stacks = zip(buffers[first_stack:], map(_GRID.shape_of, key.broadcast), strict=True)
+        bucket.grid = _GRID
+        bucket.broadcast = [buffer[: math.prod(shape)].view(1, *shape) for buffer, shape in stacks]
+    return bucket
 
 
-class _MasterReader(TorchDispatchMode):
-    """Notes the value of a master, in whatever format it is kept, as a formula compares it."""
-
-    master: Tensor | None = None
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is reconciled.op:
-            self.master = args[0].clone()
-        return op(*args, **(kwargs or {}))
-
-
-def _plant_weights(key: KernelKey, buffers: list[Tensor]) -> None:
-    """Make every other weight its master's rounding. The rest then look as if they had been overwritten."""
-    row = cut(key, [buffer.clone() for buffer in buffers], slice(0, len(buffers[0])))
-    where = [positions(row[0])] if key.positioned else []
-    with kept_whole(), _MasterReader() as reader:
-        key.formula(*as_tensors(example_scalars(key, key.scalar_count)), *row, *where)
-    if reader.master is not None:
-        buffers[0][::2] = reader.master[::2]
-
-
-def cut(key: KernelKey, buffers: list[Tensor], row: slice) -> list[Tensor]:
-    blocks = slice(row.start, row.start + block_count(row.stop - row.start))
-    return [buffer[blocks if index in key.blocked else row] for index, buffer in enumerate(buffers)]
-
-
-def sample(dtype: torch.dtype, size: int, signed: bool, generator: torch.Generator) -> Tensor:
-    values = torch.rand(size, generator=generator, dtype=torch.float32, device="cpu") + 0.5
-    if signed:
-        values *= torch.randint(2, (size,), generator=generator, device="cpu") * 2 - 1
-    if dtype == torch.int8:
-        return (values.abs() * 20 + 95).to(dtype)
-    return (values if dtype.is_floating_point else (values - 1) * 60000).to(dtype)
-
-
-def as_tensors(values: list[float], device: torch.device | str = "cpu") -> list[Tensor]:
-    return [torch.full((), value, dtype=torch.float64, device=device) for value in values]
-
-
-def agree(found: Tensor, wanted: Tensor, outliers: float = 0.0) -> bool:
-    """Eager torch rounds in other places, which can move a narrow value to its neighbour."""
-    if found.dtype == torch.int8:  # A block's offset may move by one too.
-        return bool((found.cpu() != wanted).float().mean() < 0.1)
-    if not found.is_floating_point():  # A master's low bits, which wrap, and are noise in a value near zero.
-        return bool(((found.cpu() - wanted).int().abs() > 256).float().mean() < 0.02)
-    bound = max(1.01 * torch.finfo(found.dtype).eps, 1e-9 if found.dtype == torch.float64 else 2e-5)
-    close = torch.isclose(found.cpu().double(), wanted.double(), bound, bound / 2, equal_nan=True)
-    return bool((~close).sum() <= outliers * close.numel())
+def _bind_eagerly(bucket: Bucket) -> Callable[[], Any]:
+    """The eager target leaves an `advance` to the plan, so it is carried out here."""
+    if advance := bucket.advance:
+        cells, sets = len(advance.cells), list[tuple[Scalar, ...]]()
+        for index, row in enumerate(bucket.rows):
+            scalars = bucket.scalar_tensors(index)
+            magnitudes = advance.measure.formula(*scalars, *row) if advance.measure else ()
+            new = advance.formula(*scalars, *(magnitude.max() for magnitude in magnitudes))
+            for column, value in zip(bucket.cell_columns, new[:cells], strict=True):
+                column[index].copy_(value)
+            sets.append((*scalars, *new[cells:]))
+        bucket.scalar_sets = sets
+    return eager.prepare(bucket).run

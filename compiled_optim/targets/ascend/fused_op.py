@@ -5,29 +5,25 @@ of masters, so those are reconciled with their weights before it.
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from compiled_optim._torch.optimizer import fused_adamw
-from compiled_optim._torch.tracing import isolated
 from compiled_optim.ir.kernel import KernelKey
 from compiled_optim.ir.whole_ops import reconciled
 from compiled_optim.rules.adam import AdamRule
-from compiled_optim.targets import eager, trial
-from compiled_optim.targets.base import Bucket, FallbackWarning, flat, summary
+from compiled_optim.targets import eager
+from compiled_optim.targets.base import Bucket, TargetError, flat, warn_of_failed_check
 from compiled_optim.targets.coefficients import upload
+from compiled_optim.targets.trial import NPU_OUTLIERS, Trial
 
 _HYPERPARAMETERS = ("lr", "beta1", "beta2", "eps", "weight_decay")
 # Scaled copies of gradients are made for this many elements at a time, or for one larger tensor.
 _COPIED = 1 << 26
-
-# Whether the op passed its check.
-verdicts: dict[tuple[KernelKey, torch.device], bool] = {}
 
 
 @functools.cache
@@ -127,29 +123,21 @@ def _limited(rows: list[int], bucket: Bucket) -> Iterator[list[int]]:
 
 
 def _is_proven(key: KernelKey, device: torch.device) -> bool:
-    if (key, device) not in verdicts and device.type != "meta":
-        try:
-            with isolated():
-                problem = None if _agrees_with_eager(key, device) else "it differs from eager torch"
-        except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            problem = summary(error)
-        if problem:
-            message = f"ApplyAdamWV2 failed its check on {device}: {problem}. A GE graph runs instead."
-            warnings.warn(message, FallbackWarning, stacklevel=2)
-        verdicts[key, device] = problem is None
-    return verdicts.get((key, device), True)
+    trial = Trial((prepare, key), device, "ApplyAdamWV2", NPU_OUTLIERS)
+    is_new, names = trial.is_new, adamw_scalars(key)
+    if is_new and "grad_factor" in names:  # With this factor, the scaled copy rounds nothing.
+        key = replace(key, examples={**key.examples, names.index("grad_factor"): 0.25})
+    try:
+        trial.check(key, _bind_for_trial)
+    except TargetError as error:
+        if is_new:
+            warn_of_failed_check(error, "A GE graph runs in place of CANN's eager op")
+        return False
+    return True
 
 
-def _agrees_with_eager(key: KernelKey, device: torch.device) -> bool:
-    values, expected = trial.example_scalars(key, key.scalar_count), trial.example_operands(key, trial.SIZE)
-    if "grad_factor" in adamw_scalars(key):
-        values[adamw_scalars(key).index("grad_factor")] = 0.25  # The scaled copy then rounds nothing.
-    found = [tensor.to(device, copy=True) for tensor in expected]
-    bucket = Bucket(key, device, [[tensor] for tensor in found], [trial.SIZE], [tuple(values)], [0])
+def _bind_for_trial(bucket: Bucket) -> Callable[[], None]:
+    """The graph that reconciles masters has a check to itself, so here eager ops do that."""
     if masters := reconciling(bucket):
         eager.prepare(masters).run()
-    prepare(bucket)()
-    key.formula(*trial.as_tensors(values), *expected)
-    return all(trial.agree(*pair, trial.NPU_OUTLIERS) for pair in zip(found, expected, strict=True))
+    return prepare(bucket)

@@ -1,49 +1,90 @@
 """Kernels for Ascend. Each is compared with eager torch on its device before it is trusted with a weight."""
 
+import dataclasses
 import functools
-import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from compiled_optim._torch.tracing import isolated
 from compiled_optim.ir.cann_ops import APPLY_ADAM_W, APPLY_MOMENTUM
-from compiled_optim.ir.kernel import Kernel, KernelKey, positions
+from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
+from compiled_optim.ir.stages import Extent, Reduction
 from compiled_optim.ir.whole_ops import spelled_out
-from compiled_optim.passes import recognise_adam, recognise_momentum
+from compiled_optim.passes import recognise_adam, recognise_momentum, reconcile_by_cast
 from compiled_optim.passes.analysis.nodes import dtype_of, value_of
 from compiled_optim.passes.build import build_kernel
-from compiled_optim.passes.pipeline import ASCEND_KERNEL_PASSES
+from compiled_optim.passes.pipeline import ASCEND_KERNEL_PASSES, Pass
 from compiled_optim.storage.bits import bits_of
-from compiled_optim.targets import trial
 from compiled_optim.targets.ascend.bridge import lower
-from compiled_optim.targets.base import FallbackWarning, TargetError, summary
+from compiled_optim.targets.base import Bucket, TargetError, warn_of_failed_check
+from compiled_optim.targets.examples import as_tensors
+from compiled_optim.targets.reductions import on_grid, reduced, stacked
+from compiled_optim.targets.trial import NPU_OUTLIERS, Trial
 
 _CANN_NAMES = {APPLY_ADAM_W: "ApplyAdamW", APPLY_MOMENTUM: "ApplyMomentumD"}
 _RECOGNISERS = (recognise_adam, recognise_momentum)
 
-# Why a kernel must not be used on a device, or None.
-verdicts: dict[tuple[Kernel, torch.device], str | None] = {}
-
 
 def ascend_kernel(update: KernelKey, device: torch.device, config: Any, plain_format: bool = True) -> Kernel:
-    """With a fused CANN op if that passes its check. Raises `TargetError` if nothing does."""
-    kernel = _build(update, plain_format)
-    is_new = (kernel, device) not in verdicts
-    problem = _problem(update, kernel, device, config)
-    if problem and (
-        fused := [_CANN_NAMES[n.target] for n in kernel.body.graph.nodes if n.target in _CANN_NAMES]
-    ):
-        if is_new:
-            message = f"{fused[0]} failed its check on {device}: {problem}. Its chains stay element-wise."
-            warnings.warn(message, FallbackWarning, stacklevel=2)
-        return ascend_kernel(update, device, config, plain_format=False)
-    if not problem and any(dtype_of(node) == torch.int32 for node in kernel.body.graph.nodes):
-        problem = _problem(_SHIFTS, _build(_SHIFTS, False), device, config)
-    if problem:
-        raise TargetError(f"the ascend kernel for {update} failed its check on {device}: {problem}")
-    return kernel
+    """The kernel with the fewest nodes that passes its check. Raises `TargetError` if none does."""
+    errors: list[TargetError] = []
+    has_tried_anew = False
+    for kernel, remedy in _candidates(update, plain_format):
+        trial = Trial(kernel, device, _name(update), NPU_OUTLIERS)
+        has_tried_anew |= trial.is_new
+        try:
+            _check(trial, update, kernel, config)
+        except TargetError as error:
+            errors.append(error)
+            continue
+        if errors and has_tried_anew:
+            warn_of_failed_check(errors[0], remedy)
+        return kernel
+    raise errors[-1]
+
+
+@functools.cache
+def _name(update: KernelKey) -> str:
+    return f"the ascend kernel for {update}"
+
+
+def _candidates(update: KernelKey, plain_format: bool) -> Iterator[tuple[Kernel, str]]:
+    """The best kernel, and then those without what a CANN may get wrong, each with what it does instead."""
+    always = () if plain_format else _RECOGNISERS
+    yield (best := _build(update, always)), ""
+    # A compiler that fuses the cast with the comparison may leave the rounding out.
+    casts = any(report.matches for report in best.reports if report.name == reconcile_by_cast.__name__)
+    uncast = "Masters are compared with their weights in arithmetic, not by a cast"
+    if casts:
+        yield _build(update, (*always, reconcile_by_cast)), uncast
+    if fused := [_CANN_NAMES[node.target] for node in best.body.graph.nodes if node.target in _CANN_NAMES]:
+        unfused = f"Element-wise nodes run in place of {fused[0]}"
+        yield _build(update, _RECOGNISERS), unfused
+        if casts:
+            yield _build(update, (*_RECOGNISERS, reconcile_by_cast)), f"{unfused}. {uncast}"
+
+
+@functools.cache
+def _build(update: KernelKey, left_out: tuple[Pass, ...]) -> Kernel:
+    return build_kernel(update, tuple(apply for apply in ASCEND_KERNEL_PASSES if apply not in left_out))
+
+
+def _check(trial: Trial, update: KernelKey, kernel: Kernel, config: Any) -> None:
+    # A wrong element could hide in a sum or below a maximum, so results are compared before they are reduced.
+    if count := len(kernel.result_nodes) if trial.is_new else 0:
+        update = dataclasses.replace(update, amax=0, reductions=(Reduction("max", Extent.ELEMENT),) * count)
+    trial.check(update, functools.partial(_bind, kernel, config))
+    if _has_integers(kernel):
+        shifts = _build(_SHIFTS, _RECOGNISERS)
+        trial = Trial(shifts, trial.device, "the ascend kernel for integer shifts", is_exact=True)
+        trial.check(_SHIFTS, functools.partial(_bind, shifts, config))
+
+
+@functools.cache
+def _has_integers(kernel: Kernel) -> bool:
+    return any(dtype_of(node) == torch.int32 for node in kernel.body.graph.nodes)
 
 
 def _shift(value: Tensor, low: Tensor, middle: Tensor, high: Tensor) -> None:
@@ -55,49 +96,21 @@ def _shift(value: Tensor, low: Tensor, middle: Tensor, high: Tensor) -> None:
 _SHIFTS = KernelKey(_shift, 0, (torch.float32, *[torch.int16] * 3), (1, 2, 3))
 
 
-@functools.cache
-def _build(update: KernelKey, fuses: bool) -> Kernel:
-    return build_kernel(
-        update, tuple(own for own in ASCEND_KERNEL_PASSES if fuses or own not in _RECOGNISERS)
-    )
-
-
-def _problem(update: KernelKey, kernel: Kernel, device: torch.device, config: Any) -> str | None:
-    # Meta tensors have no values to get wrong.
-    if (kernel, device) not in verdicts and device.type != "meta":
-        try:
-            with isolated(), torch.no_grad():
-                verdicts[kernel, device] = _compare_with_eager(update, kernel, device, config)
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # An op that torchair or this CANN cannot compile.
-            verdicts[kernel, device] = summary(error)
-    return verdicts.get((kernel, device))
-
-
-def _compare_with_eager(update: KernelKey, kernel: Kernel, device: torch.device, config: Any) -> str | None:
-    scalars = trial.as_tensors(trial.example_scalars(update, update.scalar_count))
-    expected = trial.example_operands(update, trial.SIZE)
-    found = [tensor.to(device, copy=True) for tensor in expected]
+def _bind(kernel: Kernel, config: Any, bucket: Bucket) -> Callable[[], Row]:
+    """The kernel as a graph for a bucket of one row."""
+    scalars, grid = as_tensors(list(map(float, bucket.scalar_sets[0]))), bucket.grid
     values = zip(
         kernel.prologue(*(scalars[i] for i in kernel.scalars)), kernel.coefficient_nodes, strict=True
     )
-    inputs = [value.to(device, value_of(node).dtype) for value, node in values]
-    inputs += [found[index] for index in kernel.operands]
+    row = [column[0] for column in (on_grid(bucket) if grid else bucket.columns)]
+    row += [stack[0] for stack in bucket.broadcast]
+    inputs = [value.to(bucket.device, value_of(node).dtype) for value, node in values]
+    inputs += [row[index] for index in kernel.operands]
 
-    def body(*tensors: Tensor) -> Any:
+    def body(*tensors: Tensor) -> list[Tensor]:
         where = [positions(max(tensors, key=Tensor.numel))] if kernel.positioned else []
-        return spelled_out(kernel.body)(*tensors, *where)
+        results = spelled_out(kernel.body)(*tensors, *where)
+        return reduced(bucket.key, grid, results) if grid else []
 
-    found += lower(body, inputs, config)(*inputs)[: len(kernel.result_nodes)]
-    results = update.formula(*scalars, *expected, *([positions(expected[0])] if update.positioned else []))
-    pairs = list(zip(found, [*expected, *(results or ())], strict=True))
-    if update is _SHIFTS:
-        return (
-            None if all(torch.equal(own.cpu(), wanted) for own, wanted in pairs) else "its shifts are inexact"
-        )
-    return (
-        None
-        if all(trial.agree(*pair, trial.NPU_OUTLIERS) for pair in pairs)
-        else "it differs from eager torch"
-    )
+    graph = lower(body, inputs, config)
+    return lambda: stacked([graph(*inputs)[: len(kernel.result_nodes)]])

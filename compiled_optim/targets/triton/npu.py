@@ -13,15 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim._torch.tracing import isolated
 from compiled_optim.ir import whole_ops
-from compiled_optim.ir.kernel import Kernel, KernelKey, positions
+from compiled_optim.ir.kernel import Kernel
 from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar
 from compiled_optim.passes.build import build_kernel
-from compiled_optim.targets import trial
 from compiled_optim.targets.ascend import bridge
 from compiled_optim.targets.base import Bucket, Launch, Target, TargetError
 from compiled_optim.targets.coefficients import coefficient_table, table_width, upload
+from compiled_optim.targets.trial import NPU_OUTLIERS, SIZE, Trial
 from compiled_optim.targets.triton.expressions import Printer, block, function, module, type_of
 from compiled_optim.targets.triton.runtime import module_from
 
@@ -31,8 +30,6 @@ _ROWS = BLOCK // whole_ops.BLOCK
 _TILE = [_ROWS, whole_ops.BLOCK]
 # A row of the table: these, and then the operands' addresses.
 _SIZE, _BLOCKS, _LEAD, _SET, _ADDRESSES = range(5)
-
-_proven: set[tuple[KernelKey, torch.device]] = set()
 
 
 class NpuTritonTarget(Target):
@@ -45,10 +42,10 @@ class NpuTritonTarget(Target):
             raise TargetError("a tensor has a private format, which a Triton kernel cannot read")
         if bucket.key.needs_grid:
             raise TargetError("it has no kernels for reductions on an NPU")
-        if is_new := (bucket.key, bucket.device) not in _proven:
-            with isolated():
-                _compare_with_eager(bucket.key, bucket.device)
-            _proven.add((bucket.key, bucket.device))
+        key, name = bucket.key, f"the triton kernel for {bucket.key}"
+        trial = Trial((_bind, key), bucket.device, name, NPU_OUTLIERS)
+        is_new = trial.is_new
+        trial.check(key, _bind, [slice(0, BLOCK + SIZE)])
         return Launch(_bind(bucket), build_kernel(bucket.key), int(is_new), "triton-ascend")
 
 
@@ -151,16 +148,3 @@ def _bind(bucket: Bucket) -> Callable[[], Tensor | None]:
         return amax.amax(2) if bucket.key.amax else None
 
     return run
-
-
-def _compare_with_eager(key: KernelKey, device: torch.device) -> None:
-    size, values = BLOCK + trial.SIZE, trial.example_scalars(key, key.scalar_count)
-    expected = trial.example_operands(key, size)
-    found = [tensor.to(device, copy=True) for tensor in expected]
-    amax = _bind(Bucket(key, device, [[tensor] for tensor in found], [size], [tuple(values)], [0]))()
-    where = [positions(expected[0])] if key.positioned else []
-    magnitudes = key.formula(*trial.as_tensors(values), *expected, *where)
-    if amax is not None:
-        found, expected = [amax[0]], [torch.stack([own.max() for own in magnitudes])]
-    if not all(trial.agree(*pair, trial.NPU_OUTLIERS) for pair in zip(found, expected, strict=True)):
-        raise TargetError(f"the triton kernel for {key} failed its check against eager torch")

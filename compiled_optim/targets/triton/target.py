@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from compiled_optim._torch.tensors import guard
-from compiled_optim._torch.tracing import isolated
 from compiled_optim.ir import layout
 from compiled_optim.ir.kernel import Scalar
 from compiled_optim.targets.base import Bucket, Launch, Target, TargetError, summary
@@ -16,7 +15,7 @@ from compiled_optim.targets.triton.programs import NormProgram, NormRows, Update
 from compiled_optim.targets.triton.runtime import Queue
 from compiled_optim.targets.triton.stage import StageProgram
 from compiled_optim.targets.triton.tables import Tables
-from compiled_optim.targets.triton.trial import try_norm, try_stage, try_update
+from compiled_optim.targets.triton.trial import try_kernel, try_norm
 
 # Those that have passed their trial, by what they compute and their device.
 PROGRAMS: dict[tuple[Any, ...], Any] = {}
@@ -38,8 +37,8 @@ class TritonTarget(Target):
         with Queue(bucket.device) as queue:
             program = PROGRAMS.get(key)
             if is_new := program is None:
-                kind = (StageProgram, try_stage) if bucket.key.needs_grid else (UpdateProgram, try_update)
-                program = _proven(key, queue, *kind)
+                build = StageProgram if bucket.key.needs_grid else UpdateProgram
+                program = _proven(key, queue, build, try_kernel)
             run = program.bind(queue, self._tables[program, bucket.staged, bucket.grid], bucket)
         return Launch(run, program.kernel, int(is_new))
 
@@ -82,10 +81,9 @@ def _proven(key: tuple[Any, ...], queue: Queue, build: Callable[..., Any], trial
         raise TargetError("a new kernel cannot be checked while a graph is recorded: take a step before that")
     try:
         program = build(*key[:-1])
-        with isolated(), torch.no_grad():
-            trial(program, queue, *key[:-1])
     except (TargetError, Warning, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise TargetError(f"the triton target failed: {summary(error)}") from error
+    trial(program, queue, *key[:-1])
     return PROGRAMS.setdefault(key, program)

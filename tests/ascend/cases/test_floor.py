@@ -13,8 +13,10 @@ from bench.shared.parameter_sets import PARAMETER_SETS
 from compiled_optim import doctor
 from compiled_optim.frontends import capture
 from compiled_optim.measure import routes
+from compiled_optim.targets import trial
 from compiled_optim.targets.ascend import fused_op
 from compiled_optim.targets.ascend import target as ascend
+from compiled_optim.targets.base import MismatchWarning
 from compiled_optim.targets.coefficients import coefficient_table
 from tests.ascend.cases.checks import counts
 from tests.support.configurations import EVERY_RULE, build, label
@@ -165,8 +167,8 @@ def test_a_fused_op_that_computes_something_else_is_not_used(device, monkeypatch
 
     real = fused_op.fused_adamw
     monkeypatch.setattr(fused_op, "fused_adamw", swapped)
-    monkeypatch.setattr(fused_op, "verdicts", {})
-    with pytest.warns(co.FallbackWarning, match="ApplyAdamWV2 failed its check"):
+    monkeypatch.setattr(trial, "verdicts", {})
+    with pytest.warns(MismatchWarning, match="ApplyAdamWV2 failed its check"):
         optimizer = train(build("AdamW", parameters([(4,)], torch.bfloat16), "ascend"), range(2))
     assert co.explain(optimizer).buckets[0].route == "1 GE graph call"
 

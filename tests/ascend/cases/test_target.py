@@ -9,13 +9,14 @@ from torch.optim.lr_scheduler import OneCycleLR
 from torch.overrides import TorchFunctionMode
 
 import compiled_optim as co
-from compiled_optim.targets import coefficients
+from compiled_optim.targets import coefficients, trial
 from compiled_optim.targets.ascend import bridge, fused_op
-from compiled_optim.targets.ascend import kernel as ascend_kernel
 from compiled_optim.targets.ascend import target as ascend
+from compiled_optim.targets.base import MismatchWarning, is_mismatch
 from tests.ascend.cases.checks import assert_safe, counts, one_step
 from tests.ascend.ge.ops import OPS
 from tests.support.configurations import ALL, COVERING, OTHER_RULES, WITH_A_RULE, build, label
+from tests.support.overwriting import assert_a_write_is_honoured
 from tests.support.scaling import scaled_step
 from tests.support.slow import slowly
 from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
@@ -218,11 +219,11 @@ def test_a_cann_op_that_computes_something_else_is_not_used(op, name, device, en
 
     real = OPS[op]
     monkeypatch.setitem(OPS, op, real._replace(compute=swapped))
-    monkeypatch.setattr(ascend_kernel, "verdicts", {})
+    monkeypatch.setattr(trial, "verdicts", {})
     options = {"momentum": 0.9} if name == "SGD" else {}
-    with pytest.warns(co.FallbackWarning, match=f"{op} failed its check.*differs from eager") as caught:
+    with pytest.warns(MismatchWarning, match=f"in place of {op}.*differs from eager") as caught:
         twins = on_ascend(device, name, [(4,)], **options).step(3).check()
-    assert sum(w.category is co.FallbackWarning for w in caught) == 1
+    assert sum(issubclass(w.category, co.FallbackWarning) for w in caught) == 1
     assert op not in counts(one_step(engine, twins))
 
 
@@ -248,10 +249,66 @@ def test_a_graph_that_fails_on_its_first_call_has_written_nothing(device, monkey
 def test_a_kernel_that_computes_something_else_never_runs(op, fault, options, message, device, monkeypatch):
     real = OPS[op]
     monkeypatch.setitem(OPS, op, real._replace(compute=lambda *inputs: fault(real.compute(*inputs))))
-    monkeypatch.setattr(ascend_kernel, "verdicts", {})
+    monkeypatch.setattr(trial, "verdicts", {})
     give_gradients(params := parameters([(4,)], torch.float32 if op == "Sqrt" else torch.bfloat16))
     optimizer = build("AdamW", params, "ascend", **options)
     before = snapshot(optimizer)
-    with pytest.raises(RuntimeError, match=f"failed its check.*{message}"):
+    with pytest.raises(RuntimeError, match=f"failed its check.*{message}") as caught:
         optimizer.step()
+    assert is_mismatch(caught.value)
     assert_unchanged(optimizer, before)
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize(
+    ("name", "options", "finds_equal"),
+    [
+        ("AdamW", {}, False),
+        ("AdamW", {"maximize": True}, True),
+        slowly("AdamW", {}, True),
+        slowly("AdamW", {"maximize": True}, False),
+        slowly("Lamb", {}, False),
+    ],
+    ids=str,
+)
+def test_masters_survive_a_compiler_that_gets_the_cast_wrong(name, options, finds_equal, engine, monkeypatch):
+    """Never equal is what leaving the rounding out comes to. Each fault shows in only one planted case."""
+    real = OPS["Equal"]
+
+    def faulty(left, right):
+        return (
+            real.compute(left, right).fill_(finds_equal) if left.itemsize == 2 else real.compute(left, right)
+        )
+
+    monkeypatch.setitem(OPS, "Equal", real._replace(compute=faulty))
+    monkeypatch.setattr(trial, "verdicts", {})
+    optimizer = build(name, parameters([(6, 8)], torch.bfloat16), "ascend", master_weights=True, **options)
+    with pytest.warns(MismatchWarning, match="^Masters are compared with their weights in arithmetic"):
+        assert_a_write_is_honoured(optimizer, optimizer.step)
+    assert counts(engine.runs[-1:])["ApplyAdamW"] == ("maximize" in options)
+    assert_safe(engine.runs)
+
+
+@pytest.mark.stand_in
+def test_an_op_that_does_not_compile_is_worked_around_and_is_no_mismatch(device, monkeypatch):
+    monkeypatch.delitem(OPS, "ApplyAdamW")
+    monkeypatch.setattr(trial, "verdicts", {})
+    with pytest.warns(co.FallbackWarning, match="in place of ApplyAdamW") as caught:
+        on_ascend(device, shapes=[(4,)]).step(2).check()
+    assert not any(is_mismatch(warning.message) for warning in caught)
+
+
+@pytest.mark.stand_in
+def test_a_fault_that_a_sum_would_average_away_is_noticed(monkeypatch):
+    def faulty(x):
+        result = real.compute(x).clone()
+        result.view(-1)[::50] *= 1.001
+        return result
+
+    real = OPS["Sqrt"]
+    monkeypatch.setitem(OPS, "Sqrt", real._replace(compute=faulty))
+    monkeypatch.setattr(trial, "verdicts", {})
+    give_gradients(params := parameters([(6, 8)]))
+    with pytest.raises(RuntimeError, match="differs from eager"):
+        build("Lamb", params, "ascend").step()
+    assert len(trial.verdicts) == 1, "the first stage, which only sums, has passed"

@@ -86,6 +86,6 @@ def stand_in(monkeypatch, gpu="sm_90", trials=False):
     monkeypatch.setattr(target, "PROGRAMS", {})
     runtime.load_source.cache_clear()
     if not trials:
-        for trial in ("try_update", "try_stage", "try_norm"):
+        for trial in ("try_kernel", "try_norm"):
             monkeypatch.setattr(target, trial, lambda *_: None)
     return driver

@@ -1,0 +1,72 @@
+"""Scratch operands and scalars for trying a kernel out.
+
+The scalars are made up, since a real step may be skipped or have an lr of 0.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiled_optim._torch.tracing import TorchDispatchMode
+from compiled_optim.ir.kernel import KernelKey, positions
+from compiled_optim.ir.whole_ops import block_count, kept_whole, reconciled
+
+# With it, the bytes that `sample` gives stand for values near 1.
+_OFFSET_OF_ONE = 815
+
+
+def example_scalars(key: KernelKey, count: int) -> list[float]:
+    """Large and unequal, so that two that are swapped or a term that is missing shows."""
+    return [key.examples.get(index, 0.25 + index % 8 / 16) for index in range(count)]
+
+
+def example_buffers(key: KernelKey, size: int) -> list[Tensor]:
+    """Memory for each operand, from which `cut` takes rows."""
+    generator = torch.Generator().manual_seed(0)
+    # Only a weight and a gradient are sure to be allowed below zero.
+    buffers = [sample(dtype, size, index < 2, generator) for index, dtype in enumerate(key.dtypes)]
+    for index in key.blocked:
+        buffers[index].remainder_(8).add_(_OFFSET_OF_ONE)
+    if key.dtypes[0].itemsize == 2:
+        _plant_weights(key, buffers)
+    return buffers
+
+
+class _MasterReader(TorchDispatchMode):
+    """Notes the value of a master, in whatever format it is kept, as a formula compares it."""
+
+    master: Tensor | None = None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is reconciled.op:
+            self.master = args[0].clone()
+        return op(*args, **(kwargs or {}))
+
+
+def _plant_weights(key: KernelKey, buffers: list[Tensor]) -> None:
+    """Make every other weight its master's rounding. The rest then look as if they had been overwritten."""
+    row = cut(key, [buffer.clone() for buffer in buffers], slice(0, len(buffers[0])))
+    where = [positions(row[0])] if key.positioned else []
+    with kept_whole(), _MasterReader() as reader:
+        key.formula(*as_tensors(example_scalars(key, key.scalar_count)), *row, *where)
+    if reader.master is not None:
+        buffers[0][::2] = reader.master[::2]
+
+
+def cut(key: KernelKey, buffers: list[Tensor], row: slice) -> list[Tensor]:
+    blocks = slice(row.start, row.start + block_count(row.stop - row.start))
+    return [buffer[blocks if index in key.blocked else row] for index, buffer in enumerate(buffers)]
+
+
+def sample(dtype: torch.dtype, size: int, signed: bool, generator: torch.Generator) -> Tensor:
+    values = torch.rand(size, generator=generator, dtype=torch.float32, device="cpu") + 0.5
+    if signed:
+        values *= torch.randint(2, (size,), generator=generator, device="cpu") * 2 - 1
+    if dtype == torch.int8:
+        return (values.abs() * 20 + 95).to(dtype)
+    return (values if dtype.is_floating_point else (values - 1) * 60000).to(dtype)
+
+
+def as_tensors(values: list[float], device: torch.device | str = "cpu") -> list[Tensor]:
+    return [torch.full((), value, dtype=torch.float64, device=device) for value in values]
