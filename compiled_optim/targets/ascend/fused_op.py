@@ -17,6 +17,7 @@ from compiled_optim.ir.kernel import KernelKey
 from compiled_optim.ir.whole_ops import reconciled
 from compiled_optim.rules.adam import AdamRule
 from compiled_optim.targets import eager
+from compiled_optim.targets.ascend.device import on_device
 from compiled_optim.targets.base import Bucket, TargetError, flat, warn_of_failed_check
 from compiled_optim.targets.coefficients import upload
 from compiled_optim.targets.trial import NPU_OUTLIERS, Trial
@@ -87,7 +88,7 @@ def prepare(bucket: Bucket) -> Callable[[], None]:
     for row, index in enumerate(bucket.set_of_row):
         calls.setdefault(settings[index], []).append(row)
 
-    def run() -> None:
+    def update() -> None:
         for values, all_rows in calls.items():
             for rows in [all_rows] if factor is None else _limited(all_rows, bucket):
                 weights, grads, first, second, *masters = [[own[row] for row in rows] for own in columns]
@@ -100,6 +101,10 @@ def prepare(bucket: Bucket) -> Callable[[], None]:
                 )
                 if masters:
                     torch._foreach_copy_(weights, masters[0])
+
+    def run() -> None:
+        with on_device(bucket.device):
+            update()
 
     return run
 

@@ -18,6 +18,7 @@ from compiled_optim.passes.build import build_kernel
 from compiled_optim.passes.pipeline import ASCEND_KERNEL_PASSES, Pass
 from compiled_optim.storage.bits import bits_of
 from compiled_optim.targets.ascend.bridge import lower
+from compiled_optim.targets.ascend.device import on_graph_device
 from compiled_optim.targets.base import Bucket, TargetError, warn_of_failed_check
 from compiled_optim.targets.examples import as_tensors
 from compiled_optim.targets.reductions import on_grid, reduced, stacked
@@ -28,20 +29,24 @@ _RECOGNISERS = (recognise_adam, recognise_momentum)
 
 
 def ascend_kernel(update: KernelKey, device: torch.device, config: Any, plain_format: bool = True) -> Kernel:
-    """The kernel with the fewest nodes that passes its check. Raises `TargetError` if none does."""
+    """The kernel with the fewest nodes that passes its check.
+
+    Raises `TargetError` if none does, or if this process runs its graphs on another NPU.
+    """
     errors: list[TargetError] = []
     has_tried_anew = False
-    for kernel, remedy in _candidates(update, plain_format):
-        trial = Trial(kernel, device, _name(update), NPU_OUTLIERS)
-        has_tried_anew |= trial.is_new
-        try:
-            _check(trial, update, kernel, config)
-        except TargetError as error:
-            errors.append(error)
-            continue
-        if errors and has_tried_anew:
-            warn_of_failed_check(errors[0], remedy)
-        return kernel
+    with on_graph_device(device):
+        for kernel, remedy in _candidates(update, plain_format):
+            trial = Trial(kernel, device, _name(update), NPU_OUTLIERS)
+            has_tried_anew |= trial.is_new
+            try:
+                _check(trial, update, kernel, config)
+            except TargetError as error:
+                errors.append(error)
+                continue
+            if errors and has_tried_anew:
+                warn_of_failed_check(errors[0], remedy)
+            return kernel
     raise errors[-1]
 
 

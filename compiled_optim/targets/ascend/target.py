@@ -16,6 +16,7 @@ from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
 from compiled_optim.ir.whole_ops import spelled_out
 from compiled_optim.passes.analysis.nodes import value_of
 from compiled_optim.targets.ascend import bridge, fused_op
+from compiled_optim.targets.ascend.device import on_graph_device
 from compiled_optim.targets.ascend.graph_passes import torchair_backend
 from compiled_optim.targets.ascend.kernel import ascend_kernel
 from compiled_optim.targets.base import Bucket, Launch, Target, TargetError, flat
@@ -110,7 +111,8 @@ class AscendTarget(Target):
             calls += self._calls(bucket.only(rows) if private else bucket, kernel, formats, rows, order)
 
         def run() -> Any:
-            results = [graph(*inputs) for graph, inputs in calls]
+            with on_graph_device(bucket.device):
+                results = [graph(*inputs) for graph, inputs in calls]
             if key.reductions:
                 return results[0] if len(results) == 1 else list(map(torch.cat, zip(*results, strict=True)))
             if not bucket.key.amax:
@@ -213,9 +215,10 @@ def _compile(
 
     table = torch.zeros(set_count * width, dtype=table_dtype(kernel), device=signature.device)
     scratch = [table, *map(torch.zeros_like, stacks), *chain(*_scratch(rows, signature.formats))]
-    graph = bridge.lower(step, scratch, config)
-    # CANN compiles on the first call. If that fails, it must be before any weight has been written.
-    graph(*scratch)
+    with on_graph_device(signature.device):
+        graph = bridge.lower(step, scratch, config)
+        # CANN compiles on the first call. If that fails, it must be before any weight has been written.
+        graph(*scratch)
     return graph
 
 

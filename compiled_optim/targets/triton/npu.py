@@ -18,6 +18,7 @@ from compiled_optim.ir.kernel import Kernel
 from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar
 from compiled_optim.passes.build import build_kernel
 from compiled_optim.targets.ascend import bridge
+from compiled_optim.targets.ascend.device import on_device
 from compiled_optim.targets.base import Bucket, Launch, Target, TargetError
 from compiled_optim.targets.coefficients import coefficient_table, table_width, upload
 from compiled_optim.targets.trial import NPU_OUTLIERS, SIZE, Trial
@@ -144,7 +145,8 @@ def _bind(bucket: Bucket) -> Callable[[], Tensor | None]:
     amax = coefficients.new_empty(rows, bucket.key.amax, cores) if bucket.key.amax else coefficients
 
     def run() -> Tensor | None:
-        update[(cores,)](table, rows, coefficients, amax)
+        with on_device(device):  # Triton launches there, and on that device's stream.
+            update[(cores,)](table, rows, coefficients, amax)
         return amax.amax(2) if bucket.key.amax else None
 
     return run

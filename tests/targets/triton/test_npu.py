@@ -4,12 +4,13 @@ import pytest
 import torch
 
 import compiled_optim as co
-from compiled_optim.targets import registry
+from compiled_optim.targets import registry, trial
 from compiled_optim.targets.triton import npu
 from compiled_optim.targets.triton.runtime import module_from
 from tests.support.configurations import FORMATS, build
 from tests.support.overwriting import assert_a_write_is_honoured
 from tests.support.twins import parameters, snapshot, train
+from tests.support.two_npus import TwoNpus
 from tests.targets.triton.workers import interpreted
 
 
@@ -54,6 +55,23 @@ def test_a_write_through_data_is_honoured(monkeypatch):
     as_on_an_npu(monkeypatch)
     optimizer = build("RAdam", parameters([(6, 8)], torch.bfloat16), "triton", master_weights=True)
     assert_a_write_is_honoured(optimizer, optimizer.step)
+
+
+@interpreted
+def test_a_launch_goes_to_the_tensors_npu(monkeypatch):
+    class Watched:
+        def __init__(self, kernel):
+            self.kernel = kernel
+
+        def __getitem__(self, grid):
+            return lambda table, *others: (npus.launch([table]), self.kernel[grid](table, *others))
+
+    as_on_an_npu(monkeypatch)
+    npus, function = TwoNpus(monkeypatch), npu._function
+    monkeypatch.setattr(npu, "_function", lambda kernel: Watched(function(kernel)))
+    monkeypatch.setattr(trial, "verdicts", {})
+    train(build("SGD", parameters([(5,)]), "triton"), range(1))
+    assert (npus.launches, npus.current) == (2, 0)
 
 
 @interpreted
