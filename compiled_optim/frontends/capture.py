@@ -1,5 +1,6 @@
 """`capture`: a step recorded once and replayed over the same buffers."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,11 @@ from compiled_optim.frontends.held import HeldTensors
 from compiled_optim.frontends.recording import record
 from compiled_optim.state.scalars import as_scalars
 from compiled_optim.state.signals import uninterrupted
-from compiled_optim.state.spec import is_capturable, spec_of
+from compiled_optim.state.spec import is_capturable
+from compiled_optim.step.begin import Step, begin
+from compiled_optim.step.plan import Plan
 from compiled_optim.step.scaling import GradScaling
-from compiled_optim.step.selection import GroupSlice, select
+from compiled_optim.step.selection import GroupSlice
 from compiled_optim.step.stepper import Stepper, stepper_of
 from compiled_optim.targets.coefficients import upload
 
@@ -46,24 +49,32 @@ def capture(optimizer: torch.optim.Optimizer, scaler: Any = None) -> "Replay":
 class Replay:
     def __init__(self, optimizer: torch.optim.Optimizer, scaler: Any) -> None:
         self._optimizer, self._scaler = optimizer, scaler
-        self._held = HeldTensors(optimizer)
-        device, slices = self._held.device, select(optimizer, spec_of(optimizer))
-        self._stepper, self._executor = Stepper(), stepper_of(optimizer).executor(optimizer)
-        own = [self._held.in_place_of(part, part.scalars) for part in slices]
+        step = begin(optimizer)
+        slices = step.select()
+        self._held = HeldTensors(optimizer, slices)
+        device = self._held.device
+        self._stepper, self._executor = Stepper(), step.stepper.executor(optimizer)
+        held = list(map(self._held.in_place_of, slices))
         for _, reason in self._stepper.planner.prepare(
-            own, GradScaling(), self._executor.target_for
+            held, GradScaling(), self._executor.target_for
         ).leftovers:
             raise RuntimeError(f"This step cannot be captured: {reason}")
         self._is_released = False
+        # Whether recording made all the state, and no replay has followed.
+        self._has_blank_state = not any(
+            optimizer.state.get(param) for part in slices for param in part.params
+        )
+        with torch.no_grad():
+            closing = step.closing(GradScaling(skip=torch.ones((), device=device)))
         self._graph: Callable[[], None] | None = None
         if self._executor.target_for(device).can_be_recorded:
-            self._graph = self._record(slices, device)
+            self._graph = self._record(step, held, device)
         self._held.adopt(slices)
+        closing.commit()
 
     def __call__(self) -> None:
         if self._is_released:
             raise RuntimeError("This captured step has been released")
-        stepper_of(self._optimizer).require_own_weights()
         mark_stepped(self._optimizer)
         stepper_of(self._optimizer).last = self._executor
         torch.optim.Optimizer.profile_hook_step(self._replay)(self._optimizer)
@@ -72,57 +83,61 @@ class Replay:
         """Free the graph and the buffers that it holds. The optimizer can still step as usual."""
         self._is_released, self._graph, self._held.params = True, None, {}
 
-    def _record(self, own_slices: list[GroupSlice], device: torch.device) -> Callable[[], None]:
+    def _record(self, step: Step, slices: list[GroupSlice], device: torch.device) -> Callable[[], None]:
         """The recorded step sees only the held tensors, and reads its hyperparameters from a buffer."""
-        count = sum(len(part.scalars) for part in own_slices)
+        count = sum(len(_inputs(part)) for part in slices)
         self._hyperparameters = torch.zeros(count, dtype=torch.float64, device=device)
         self._inverse_scale = torch.ones((), dtype=torch.float32, device=device)
         # Set during warm-up and recording, which therefore change nothing.
         self._skip = torch.ones((), dtype=torch.float32, device=device)
         self._overflow = torch.zeros((), dtype=torch.float32, device=device)
-        self._load_hyperparameters(own_slices)
+        self._load_hyperparameters(slices)
         buffers = iter(self._hyperparameters.unbind())
-        slices = [
-            self._held.in_place_of(part, {name: next(buffers) for name in part.scalars})
-            for part in own_slices
-        ]
-        step = self._step(slices, self._scaler and self._inverse_scale, self._skip)
+        slices = [_with_inputs(part, {name: next(buffers) for name in _inputs(part)}) for part in slices]
+        update = self._update(step, slices, self._scaler and self._inverse_scale, self._skip)
         overflow = self._overflow
 
         def recorded() -> None:
-            overflow.copy_(step())
+            overflow.copy_(update())
 
-        counter = stepper_of(self._optimizer).request(self._optimizer).skipped_steps
+        counter = step.request().skipped_steps
         before = None if counter is None else counter.clone()
         graph = record(recorded, device)
         if counter is not None:
             counter.copy_(before)  # type: ignore[arg-type]  # The warm-up was skipped, but was no step.
         return graph
 
-    def _step(self, slices: list[GroupSlice], inverse_scale: Any, overflowed: Any) -> Callable[[], Any]:
-        """A function that steps the held tensors and returns the skip flag."""
+    def _update(
+        self, step: Step, slices: list[GroupSlice], inverse_scale: Any, overflowed: Any
+    ) -> Callable[[], Any]:
+        """A function that updates the held tensors and returns the skip flag."""
         grads = [held.grad for _, held in sorted(self._held.params.items())]
-        counter, counts = spec_of(self._optimizer).counter, self._held.counts
-        request = stepper_of(self._optimizer).request(self._optimizer, inverse_scale, overflowed)
-        stepper, executor = self._stepper, self._executor
+        request, stepper, executor = step.request(inverse_scale, overflowed), self._stepper, self._executor
 
         @torch.no_grad()
-        def step() -> Any:
+        def update() -> Any:
             scaling = executor.resolve(request, grads)
             stepper.update(slices, scaling, executor)
-            counter.advance(counts, scaling.skip)
             return scaling.skip
 
-        return step
+        return update
 
     @torch.no_grad()
     def _replay(self, optimizer: torch.optim.Optimizer) -> None:
-        slices = select(optimizer, spec_of(optimizer))
+        step = begin(optimizer)
+        slices = step.select()
         self._held.check(slices)
         inverse_scale, overflowed = self._scaler._begin_step(optimizer) if self._scaler else (None, None)
+        has_blank_state, self._has_blank_state = self._has_blank_state, False
+        if step.bookkeeping.only_makes_state(has_blank_state):
+            skip = step.scaling(self._executor, inverse_scale, overflowed).skip
+            step.make_state()
+            if self._scaler:
+                self._scaler._end_step(optimizer, skip)
+            return
+        closing = step.closing(GradScaling(), is_steady=True)
         if self._graph is None:
-            own = [self._held.in_place_of(part, part.scalars) for part in slices]
-            launch = self._step(own, inverse_scale, overflowed)
+            launch = self._update(step, list(map(self._held.in_place_of, slices)), inverse_scale, overflowed)
         else:
             self._load_hyperparameters(slices)
             for buffer, value, default in (
@@ -131,18 +146,21 @@ class Replay:
             ):
                 buffer.fill_(default) if value is None else buffer.copy_(value)
             launch = self._graph
-        uninterrupted(lambda: self._write(slices, launch))
+        uninterrupted(lambda: self._write(slices, launch, closing))
 
-    def _write(self, slices: list[GroupSlice], launch: Callable[[], Any]) -> None:
+    def _write(self, slices: list[GroupSlice], launch: Callable[[], Any], closing: Plan) -> None:
         self._held.adopt(slices)
         skip = launch()
         if self._graph is not None:
             torch.autograd.graph.increment_version([held.param for held in self._held.params.values()])
+            skip = self._overflow
+        closing.scaling.skip = skip
+        closing.commit()
         if self._scaler:
-            self._scaler._end_step(self._optimizer, self._overflow.clone() if self._graph else skip)
+            self._scaler._end_step(self._optimizer, skip.clone())
 
     def _load_hyperparameters(self, slices: list[GroupSlice]) -> None:
-        values = [value for part in slices for value in as_scalars(part.scalars).values()]
+        values = [value for part in slices for value in as_scalars(_inputs(part)).values()]
         on_host = torch.tensor(
             [0.0 if isinstance(v, Tensor) else v for v in values], dtype=torch.float64, device="cpu"
         )
@@ -150,3 +168,13 @@ class Replay:
         for index, value in enumerate(values):
             if isinstance(value, Tensor):
                 self._hyperparameters[index].copy_(value)
+
+
+def _inputs(part: GroupSlice) -> dict[str, Any]:
+    """The values that a recording must not freeze: the hyperparameters, and any count that a group keeps."""
+    return part.scalars if part.steps_taken is None else {**part.scalars, "steps_taken": part.steps_taken}
+
+
+def _with_inputs(part: GroupSlice, inputs: dict[str, Any]) -> GroupSlice:
+    scalars = {name: inputs[name] for name in part.scalars}
+    return dataclasses.replace(part, scalars=scalars, steps_taken=inputs.get("steps_taken"))

@@ -17,13 +17,11 @@ from compiled_optim.state.stock import stock_class
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.report import Report
 from compiled_optim.step.scaling import checked_max_norm, checked_skip, norm_buffer, skip_counter
-from compiled_optim.step.stepper import GUARDS, STEPPER, stepper_of
+from compiled_optim.step.stepper import STEPPER, Stepper, constructor_guards, stepper_of
 from compiled_optim.storage.options import DEFAULTS
 from compiled_optim.targets.base import is_disabled
 
 OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
-_EXECUTOR = "_compiled_optim_dispatcher"
-_SETTINGS = "_compiled_optim_settings"
 
 
 def compile_step(
@@ -60,16 +58,19 @@ def compile_step(
         )
         wrappers.notice_new_step(optimizer)
         return optimizer
-    asked_norm, (own_norm, skips) = max_grad_norm, getattr(optimizer, GUARDS, (None, False))
+    asked_norm, (own_norm, skips) = max_grad_norm, constructor_guards(optimizer)
     max_grad_norm = own_norm if asked_norm is None else checked_max_norm(asked_norm)
     skips = checked_skip(skip_nonfinite) or skips
     executor = Executor(target, strict, compiler_config)
     _warn_of_unread_options(optimizer)
     current = _own_step(optimizer)
+    if STEPPER not in vars(optimizer):  # A proxy may show that of the optimizer inside it.
+        setattr(optimizer, STEPPER, Stepper())
+    stepper = stepper_of(optimizer)
     if (local := wrappers.inside_zero_redundancy(optimizer)) is not None:
         # The inner optimizer sees only this rank's parameters, so the outer one clips.
         compile_step(local, target, None, strict, compiler_config=compiler_config)
-        executor = getattr(local, _EXECUTOR)
+        executor = stepper_of(local).compiled or executor
         _set_method(optimizer, "step", foreign.make_step(current, None, max_grad_norm, skips))
     elif _follows_its_rule(optimizer, current):
         _give_our_step(optimizer, executor, max_grad_norm, skips)
@@ -77,15 +78,14 @@ def compile_step(
         _set_method(optimizer, "step", foreign.make_step(current, executor, max_grad_norm, skips))
     if max_grad_norm is not None:
         norm_buffer(optimizer)
-    elif settings_of(optimizer).get("max_grad_norm"):
+    elif stepper.settings.get("max_grad_norm"):
         vars(optimizer).pop("grad_norm", None)  # No step will update it any more.
     if skips:
         skip_counter(optimizer)
     if type(optimizer).__reduce_ex__ is object.__reduce_ex__:
         _set_method(optimizer, "__reduce_ex__", reduce_compiled)
-    setattr(optimizer, _EXECUTOR, executor)
     settings = {"target": target, "max_grad_norm": asked_norm, "strict": strict, "skip_nonfinite": skips}
-    setattr(optimizer, _SETTINGS, {**settings, "compiler_config": compiler_config})
+    stepper.compiled, stepper.settings = executor, {**settings, "compiler_config": compiler_config}
     return optimizer
 
 
@@ -115,23 +115,24 @@ def executor_of(optimizer: torch.optim.Optimizer) -> Executor | None:
     """None until `compile_step` has been applied."""
     _require_optimizer(optimizer)
     inner = wrappers.inside(optimizer)
-    return getattr(optimizer, _EXECUTOR, None) if inner is None else executor_of(inner)
+    if inner is not None:
+        return executor_of(inner)
+    return stepper_of(optimizer).compiled if hasattr(optimizer, STEPPER) else None
 
 
 def settings_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """The arguments that `compile_step` was last given for it."""
-    return getattr(optimizer, _SETTINGS, {})
+    return stepper_of(optimizer).settings if hasattr(optimizer, STEPPER) else {}
 
 
 def reduce_compiled(self: torch.optim.Optimizer, protocol: Any) -> Any:
     """A copy or a pickle is compiled like the original: losing `max_grad_norm` would change its training."""
-    settings = getattr(self, _SETTINGS, None)
-    if settings is None:
+    if not (settings := settings_of(self)):
         return object.__reduce_ex__(self, protocol)
     state = {
         k: v
         for k, v in self.__getstate__().items()
-        if k not in (_EXECUTOR, _SETTINGS, STEPPER, "step", "load_state_dict", "__reduce_ex__")
+        if k not in (STEPPER, "step", "load_state_dict", "__reduce_ex__")
     }
     return restore_compiled, (type(self), state, settings)
 

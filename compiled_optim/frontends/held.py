@@ -11,7 +11,7 @@ from compiled_optim.state.copying import out_of_harm, same_memory
 from compiled_optim.state.init import adopt
 from compiled_optim.state.spec import StateSpec, spec_of
 from compiled_optim.state.validate import describe
-from compiled_optim.step.selection import GroupSlice, select
+from compiled_optim.step.selection import GroupSlice
 
 
 class Held(NamedTuple):
@@ -25,7 +25,7 @@ class Held(NamedTuple):
 
 class HeldTensors:
     @torch.no_grad()
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, slices: list[GroupSlice]) -> None:
         self._optimizer, spec, groups = optimizer, spec_of(optimizer), optimizer.param_groups
         for param in self._all_params():
             if param.requires_grad and spec.grad(param) is None:
@@ -34,13 +34,11 @@ class HeldTensors:
                     f"{where} has no gradient, so no replay would update it; run backward first"
                 )
         self._sizes = [len(group["params"]) for group in groups]
-        # For each group, its own count if it has one.
-        self.counts = [{key: group[key] for key in spec.counter.group_keys} for group in groups]
         addresses: set[int] = set()
         # By their position in the optimizer.
         self.params = {
             index: _hold(part, param, grad, addresses)
-            for part in select(optimizer, spec)
+            for part in slices
             for index, param, grad in zip(part.indices, part.params, part.grads, strict=True)
         }
         devices = {held.param.device for held in self.params.values()}
@@ -48,17 +46,18 @@ class HeldTensors:
             raise ValueError(f"capture needs gradients on exactly one device, but they are on {len(devices)}")
         (self.device,) = devices
 
-    def in_place_of(self, part: GroupSlice, scalars: dict[str, Tensor]) -> GroupSlice:
-        """The same slice over the held tensors, with these hyperparameters."""
+    def in_place_of(
+        self,
+        part: GroupSlice,
+    ) -> GroupSlice:
+        """The same slice over the held tensors."""
         own = [self.params[index] for index in part.indices]
         weights, grads, state = (
             [h.weight for h in own],
             [h.grad for h in own],
             {h.weight: h.state for h in own},
         )
-        return dataclasses.replace(
-            part, scalars=scalars, params=weights, grads=grads, state=state, optimizer=None
-        )
+        return dataclasses.replace(part, params=weights, grads=grads, state=state, optimizer=None)
 
     def check(self, slices: list[GroupSlice]) -> None:
         """Refuse whatever the recorded graph would ignore."""
@@ -92,9 +91,8 @@ class HeldTensors:
     @torch.no_grad()
     def adopt(self, slices: list[GroupSlice]) -> None:
         """The optimizer stays the truth: replaced state and gradients are copied into the held ones."""
-        groups, grad_name = self._optimizer.param_groups, spec_of(self._optimizer).grad_name
-        copies = [pair for own in zip(self.counts, groups, strict=True) for pair in _replaced(*own)]
-        states, moved = [], []
+        grad_name = spec_of(self._optimizer).grad_name
+        copies, states, moved = [], [], []
         for part in slices:
             for held, grad in zip(map(self.params.__getitem__, part.indices), part.grads, strict=True):
                 if not self._is_adopted(held):
@@ -110,8 +108,6 @@ class HeldTensors:
                 setattr(held.param, grad_name, safe)
         for (target, _), source in zip(copies, sources, strict=True):
             target.copy_(source)
-        for group, counts in zip(groups, self.counts, strict=True):
-            group.update(counts)
         for arguments in states:
             adopt(*arguments)
 
@@ -139,7 +135,7 @@ def _hold(part: GroupSlice, param: Tensor, grad: Tensor, addresses: set[int]) ->
 def _replaced(held: dict[str, Tensor], current: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
     """Each held tensor that `current` no longer has, with the value that it has instead."""
     return [
-        (tensor, torch.as_tensor(current.get(key, 0)).reshape(tensor.shape))
+        (tensor, torch.as_tensor(current[key]).reshape(tensor.shape))
         for key, tensor in held.items()
         if current.get(key) is not tensor
     ]

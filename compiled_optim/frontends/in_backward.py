@@ -13,10 +13,9 @@ from compiled_optim._torch.dynamo import untraced
 from compiled_optim._torch.optimizer import after_backward, has_pre_hooks
 from compiled_optim.frontends import method, wrappers
 from compiled_optim.frontends.compile_step import compile_step, executor_of
-from compiled_optim.state.spec import spec_of
 from compiled_optim.state.validate import describe
+from compiled_optim.step.begin import Step, begin
 from compiled_optim.step.scaling import GradScaling
-from compiled_optim.step.selection import select
 from compiled_optim.step.stepper import stepper_of
 
 
@@ -77,6 +76,8 @@ class InBackward:
         self._waiting_bytes = 0
         # The places of those whose gradient has been taken since the last `step`.
         self._taken: set[tuple[int, int]] = set()
+        # The step that those which wait belong to. `optimizer.step()` ends it.
+        self._step: Step | None = None
         self._is_accumulating = False
         # Autograd has a thread for each device.
         self._lock = threading.Lock()
@@ -101,6 +102,7 @@ class InBackward:
         """Go back to ordinary steps."""
         if self._hooks:
             stepper_of(self._optimizer).steps_in_backward = False
+            self._forget()
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -113,7 +115,6 @@ class InBackward:
             raise RuntimeError(
                 "The optimizer's parameters have changed. Remove the handle, and make a new one"
             )
-        stepper_of(self._optimizer).require_own_weights()
         with self._lock:
             if (number, place) in self._taken:
                 raise RuntimeError(
@@ -123,6 +124,8 @@ class InBackward:
                 )
             if not self._waiting:
                 _refuse_what_needs_all_gradients(self._optimizer)
+                self._step = begin(self._optimizer)
+                self._step.stepper.unfinished = self._step.bookkeeping
                 after_backward(self._update)
             self._taken.add((number, place))
             self._waiting.setdefault(number, []).append(place)
@@ -134,12 +137,16 @@ class InBackward:
     def _update(self) -> None:
         with self._lock:
             waiting, self._waiting, self._waiting_bytes = self._waiting, {}, 0
-            optimizer, stepper = self._optimizer, stepper_of(self._optimizer)
-            if slices := select(optimizer, spec_of(optimizer), only=waiting):
-                stepper.update(slices, GradScaling(), stepper.executor(optimizer))
+            step = self._step
+            # Gradients that only make state are left to `optimizer.step()`, which sees them all.
+            if step is None or not waiting or step.bookkeeping.only_makes_state():
+                return
+            if slices := step.select(only=waiting):
+                step.stepper.update(slices, GradScaling(), step.stepper.executor(self._optimizer))
             for param in (param for part in slices for param in part.params):
                 param.grad = None
 
     def _forget(self) -> None:
         self._taken.clear()
+        self._step = stepper_of(self._optimizer).unfinished = None
         self._waiting, self._waiting_bytes = {}, 0

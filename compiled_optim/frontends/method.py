@@ -21,13 +21,16 @@ from compiled_optim._torch.optimizer import (
 )
 from compiled_optim.frontends.dynamo import traced
 from compiled_optim.frontends.dynamo.caller import executor_for
-from compiled_optim.state.spec import is_capturable, spec_of
+from compiled_optim.state.spec import spec_of
 from compiled_optim.state.stock import stock_class
+from compiled_optim.step.begin import Step, begin
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.stepper import stepper_of
 
 Closure = Callable[[], Any] | None
+# A step that a scaler has begun, with its scaling.
+_Scaled = tuple[Step, GradScaling] | None
 _has_accelerator = functools.cache(torch.accelerator.is_available)
 _with_hooks = torch.optim.Optimizer.profile_hook_step
 _traced_with_hooks = _with_hooks(traced.step)
@@ -93,44 +96,45 @@ for _method in (step, step_with_scaler):
     keep_schedulers_off(_method)
 
 
-def _step(optimizer: Any, closure: Closure, executor: Executor, scaling: GradScaling | None = None) -> Any:
+def _step(optimizer: Any, closure: Closure, executor: Executor, scaled: _Scaled = None) -> Any:
     mark_stepped(optimizer)
     # torch's wrapper costs as much as a small step, and serves only hooks and the profiler.
     if not is_watched(optimizer):
-        return _update(executor, scaling, optimizer, closure)
-    run = _with_hooks(functools.partial(_update, executor, scaling))
+        return _update(executor, scaled, optimizer, closure)
+    run = _with_hooks(functools.partial(_update, executor, scaled))
     return run(optimizer) if closure is None else run(optimizer, closure)
 
 
 def _scaled_step(optimizer: Any, scaler: Any, executor: Executor) -> None:
     """Unless the optimizer is capturable, an overflow is read back, and then no step is taken at all."""
-    scaling = stepper_of(optimizer).scaling(optimizer, executor, *scaler._begin_step(optimizer))
+    begun = begin(optimizer)
+    scaling = begun.scaling(executor, *scaler._begin_step(optimizer))
     assert scaling.skip is not None
-    if is_capturable(optimizer):
-        _step(optimizer, None, executor, scaling)
+    if begun.is_capturable():
+        _step(optimizer, None, executor, (begun, scaling))
     elif not scaling.skip.item():
-        _step(optimizer, None, executor, GradScaling(scaling.grad_factor))
+        _step(optimizer, None, executor, (begun, GradScaling(scaling.grad_factor)))
     scaler._end_step(optimizer, scaling.skip)
 
 
-def _update(executor: Executor, scaling: GradScaling | None, optimizer: Any, closure: Closure = None) -> Any:
+def _update(executor: Executor, scaled: _Scaled, optimizer: Any, closure: Closure = None) -> Any:
     loss = None
     if closure is not None:
         with torch.enable_grad():
             loss = closure()
     if _has_accelerator() and "capturable" in optimizer.defaults and stock_class(optimizer):
         check_capture(optimizer)
+    begun, scaling = scaled or (begin(optimizer), None)
     with torch.no_grad():
         if not _passes_torchs_scaler(optimizer):
             return loss
-        stepper = stepper_of(optimizer)
         if scaling is None:
-            scaling = stepper.scaling(optimizer, executor)
-            if scaling.skip is not None and not is_capturable(optimizer):
+            scaling = begun.scaling(executor)
+            if scaling.skip is not None and not begun.is_capturable():
                 if scaling.skip.item():
                     return loss
                 scaling = GradScaling(scaling.grad_factor)
-        stepper.step(optimizer, scaling, executor)
+        begun.take(scaling, executor)
     return loss
 
 

@@ -19,7 +19,7 @@ from compiled_optim.frontends import method
 from compiled_optim.frontends.compile_step import compile_step, executor_of
 from compiled_optim.frontends.whole_graph import WholeGraph, detached, loss_in
 from compiled_optim.ir import layout
-from compiled_optim.step.stepper import STEPPER, stepper_of
+from compiled_optim.step.begin import begin
 from compiled_optim.targets.base import is_disabled, summary
 
 
@@ -84,8 +84,8 @@ class _TrainStep:
             self._executor, self._whole, self._forward = executor, None, None
         updates = (self._calls + 1) % self._accumulate == 0
         for optimizer in self._optimizers if updates else ():
-            if hasattr(optimizer, STEPPER):
-                stepper_of(optimizer).require_own_weights()
+            if hasattr(optimizer, "_optimizer_spec"):
+                begin(optimizer)  # It may refuse.
         outputs, has_stepped = self._backward((args, kwargs), updates)
         if updates and not has_stepped:
             for optimizer in self._optimizers:

@@ -14,14 +14,14 @@ from compiled_optim.frontends.dynamo.backend import RecordingBackend
 from compiled_optim.ir.kernel import Scalar
 from compiled_optim.state.init import State, adopt
 from compiled_optim.state.scalars import as_scalar, as_scalars, cell_type
-from compiled_optim.state.spec import StateSpec, is_capturable, spec_of
+from compiled_optim.state.spec import StateSpec, is_capturable
+from compiled_optim.step.begin import begin
 from compiled_optim.step.emit import as_tensor, emit_row
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.formula import Scalars, kernel_key
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.report import BucketReport, GraphReport
 from compiled_optim.step.scaling import ScalingRequest, emit_norm
-from compiled_optim.step.selection import select
 from compiled_optim.step.stepper import stepper_of
 
 
@@ -141,12 +141,12 @@ class WholeGraph:
             return self._compiled(self._loss_fn, batch, self._params, sums, self._accumulate, scaler, update)
 
     def _run_with_update(self, batch: Any) -> Tensor:
-        optimizer, spec = self._optimizer, spec_of(self._optimizer)
+        optimizer, step = self._optimizer, begin(self._optimizer)
         on_host, on_device = list[float](), list[Tensor]()
         entries, states = self._entries(on_host, on_device)
         # One vector: Dynamo would take each 0-d fp64 tensor for a float, and trace everything again.
         scalars = torch.tensor(on_host, dtype=torch.float64, device="cpu"), on_device[::-1]
-        request = stepper_of(optimizer).request(optimizer)
+        request = step.request()
         loss, updated, skip = self._call(batch, (entries, *scalars, request))
         self._inputs, counts, reports = (), [], []
         # Only a capturable optimizer can keep the state that it made for a skipped step.
@@ -165,7 +165,7 @@ class WholeGraph:
         if counts:
             torch._foreach_add_(counts, 1)
         if is_taken:
-            spec.counter.advance(optimizer.param_groups, skip)
+            step.bookkeeping.count(skip)
         self._executor.last, stepper_of(optimizer).last = reports, self._executor
         return loss
 
@@ -184,9 +184,7 @@ class WholeGraph:
             on_host.append(value)
             return len(on_host) - 1
 
-        for part in select(
-            optimizer, spec_of(optimizer), lambda param: param if param.requires_grad else None
-        ):
+        for part in begin(optimizer).select(lambda param: param if param.requires_grad else None):
             plan, spec, by_count = Plan(), part.spec, {}
             rows = stepper_of(optimizer).planner.check(part, tuple(part.scalars), plan)
             for unfit, reason in plan.leftovers:

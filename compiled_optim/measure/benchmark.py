@@ -20,7 +20,7 @@ from compiled_optim.measure import memory
 from compiled_optim.measure.table import align, format_ms, format_quartiles
 from compiled_optim.measure.timing import Timing, seconds_taken, time_interleaved
 from compiled_optim.state.shards import is_sharded
-from compiled_optim.step.stepper import GUARDS
+from compiled_optim.step.stepper import NO_GUARDS, STEPPER, Stepper, constructor_guards
 from compiled_optim.storage.options import DEFAULTS
 
 _CHECKED_STEPS = 3
@@ -130,7 +130,8 @@ def _builders(optimizer: Any) -> dict[str, Callable[[], Any]]:
     settings = settings_of(optimizer)
     eager: dict[str, Any] = {**settings, "target": "eager", "compiler_config": None}
     compiled = {**settings, "target": "auto"} if settings.get("target") == "eager" else settings
-    guards = settings.get("max_grad_norm") or settings.get("skip_nonfinite") or hasattr(optimizer, GUARDS)
+    guards = settings.get("max_grad_norm") or settings.get("skip_nonfinite")
+    guards = guards or constructor_guards(optimizer) != NO_GUARDS
     # Uncompiled, one of torch's classes takes torch's own step, which knows nothing of our clipping.
     is_ours = guards or method.is_ours(type(optimizer).step)
     builders = {
@@ -171,14 +172,15 @@ def _copy(optimizer: Any) -> Any:
                     f"benchmark cannot copy {name!r}: that function would act on the original optimizer"
                 )
             vars(twin)[name] = copy.deepcopy(value, memo)
+    if (guards := constructor_guards(optimizer)) != NO_GUARDS:
+        setattr(twin, STEPPER, Stepper(guards))
     return twin
 
 
 def _is_copied(optimizer: Any, name: str, value: Any) -> bool:
     """Not what belongs to this instance alone, such as a `step` that a scheduler has wrapped."""
     replaces_method = callable(value) and callable(getattr(type(optimizer), name, None))
-    is_ours = name.startswith("_compiled_optim") and name != GUARDS
-    return not (replaces_method or is_ours or name == "process_group")
+    return not (replaces_method or name in (STEPPER, "process_group"))
 
 
 def _as_torchs_fused(optimizer: Any) -> torch.optim.Optimizer:

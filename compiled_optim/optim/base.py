@@ -17,7 +17,7 @@ from compiled_optim.state.saving import unscale_checkpoint
 from compiled_optim.state.shards import local
 from compiled_optim.state.spec import OptimizerSpec
 from compiled_optim.step.scaling import checked_max_norm, checked_skip
-from compiled_optim.step.stepper import GUARDS, stepper_of
+from compiled_optim.step.stepper import NO_GUARDS, STEPPER, Stepper, constructor_guards, stepper_of
 from compiled_optim.storage.options import DEFAULTS, check_options
 from compiled_optim.storage.storage import EMA
 
@@ -25,6 +25,8 @@ from compiled_optim.storage.storage import EMA
 OWN_KEYWORDS = {"capturable": False, "fused": None, "cautious": False, **DEFAULTS}
 # These hold for all groups together.
 GUARD_KEYWORDS = {"max_grad_norm": None, "skip_nonfinite": False}
+# Their key in a pickle.
+_PICKLED_GUARDS = "_compiled_optim_guards"
 
 
 class _Absent:
@@ -57,12 +59,19 @@ class WithOurStep(torch.optim.Optimizer):
         load_checked(self, state_dict, super().load_state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), **{name: own for name, own in vars(self).items() if name == GUARDS}}
+        guards = constructor_guards(self)
+        return {**super().__getstate__(), **({} if guards == NO_GUARDS else {_PICKLED_GUARDS: guards})}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name != _PICKLED_GUARDS})
+        if _PICKLED_GUARDS in state:
+            # No buffers yet: in a cycle of references, the groups may still be empty.
+            setattr(self, STEPPER, Stepper(state[_PICKLED_GUARDS]))
 
     def _set_guards(self, max_grad_norm: float | None, skip_nonfinite: bool) -> None:
-        if (guards := (checked_max_norm(max_grad_norm), checked_skip(skip_nonfinite))) != (None, False):
-            setattr(self, GUARDS, guards)
-            stepper_of(self).request(self)  # It makes `grad_norm` and `skipped_steps`.
+        if (guards := (checked_max_norm(max_grad_norm), checked_skip(skip_nonfinite))) != NO_GUARDS:
+            setattr(self, STEPPER, stepper := Stepper(guards))
+            stepper.make_buffers(self)
 
     @contextlib.contextmanager
     def ema_weights(self) -> Iterator[None]:

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
 from compiled_optim.frontends import method
+from compiled_optim.optim import megatron
 from compiled_optim.optim.base import chosen
+from compiled_optim.optim.fused_adam_spec import FusedAdamSpec
 from compiled_optim.optim.fused_base import FusedBase
 from compiled_optim.rules.adam import AdamRule
 from compiled_optim.rules.rule import Group
-from compiled_optim.state import megatron
-from compiled_optim.state.counters import GroupCounter
 from compiled_optim.state.init import State, adopt, init_or_convert_state
 from compiled_optim.state.saving import true_value
 from compiled_optim.state.shards import is_sharded, local, spread_like
@@ -48,6 +48,8 @@ class FusedAdam(FusedBase):
 
     step = method.step_with_scaler
     fp8_exp_avg_sq_storage = "sqrt"
+    # The last group to count for all its parameters at once. They start from that count if they take turns.
+    _counted_group: Group | None = None
     _SETTINGS = (
         *("adam_w_mode", "capturable", "master_weights", "master_weight_dtype", "exp_avg_dtype"),
         *("exp_avg_sq_dtype", "use_decoupled_grad", "store_param_remainders", "set_grad_none"),
@@ -113,16 +115,16 @@ class FusedAdam(FusedBase):
         )
         fixed = {**DEFAULTS, "master_weights": master, "capturable": bool(self.capturable), "amsgrad": False}
         dtypes = [FP8 if d == torch.uint8 else d for d in (self.exp_avg_dtype, self.exp_avg_sq_dtype)]
-        return OptimizerSpec(
+        return FusedAdamSpec(
             AdamRule,
             {**fixed, "decoupled_weight_decay": bool(self.adam_w_mode)},
             grad_name="decoupled_grad" if self.use_decoupled_grad else "grad",
-            state_dtypes=tuple(dtypes),
-            weight_dtypes=(torch.float32, torch.float16, torch.bfloat16),
-            counter=GroupCounter,
-            inits_idle_state=True,
-            saves_fp32=True,
+            moment_dtypes=tuple(dtypes),
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._counted_group = None  # Loading replaces the groups.
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         if self.state or not self._is_megatrons:

@@ -62,7 +62,7 @@ def _install(optimizer: Any, checkpoint: StateDict, old_groups: list[Group], old
         zip(groups, old_groups, checkpoint["param_groups"], strict=True)
     ):
         if not group["params"]:  # A checkpoint that is keyed by parameter has no options for it.
-            lost = old.keys() - saved.keys() - set(spec.counter.group_keys)
+            lost = old.keys() - saved.keys() - ({"step"} if spec.counts_in_groups else set())
             group.update({name: old[name] for name in lost})
         _restore_options(optimizer, spec, group, old, index)
         pairs = zip(group["params"], saved["params"], strict=True)
@@ -70,7 +70,7 @@ def _install(optimizer: Any, checkpoint: StateDict, old_groups: list[Group], old
             param: copy.copy(checkpoint["state"][key]) for param, key in pairs if key in checkpoint["state"]
         }
         dicts = [state for state in states.values() if isinstance(state, dict)]
-        spec.counter.load(group, dicts, bool(spec.options(group).get("capturable")))
+        spec.load_counts(group, dicts)
         for param, state in states.items():
             try:
                 optimizer.state[param] = _loaded(spec, group, param, state, old_state.get(param))

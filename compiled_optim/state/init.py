@@ -7,7 +7,7 @@ from torch import Tensor
 
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.conversion import decoded, decoded_blocks, encoded, encoded_blocks, zero_offsets
-from compiled_optim.state.megatron import master_entry
+from compiled_optim.state.empty_master import master_entry
 from compiled_optim.state.scalars import from_numpy
 from compiled_optim.state.shards import is_sharded, local, spread_like
 from compiled_optim.state.spec import StateSpec

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from compiled_optim.state.conversion import decoded, encoded
+from compiled_optim.state.empty_master import holds_master
 from compiled_optim.state.init import State, found_format
-from compiled_optim.state.megatron import holds_master
 from compiled_optim.state.shards import local
 from compiled_optim.storage import masters
 from compiled_optim.storage.formats import Format

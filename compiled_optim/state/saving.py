@@ -6,8 +6,8 @@ import torch
 from torch.optim.optimizer import StateDict
 
 from compiled_optim.state.conversion import decoded, decoded_blocks
+from compiled_optim.state.empty_master import holds_master
 from compiled_optim.state.init import State, found_format
-from compiled_optim.state.megatron import holds_master
 from compiled_optim.state.shards import is_sharded
 from compiled_optim.state.spec import StateSpec, spec_of
 from compiled_optim.storage.formats import FP8, Format

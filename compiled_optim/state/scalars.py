@@ -85,6 +85,13 @@ class ScalarState:
             for address, value in zip(self._addresses, vector.tolist(), strict=True):
                 self._cell.from_address(address).value = value
 
+    def advance_to(self, vector: Tensor, skip: Tensor | None) -> None:
+        """Write the next values, unless `skip` is 1."""
+        if skip is not None and self._cell is None:
+            self.write(torch.where(skip.to(vector.device) != 0, self.vector(vector.device), vector))
+        elif skip is None or not host_value(skip):
+            self.write(vector)
+
     def count_step(self, skip: Tensor | None) -> None:
         if self._cell is None:
             taken: Any = 1 if skip is None else [(1 - skip).to(self._tensors[0])] * len(self._tensors)

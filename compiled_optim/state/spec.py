@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim.rules.rule import Group, Rule, advance_reads
-from compiled_optim.state.counters import ParamCounter
+from compiled_optim.state.bookkeeping import NO_BOOKKEEPING, Bookkeeping
 from compiled_optim.state.stock import OPTIONS, RULES, stock_class
 from compiled_optim.storage.formats import SHAPES
 from compiled_optim.storage.options import DEFAULTS, check_options, storage_for, with_dtypes
@@ -59,17 +59,33 @@ class OptimizerSpec:
     fixed: dict[str, Any] = field(default_factory=dict)
     # Whether fp16 weights get fp32 state and a master unless told otherwise.
     guards_fp16: bool = False
-    grad_name: str = "grad"
-    # A dtype for each of the rule's keys, in place of `state_dtype`.
-    state_dtypes: tuple[torch.dtype, ...] = ()
-    # The only weights that are accepted, if any are named.
-    weight_dtypes: tuple[torch.dtype, ...] = ()
-    counter: type[ParamCounter] = ParamCounter
-    # Whether a step also gives state to parameters without a gradient.
-    inits_idle_state: bool = False
-    saves_fp32: bool = False
     # The only keys of a group that are read, if any are named. Groups get passed on between optimizers.
     known: tuple[str, ...] = ()
+
+    # The rest is for a subclass to change.
+    grad_name = "grad"
+    # Whether each group has a `step`, in place of each parameter.
+    counts_in_groups = False
+    saves_fp32 = False
+
+    @property
+    def state_dtypes(self) -> tuple[torch.dtype, ...]:
+        """A dtype for each of the rule's keys, in place of `state_dtype`, if any are named."""
+        return ()
+
+    def bookkeeping(self, optimizer: Any) -> Bookkeeping:
+        """The hook that `begin` calls for each step. It must write nothing."""
+        return NO_BOOKKEEPING
+
+    def load_counts(self, group: Group, states: list[dict[str, Any]]) -> None:
+        """Move a checkpoint's counts to where this optimizer keeps them."""
+        if "step" in group and "bias_correction" in group:  # It is FusedAdam's.
+            count = float(group.pop("step"))
+            for state in filter(None, states):
+                state.setdefault("step", count)
+
+    def is_capturable(self, groups: list[Group]) -> bool:
+        return all(self.options(group).get("capturable") for group in groups)
 
     def options(self, group: Group) -> Group:
         """A group as this optimizer reads it. Rules see nothing else."""
@@ -89,11 +105,6 @@ class OptimizerSpec:
 
     def state_spec_from(self, options: Group, weight: torch.dtype) -> StateSpec:
         check_options(options)
-        if self.weight_dtypes and weight not in self.weight_dtypes:
-            *others, last = map(str, self.weight_dtypes)
-            raise RuntimeError(
-                f"This optimizer supports {', '.join(others)}, and {last} weights, not {weight}"
-            )
         return self.build_state_spec(self.rule_type.for_group(options), weight, self.asked(options))
 
     def asked(self, options: Group) -> tuple[Any, ...]:
@@ -104,7 +115,7 @@ class OptimizerSpec:
     def build_state_spec(self, rule: Rule, weight: torch.dtype, asked: tuple[Any, ...]) -> StateSpec:
         # Dynamo would trace through the cache, and warn of it.
         make = _make_state_spec if torch.compiler.is_dynamo_compiling() else _known_state_spec
-        return make(rule, weight, asked, self.state_dtypes, self.guards_fp16, bool(self.counter.group_keys))
+        return make(rule, weight, asked, self.state_dtypes, self.guards_fp16, self.counts_in_groups)
 
 
 def _make_state_spec(
@@ -158,5 +169,4 @@ def stock_spec(optimizer: Any, fixed: dict[str, Any], guards_fp16: bool) -> Opti
 
 
 def is_capturable(optimizer: Any) -> bool:
-    spec = spec_of(optimizer)
-    return all(spec.options(group).get("capturable") for group in optimizer.param_groups)
+    return spec_of(optimizer).is_capturable(optimizer.param_groups)

@@ -16,13 +16,13 @@ from typing import Any
 import torch
 
 from compiled_optim._torch.dtensor import is_sharded, local, shard_of, spread_of
-from compiled_optim._torch.dynamo import is_being_traced
 from compiled_optim._torch.tensors import impl_offset, version_of
 from compiled_optim.ir.kernel import KernelKey, Scalar
 from compiled_optim.ir.layout import PLAIN
 from compiled_optim.ir.ops import FLOATS
 from compiled_optim.ir.whole_ops import BLOCK
-from compiled_optim.state.megatron import holds_master
+from compiled_optim.state.bookkeeping import Bookkeeping
+from compiled_optim.state.empty_master import holds_master
 from compiled_optim.state.scalars import as_scalar, as_scalars, host_value
 from compiled_optim.state.spec import OptimizerSpec, StateSpec
 from compiled_optim.step.execute import Executor
@@ -171,14 +171,15 @@ class NativeScan:
         self._reach: dict[tuple[Any, ...], tuple[list[Any], bool, bool]] = {}
 
     def prepare(
-        self, optimizer: Any, spec: OptimizerSpec, scaling: GradScaling, executor: Executor
+        self,
+        optimizer: Any,
+        spec: OptimizerSpec,
+        bookkeeping: Bookkeeping,
+        scaling: GradScaling,
+        executor: Executor,
     ) -> Plan | None:
         """The step's plan, or None if anything is unusual. Either way, `release` must follow."""
-        if (
-            is_disabled()
-            or is_being_traced()
-            or (self._library is None and not self._load(optimizer, executor))
-        ):
+        if is_disabled() or (self._library is None and not self._load(optimizer, executor)):
             return None
         if not executor.addressable or spec.grad_name != "grad" or spec.rule_type._asks_params:
             return None
@@ -221,7 +222,7 @@ class NativeScan:
             # A kernel that has run before also shows that the state needs no conversion.
             if key not in executor.addressable[device]:
                 return None
-            taken = spec.counter.steps_taken(group)
+            taken = bookkeeping.steps_taken(group)
             taken = run.numbers[0] if taken is None else as_scalar("step", taken)
             own_numbers = [0.0] * (len(kept.number_keys) - kept.counted)
             if own_numbers and not shape.in_kernel:

@@ -18,21 +18,23 @@ class OverlapCheck:
     def __init__(self) -> None:
         self._clear: list[object] = []
 
-    def shared(self, extents: Extents) -> set[int]:
+    def shared(self, extents: Extents, with_grads: bool) -> set[int]:
         """The `id` of the first tensor in each row that shares written memory."""
         buckets = [bucket for bucket in extents if bucket.device.type != "meta"]
-        seen: list[object] = [(b.addresses, extents[b], b.key.writes) for b in buckets]
+        seen: list[object] = [(b.addresses, extents[b], b.key.writes, with_grads) for b in buckets]
         if seen == self._clear:
             return set()
         found: set[int] = set()
         for device in {bucket.device for bucket in buckets}:
-            found |= _shared_on_device([bucket for bucket in buckets if bucket.device == device], extents)
+            found |= _shared_on_device(
+                [bucket for bucket in buckets if bucket.device == device], extents, with_grads
+            )
         if not found:
             self._clear = seen
         return found
 
 
-def _shared_on_device(buckets: list[Bucket], extents: Extents) -> set[int]:
+def _shared_on_device(buckets: list[Bucket], extents: Extents, with_grads: bool) -> set[int]:
     def ends_of(bucket: Bucket) -> Iterator[int]:
         return map(operator.add, bucket.addresses, chain.from_iterable(zip(*extents[bucket], strict=True)))
 
@@ -47,5 +49,6 @@ def _shared_on_device(buckets: list[Bucket], extents: Extents) -> set[int]:
     for bucket in buckets:
         for index, (start, end) in enumerate(zip(bucket.addresses, ends_of(bucket), strict=True)):
             column, row = divmod(index, len(bucket.sizes))
-            spans.append(Span(start, end, column in bucket.key.writes, id(bucket.columns[0][row])))
+            if with_grads or column != 1:
+                spans.append(Span(start, end, column in bucket.key.writes, id(bucket.columns[0][row])))
     return set(overlapping(spans))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,16 +30,25 @@ class Plan:
 
     # The rest is for `commit`. First, the arguments of `adopt`.
     new_state: list[tuple[Any, Tensor, State]] = field(default_factory=list)
-    # Each advances some step counts, given the skip flag.
+    # Each advances some step counts or other scalar state, given the skip flag.
     counts: list[Callable[[Tensor | None], None]] = field(default_factory=list)
+    # Scales. The kernels have used them, so a skip is already taken into account.
     new_scalars: list[tuple[ScalarState, Tensor]] = field(default_factory=list)
     # DTensors, whose version counters are not those of their local tensors.
     sharded: list[Tensor] = field(default_factory=list)
+    # Whether `commit` reads the skip flag back, so that a skipped step does not even make state.
+    reads_skip: bool = False
+
+    def include(self, closing: "Plan") -> None:
+        """Commit another plan's state and counts after this one's."""
+        self.new_state += closing.new_state
+        self.counts += closing.counts
 
     def advance_scalar_state(
         self, rule: Rule, shared: dict[str, Scalar], taken: Sequence[Any], state: dict[str, ScalarState]
     ) -> None:
         """Work out the next values of the rule's `number_keys`, for all of a group's rows at once."""
+        shared = {name: value for name, value in shared.items() if name != "skip"}  # `commit` applies it.
         values = [*_read_by(rule, shared).values(), taken[0], *(own.values[0] for own in state.values())]
         device = next(
             (v.device for v in values if isinstance(v, Tensor) and not v.is_cpu), torch.device("cpu")
@@ -49,7 +59,7 @@ class Plan:
             counts = torch.tensor(taken, dtype=torch.float64, device=device)
         old = {key: state[key].vector(device) for key in rule.number_keys}
         new = next_numbers(rule, {**shared, "steps_taken": counts, **old}, device)
-        self.new_scalars += zip(map(state.__getitem__, old), new, strict=True)
+        self.counts += [partial(state[key].advance_to, value) for key, value in zip(old, new, strict=True)]
 
     def rescale(self, bucket: Bucket, amax: Tensor) -> None:
         """Work out each row's new scales and add them to its scalars. `amax` has a column per scaled key."""
@@ -66,15 +76,21 @@ class Plan:
 
     def commit(self) -> None:
         """Once the kernels have run: store new state, advance the counts, and tell autograd."""
+        skip = self.scaling.skip
+        if self.reads_skip and skip is not None:
+            if skip.item():
+                return
+            skip = None
         for states, param, state in self.new_state:
             adopt(states, param, state)
         for count_step in self.counts:
-            count_step(self.scaling.skip)
+            count_step(skip)
         for scalars, new in self.new_scalars:
             scalars.write(new)
         written = [b.columns[index] for b in self.buckets if b.columns for index in b.key.writes]
-        for tensors in filter(None, [*written, self.sharded]):
-            torch.autograd.graph.increment_version(tensors)
+        for tensors in [*written, self.sharded]:
+            if tensors:
+                torch.autograd.graph.increment_version(tensors)
 
 
 def next_numbers(rule: Rule, values: dict[str, Scalar], device: torch.device) -> list[Tensor]:
@@ -85,7 +101,7 @@ def next_numbers(rule: Rule, values: dict[str, Scalar], device: torch.device) ->
 
 
 def _read_by(rule: Rule, values: dict[str, Scalar]) -> dict[str, Scalar]:
-    """A clip factor on a device must not draw state that is on the host there and back."""
+    """Keep only what `advance` reads, so that a GPU clip factor does not move CPU state to the GPU."""
     always = "skip", "steps_taken", *rule.number_keys
     return {name: value for name, value in values.items() if name in always or advance_reads(rule, name)}
 

@@ -15,7 +15,7 @@ from compiled_optim.ir import layout
 from compiled_optim.ir.kernel import Advance, KernelKey, Row, Scalar
 from compiled_optim.ir.spans import extent
 from compiled_optim.state import shards
-from compiled_optim.state.megatron import holds_master
+from compiled_optim.state.empty_master import holds_master
 from compiled_optim.state.scalars import ScalarState, as_scalar, as_scalars, cell_type
 from compiled_optim.state.validate import is_new
 from compiled_optim.step.formula import advance_of, has_stages, kernel_key
@@ -74,8 +74,12 @@ class Planner:
         scaling: GradScaling,
         target_for: Callable[[torch.device], Target],
         shared: Container[int] = (),
+        has_stand_ins: bool = False,
     ) -> Plan:
-        """Check everything and write nothing. `shared` has the `id` of weights whose memory overlaps."""
+        """Check everything and write nothing. `shared` has the `id` of weights whose memory overlaps.
+
+        With `has_stand_ins`, the gradients only show a layout, and may share memory with anything.
+        """
         plan, extents = Plan(scaling), Extents()
         buckets: dict[int, Bucket] = {}
         for part in slices:
@@ -90,8 +94,8 @@ class Planner:
         for bucket in plan.buckets:
             if bucket.advance and min(bucket.cells) < layout.LARGEST_OFFSET:
                 layout.refuse_freed(chain.from_iterable(bucket.cell_columns), bucket.cells)
-        if not shared and (found := self._overlap.shared(extents)):
-            return self.prepare(slices, scaling, target_for, found)
+        if not shared and (found := self._overlap.shared(extents, not has_stand_ins)):
+            return self.prepare(slices, scaling, target_for, found, has_stand_ins)
         return plan
 
     def check(

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from compiled_optim.rules.rule import Group
+from compiled_optim.state.bookkeeping import GradOf
 from compiled_optim.state.init import State, init_or_convert_state
 from compiled_optim.state.spec import OptimizerSpec, StateSpec
 from compiled_optim.state.validate import describe, why_no_step
@@ -61,8 +62,9 @@ class GroupSlice:
 def select(
     optimizer: Any,
     spec: OptimizerSpec,
-    grad_of: Callable[[Tensor], Tensor | None] | None = None,
-    only: dict[int, list[int]] | None = None,
+    steps_taken: Callable[[Group], Any],
+    grad_of: GradOf,
+    only: dict[int, list[int]] | None,
 ) -> list[GroupSlice]:
     """The parameters that have a gradient. `only` limits them to some places in some groups, by number."""
     slices, first = [], 0
@@ -76,7 +78,7 @@ def select(
                 [listed[i] for i in only.get(number, ())],
                 [first + i for i in only.get(number, ())],
             )
-        grads = list(map(grad_of or spec.grad, params))
+        grads = list(map(grad_of, params))
         first += len(listed)
         kinds: list[Any] = [None if grad is None else p.dtype for p, grad in zip(params, grads, strict=True)]
         if spec.rule_type._asks_params:
@@ -87,19 +89,12 @@ def select(
             rows = None if len(distinct) == 1 else [row for row, own in enumerate(kinds) if own == kind]
             kept, taken = (
                 spec.state_spec(group, params[rows[0] if rows else 0]),
-                spec.counter.steps_taken(group),
+                steps_taken(group),
             )
             shared = optimizer.state, group, options, optimizer
             whole = GroupSlice(kept, kept.scalars(options), taken, params, grads, indices, *shared)
             slices.append(whole if rows is None else whole.only(rows))
     return slices
-
-
-def idle_state(optimizer: Any, spec: OptimizerSpec) -> list[tuple[Any, Tensor, State]]:
-    """New state for parameters with neither state nor a gradient, if the optimizer gives those any."""
-    if not spec.inits_idle_state:
-        return []
-    return missing_state(optimizer, spec, lambda param: spec.grad(param) is None)
 
 
 def missing_state(

@@ -49,6 +49,12 @@ def main():
     if not (path := FOLDER / "compiled.pickle").exists():
         optimizer = co.compile_step(co.SGD(clones([torch.zeros(1)]), lr=1.0), max_grad_norm=0.5)
         path.write_bytes(pickle.dumps(optimizer))
+    if not (path := FOLDER / "guarded.pickle").exists():
+        options = {"lr": 1.0, "max_grad_norm": 0.5, "skip_nonfinite": True}
+        sgd, fused, compiled = (
+            cls(clones([torch.zeros(1)]), **options) for cls in (co.SGD, co.FusedSGD, co.SGD)
+        )
+        path.write_bytes(pickle.dumps([sgd, fused, co.compile_step(compiled)]))
 
 
 if __name__ == "__main__":

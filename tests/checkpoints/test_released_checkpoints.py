@@ -26,3 +26,10 @@ def test_it_loads_whole_and_continues(case):
 def test_a_pickled_compiled_optimizer_still_clips():
     optimizer = pickle.loads((FOLDER / "compiled.pickle").read_bytes())
     assert take_steps(optimizer, [torch.full((1,), 8.0)]).item() == pytest.approx(-0.5)
+
+
+def test_pickles_keep_the_constructors_guards():
+    for optimizer in pickle.loads((FOLDER / "guarded.pickle").read_bytes()):
+        gradients = [torch.full((1,), value) for value in (float("nan"), 8.0)]
+        assert take_steps(pickle.loads(pickle.dumps(optimizer)), gradients).item() == pytest.approx(-0.5)
+        assert take_steps(optimizer, gradients).item() == pytest.approx(-0.5) and optimizer.skipped_steps == 1

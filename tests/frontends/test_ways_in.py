@@ -1,4 +1,4 @@
-"""Every way in, storage format, scaler and clipping gives the same step: torch's, as fp64 computes it."""
+"""Every way in, class, storage format, scaler and clipping gives the same step, as fp64 computes it."""
 
 import functools
 import itertools
@@ -13,6 +13,12 @@ from tests.support.twins import parameters, snapshot
 from tests.support.ways_in import WAYS, enter
 
 ALL_FORMATS = {"fp32": (torch.float32, {}), **FORMATS}
+# What else a step can have to do: count in groups, reduce in stages, and keep an average.
+OTHERS = {
+    "FusedAdam": (co.FusedAdam, {}),
+    "Lamb": (co.Lamb, {"betas": (0.9, 0.999)}),
+    "watched": (co.AdamW, {"ema_decay": 0.75, "track_norms": True}),
+}
 SHAPES = [(40, 25), (33,), ()]
 STEPS, OVERFLOWS, MAX_NORM = 6, (0, 3), 20.0
 # A large eps makes Adam depend on the size of the gradients, and so on unscaling and clipping.
@@ -43,24 +49,45 @@ def set_lr(optimizer, step):
         group["lr"] = OPTIONS["lr"] * 0.9**step
 
 
+class PlainLamb(torch.optim.Optimizer):
+    """The paper's algorithm. A group without decay is not scaled."""
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in group["params"]:
+                state = self.state[param]
+                step = state["step"] = state.get("step", 0) + 1
+                mean = state["mean"] = 0.9 * state.get("mean", 0) + 0.1 * param.grad
+                square = state["square"] = 0.999 * state.get("square", 0) + 0.001 * param.grad**2
+                update = mean / (1 - 0.9**step) / ((square / (1 - 0.999**step)).sqrt() + group["eps"])
+                update += group["weight_decay"] * param
+                param -= group["lr"] * update * (param.norm() / update.norm() if group["weight_decay"] else 1)
+
+
 @functools.cache
-def exact(dtype, scaled, max_norm):
-    """How far torch moves each weight in fp64, and its last gradient norm."""
+def exact(is_lamb, dtype, scaled, max_norm):
+    """The weights at the start and after each step in fp64, and the last gradient norm."""
     params = [param.detach().double().requires_grad_() for param in start(dtype)]
-    optimizer = torch.optim.AdamW(groups(params), foreach=False, **OPTIONS)
+    adamw = torch.optim.AdamW(groups(params), foreach=False, **OPTIONS)
+    optimizer, path = PlainLamb(groups(params), dict(OPTIONS)) if is_lamb else adamw, [flat(params)]
     for step in (step for step in range(STEPS) if not (scaled and step in OVERFLOWS)):
         for param, grad in zip(params, gradients(step, dtype), strict=True):
             param.grad = grad.double()
         norm = torch.nn.utils.clip_grad_norm_(params, max_norm or float("inf"))
         set_lr(optimizer, step)
         optimizer.step()
-    return flat(params) - flat(start(dtype)), norm
+        path.append(flat(params))
+    return path, norm
 
 
 def train(way, form, scaled, max_norm):
-    dtype, storage = ALL_FORMATS[form]
+    (dtype, storage), (cls, options) = (
+        ALL_FORMATS.get(form, ALL_FORMATS["fp32"]),
+        OTHERS.get(form, (co.AdamW, {})),
+    )
     params, scaler = start(dtype), co.GradScaler(64.0, growth_interval=2) if scaled else None
-    optimizer = co.AdamW(groups(params), **OPTIONS, **storage, **WAYS[way].options)
+    optimizer = cls(groups(params), **OPTIONS, **options, **storage, **WAYS[way].options)
     step = enter(WAYS[way], optimizer, scaler, max_norm)
     for index in range(STEPS):
         for param, grad in zip(params, gradients(index, dtype), strict=True):
@@ -78,6 +105,10 @@ def by_compile_step(*case):
     return snapshot(train("compile_step", *case))
 
 
+def name(form, scaled, max_norm, way):
+    return f"{form}-{'scaled' if scaled else 'unscaled'}-{'clipped' if max_norm else 'unclipped'}-{way}"
+
+
 def cases():
     """A way that Dynamo traces costs seconds a case, so there the formats share out scaling and clipping.
 
@@ -86,24 +117,24 @@ def cases():
     nested = [way for way in WAYS if "inside" in way]
     settings = list(itertools.product((False, True), (None, MAX_NORM)))
     for (row, form), (column, way) in itertools.product(enumerate(ALL_FORMATS), enumerate(WAYS)):
-        own = settings
+        own = settings if WAYS[way].scales else settings[:1]
         if WAYS[way].traces and not EVERYTHING:
             # Only a capturable step stays in the graph when it is scaled.
             own = settings[:2] if way.startswith("inside") and form != "fp32" else settings
             own = own if form == "fp32" else [own[(row + column) % len(own)]]
         for scaled, max_norm in own:
-            name = (
-                f"{form}-{'scaled' if scaled else 'unscaled'}-{'clipped' if max_norm else 'unclipped'}-{way}"
-            )
             repeats = way != nested[row % len(nested)] if row else scaled != bool(max_norm)
-            yield slow_if(way in nested and repeats, form, scaled, max_norm, way, id=name)
+            yield slow_if(
+                way in nested and repeats, form, scaled, max_norm, way, id=name(form, scaled, max_norm, way)
+            )
 
 
 @pytest.mark.parametrize(("form", "scaled", "max_norm", "way"), list(cases()))
 def test_the_same_step(form, scaled, max_norm, way):
     optimizer = train(way, form, scaled, max_norm)
     (weights, state), dtype = snapshot(optimizer), ALL_FORMATS[form][0]
-    moved, norm = exact(dtype, scaled, max_norm)
+    path, norm = exact(False, dtype, scaled, max_norm)
+    moved = path[-1] - path[0]
 
     # Losing one step, the clipping or the unscaling changes the movement by more than 10%.
     error = flat(weights) - flat(start(dtype)) - moved
@@ -114,8 +145,54 @@ def test_the_same_step(form, scaled, max_norm, way):
         torch.testing.assert_close(optimizer.grad_norm.double(), norm, rtol=1e-6, atol=0)
 
     report = co.explain(optimizer)
-    (bucket,) = report.buckets
-    assert (bucket.target, bucket.tensors, bucket.elements) == (WAYS[way].runs_on, len(SHAPES), len(moved))
+    tensors, elements = len(SHAPES), len(moved)
+    if way == "step_in_backward":  # The `step` that follows it has nothing left to update.
+        assert report.buckets == ()
+    else:
+        (bucket,) = report.buckets
+        assert (bucket.target, bucket.tensors, bucket.elements) == (WAYS[way].runs_on, tensors, elements)
     assert report.fallbacks == ()
-    if bucket.target == "cpu":
+    if WAYS[way].runs_on == "cpu":
+        torch.testing.assert_close((weights, state), by_compile_step(form, scaled, max_norm), rtol=0, atol=0)
+
+
+def other_cases():
+    """Each way takes the plain step or the one with a scaler and clipping. Slow ways take one class."""
+    quick = {
+        "inside inductor": ("Lamb", False, None),
+        "capturable inside inductor": ("FusedAdam", True, MAX_NORM),
+        "inside aot_eager": ("watched", False, None),
+        "compile_train_step": ("FusedAdam", False, None),
+        "unknown": ("Lamb", False, None),
+    }
+    for *case, way in itertools.product(OTHERS, (False, True), (None, MAX_NORM), WAYS):
+        _, scaled, max_norm = case
+        if WAYS[way].scales or not (scaled or max_norm):
+            is_quick = quick.get(way) == tuple(case) if WAYS[way].traces else scaled == bool(max_norm)
+            yield slow_if(not is_quick, *case, way, id=name(*case, way))
+
+
+@pytest.mark.parametrize(("form", "scaled", "max_norm", "way"), list(other_cases()))
+def test_other_classes_and_options(form, scaled, max_norm, way):
+    optimizer = train(way, form, scaled, max_norm)
+    (weights, state), (path, norm) = (
+        snapshot(optimizer),
+        exact(form == "Lamb", torch.float32, scaled, max_norm),
+    )
+
+    def assert_moved(tensors, expected):
+        assert (flat(tensors) - expected).norm() / (expected - path[0]).norm() < 1e-6
+
+    assert_moved(weights, path[-1])
+    counted = optimizer.param_groups if form == "FusedAdam" else state.values()
+    assert {int(holder["step"]) for holder in counted} == {len(path) - 1}
+    if form == "watched":
+        average = functools.reduce(lambda average, weight: 0.75 * average + 0.25 * weight, path)
+        assert_moved([kept["ema"] for kept in state.values()], average)
+        norms = flat([kept["update_norm"] for kept in state.values()])
+        torch.testing.assert_close(norms.norm(), (path[-1] - path[-2]).norm(), rtol=1e-6, atol=0)
+    if max_norm:
+        torch.testing.assert_close(optimizer.grad_norm.double(), norm, rtol=1e-6, atol=0)
+    assert co.explain(optimizer).fallbacks == ()
+    if WAYS[way].runs_on == "cpu":
         torch.testing.assert_close((weights, state), by_compile_step(form, scaled, max_norm), rtol=0, atol=0)

@@ -20,6 +20,8 @@ class Way(NamedTuple):
     compiles_step: bool = False
     # Whether Dynamo sees the tensors, and so compiles again when they change.
     traces: bool = True
+    # Whether it sees all gradients at once, which a scaler and clipping need.
+    scales: bool = True
 
 
 def plain(optimizer, scaler):
@@ -42,8 +44,10 @@ def inside_a_function(backend, optimizer, scaler):
     def step():
         scaler.step(optimizer) if scaler else optimizer.step()
 
-    # Unless it is capturable, a scaled step reads the overflow flag back between two graphs.
-    whole = scaler is None or bool(optimizer.defaults.get("capturable"))
+    # Unless it is capturable, a step that reads the overflow flag or counts in Python runs between graphs.
+    is_fused_adam = isinstance(optimizer, co.FusedAdam)
+    capturable = optimizer.capturable if is_fused_adam else optimizer.defaults.get("capturable")
+    whole = bool(capturable) or not (scaler or is_fused_adam)
     compiled = torch.compile(step, backend=resolve(backend), fullgraph=whole)
     return lambda: (compiled(), scaler and scaler.update())
 
@@ -88,11 +92,28 @@ def train_step(optimizer, scaler):
     return step
 
 
+def in_backward(optimizer, scaler):
+    def step():
+        """A handle for each step, since the parameters may change. Each gradient is a bucket."""
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        grads = {param: param.grad for param in params if param.grad is not None}
+        optimizer.zero_grad()
+        handle = co.step_in_backward(optimizer, bucket_bytes=0)
+        try:
+            torch.autograd.backward(list(grads), list(grads.values()))
+            optimizer.step()
+        finally:
+            handle.remove()
+
+    return step
+
+
 CAPTURABLE = {"capturable": True}
 WAYS = {
     "eager": Way(plain, "eager", traces=False),
     "compile_step": Way(plain, compiles_step=True, traces=False),
     "capture": Way(captured, options=CAPTURABLE, compiles_step=True, traces=False),
+    "step_in_backward": Way(in_backward, compiles_step=True, traces=False, scales=False),
     "compile_train_step": Way(train_step, compiles_step=True),
     "capturable inside inductor": Way(partial(inside_a_function, "inductor"), options=CAPTURABLE),
 }

@@ -24,12 +24,13 @@ from compiled_optim.state import shards
 from compiled_optim.state.init import adopt, same_entries
 from compiled_optim.state.spec import StateSpec, is_capturable, spec_of
 from compiled_optim.state.validate import is_new
+from compiled_optim.step.begin import begin
 from compiled_optim.step.emit import as_tensor, check_all, emit
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.formula import has_stages, kernel_key
 from compiled_optim.step.report import BucketReport, Report, merged
-from compiled_optim.step.scaling import GradScaling, ScalingRequest, emit_norm, unscaled
-from compiled_optim.step.selection import GroupSlice, select
+from compiled_optim.step.scaling import GradScaling, emit_norm, unscaled
+from compiled_optim.step.selection import GroupSlice
 from compiled_optim.step.stepper import STEPPER, Stepper, stepper_of
 from compiled_optim.storage.storage import scale_key
 from compiled_optim.targets.caller import CallerTarget
@@ -59,10 +60,7 @@ def can_trace(optimizer: Any, scaled: bool) -> bool:
     return not (
         any(group.get("differentiable") for group in groups)
         or getattr(optimizer, "found_inf", None) is not None
-        or (
-            (scaled or spec.counter.group_keys or _skips_nonfinite(optimizer))
-            and not is_capturable(optimizer)
-        )
+        or ((scaled or spec.counts_in_groups or _skips_nonfinite(optimizer)) and not is_capturable(optimizer))
         or any(grad.is_sparse for grad in spec.grads(groups))
         or _has_collectives(optimizer)
     )
@@ -76,7 +74,7 @@ def _skips_nonfinite(optimizer: Any) -> bool:
 @run_while_tracing
 def _ready(optimizer: Any) -> None:
     """Runs while tracing, and makes what the trace goes on to read."""
-    stepper_of(optimizer).request(optimizer)
+    stepper_of(optimizer).make_buffers(optimizer)
 
 
 @run_while_tracing
@@ -101,18 +99,24 @@ def step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
 @torch.no_grad()
 def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | None) -> Tensor | None:
     """Returns the skip flag."""
-    number, as_op = _begin(optimizer)
-    spec, groups, stepper = spec_of(optimizer), optimizer.param_groups, getattr(optimizer, STEPPER)
-    stepper.require_own_weights()
-    slices = select(optimizer, spec)
+    number, as_op = _new_trace(optimizer)
+    begun = begin(optimizer)
+    slices = begun.select()
 
     def norm(grads: list[Tensor], order: float, inverse_scale: Any) -> Tensor:
-        return unscaled(_NORM(number, grads, order), inverse_scale)
+        if as_op:
+            return unscaled(_NORM(number, grads, order), inverse_scale)
+        return emit_norm(grads, order, inverse_scale)
 
-    buffer = None if stepper.max_grad_norm is None else optimizer.grad_norm
-    counter = optimizer.skipped_steps if stepper.skip_nonfinite else None
-    request = ScalingRequest(stepper.max_grad_norm, buffer, inverse_scale, overflowed, counter)
-    scaling = request.resolve(spec.grads(groups), norm if as_op else emit_norm)
+    scaling = begun.request(inverse_scale, overflowed).resolve(begun.spec.grads(optimizer.param_groups), norm)
+    overflow = scaling.skip
+    only_makes_state = begun.bookkeeping.only_makes_state_flag(
+        lambda grads: shards.global_norm(grads, lambda parts: norm(parts, 2, None), 2)
+    )
+    if only_makes_state is not None:  # A skipped step does just that, but the scaler must not hear of it.
+        skip = only_makes_state if overflow is None else only_makes_state | (overflow != 0)
+        scaling = GradScaling(scaling.grad_factor, skip.float())
+    closing = begun.closing(scaling)
     if as_op and slices:
         _emit_op(optimizer, number, slices, scaling)
     else:
@@ -120,9 +124,9 @@ def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | No
         for part in slices:
             _describe(optimizer, number, False, *_constants(part), tuple(part.indices))
             emit(part, scaling)
-        stepper.last = number  # Dynamo repeats this write on every call.
-    spec.counter.advance(groups, scaling.skip)
-    return scaling.skip
+        begun.stepper.last = number  # Dynamo repeats this write on every call.
+    closing.commit()
+    return overflow
 
 
 def report(number: int) -> Report:
@@ -172,10 +176,10 @@ def _constants(part: GroupSlice) -> tuple[Any, ...]:
 
 
 @run_while_tracing
-def _begin(optimizer: Any) -> tuple[int, bool]:
+def _new_trace(optimizer: Any) -> tuple[int, bool]:
     """Runs while tracing. Returns the trace's number, and whether the step can be our op."""
     mark_stepped(optimizer)
-    stepper_of(optimizer).request(optimizer)  # It makes the buffers that the trace reads.
+    stepper_of(optimizer).make_buffers(optimizer)
     number, trace = next(_numbers), _Trace(stepper_of(optimizer), tracing_backend())
     _traces[number] = trace
     trace.stepper.traces.append(trace)

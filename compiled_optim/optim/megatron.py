@@ -7,25 +7,11 @@ from torch import Tensor
 
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.shards import local
-from compiled_optim.storage.storage import MASTER
 
 
 def is_megatrons(group: Group) -> bool:
     """Megatron gives every group a multiplier for its weight decay."""
     return "wd_mult" in group
-
-
-def holds_master(state: dict[str, Any]) -> bool:
-    """Whether `state` has a master, and not just the empty tensor of `master_entry`."""
-    return MASTER in state and getattr(state[MASTER], "shape", None) != (0,)
-
-
-def master_entry(options: Group, param: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
-    """For a weight that is its own master. Megatron saves the keys that it finds, and fails without this."""
-    if not (options.get("master_weights") and is_megatrons(options)):
-        return {}
-    is_there = MASTER in state and not holds_master(state)
-    return {MASTER: state[MASTER] if is_there else torch.empty(0, dtype=param.dtype, device=param.device)}
 
 
 def with_usable_placeholders(state: dict[str, Any], param: Tensor, keeps_remainder: bool) -> dict[str, Any]:

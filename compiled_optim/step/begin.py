@@ -1,0 +1,118 @@
+"""`begin` starts a step for every way in, and `Plan.commit` ends it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiled_optim._torch.dynamo import is_being_traced
+from compiled_optim._torch.optimizer import named_range
+from compiled_optim.state.bookkeeping import GradOf
+from compiled_optim.state.signals import uninterrupted
+from compiled_optim.state.spec import spec_of
+from compiled_optim.step.execute import Executor, StalePlan
+from compiled_optim.step.leftovers import torchs_step
+from compiled_optim.step.plan import Plan
+from compiled_optim.step.scaling import GradScaling, ScalingRequest
+from compiled_optim.step.selection import GroupSlice, select
+from compiled_optim.step.stepper import Stepper, stepper_of
+
+
+def begin(optimizer: Any) -> "Step":
+    """Start a step, or refuse it. This writes nothing and needs no gradient yet. Dynamo can trace it."""
+    stepper = stepper_of(optimizer)
+    if stepper.has_ema_weights:
+        raise RuntimeError("A step cannot be taken inside ema_weights()")
+    return Step(optimizer, stepper)
+
+
+class Step:
+    """One step that has begun. It is good until one of its plans commits, and can be dropped before that."""
+
+    def __init__(self, optimizer: Any, stepper: Stepper) -> None:
+        self.optimizer, self.stepper, self.spec = optimizer, stepper, spec_of(optimizer)
+        unfinished = stepper.unfinished
+        self.bookkeeping = self.spec.bookkeeping(optimizer) if unfinished is None else unfinished
+
+    def is_capturable(self) -> bool:
+        return self.spec.is_capturable(self.optimizer.param_groups)
+
+    def request(
+        self, inverse_scale: Tensor | None = None, overflowed: Tensor | None = None
+    ) -> ScalingRequest:
+        """What the optimizer's clipping and overflow check ask for, with what a scaler adds."""
+        optimizer, stepper = self.optimizer, self.stepper
+        if not torch.compiler.is_dynamo_compiling():  # A trace has had them made beforehand.
+            stepper.make_buffers(optimizer)
+        buffer = None if stepper.max_grad_norm is None else optimizer.grad_norm
+        counter = optimizer.skipped_steps if stepper.skip_nonfinite else None
+        return ScalingRequest(stepper.max_grad_norm, buffer, inverse_scale, overflowed, counter)
+
+    def scaling(
+        self, executor: Executor, inverse_scale: Tensor | None = None, overflowed: Tensor | None = None
+    ) -> GradScaling:
+        """Read the gradients once, if clipping or an overflow check needs it."""
+        if self.stepper.max_grad_norm is None and inverse_scale is None and not self.stepper.skip_nonfinite:
+            return GradScaling(skip=overflowed)
+        with torch.no_grad(), named_range("grad_norm"):
+            grads = self.spec.grads(self.optimizer.param_groups)
+            return executor.resolve(self.request(inverse_scale, overflowed), grads)
+
+    def select(
+        self, grad_of: GradOf | None = None, only: dict[int, list[int]] | None = None
+    ) -> list[GroupSlice]:
+        """The parameters that have a gradient. `only` limits them to some places in some groups."""
+        return select(
+            self.optimizer, self.spec, self.bookkeeping.steps_taken, grad_of or self.spec.grad, only
+        )
+
+    def closing(self, scaling: GradScaling, grad_of: GradOf | None = None, is_steady: bool = False) -> Plan:
+        """A plan without buckets: the idle state and the groups' counts."""
+        idle = self.bookkeeping.idle_state(grad_of or self.spec.grad, is_steady)
+        return Plan(scaling, new_state=idle, counts=[self.bookkeeping.count])
+
+    @torch.no_grad()
+    def plan(self, scaling: GradScaling, executor: Executor, grad_of: GradOf | None = None) -> Plan:
+        """The whole step, checked and not run. Whoever runs its buckets must then commit it.
+
+        `grad_of` gives stand-ins for gradients that are yet to be made, or None for a parameter that will
+        have none. Only their layouts count, so a weight can stand in for its gradient. `scaling` may hold
+        placeholders too, if `plan.scaling` is set to the real one before the commit.
+        """
+        self.stepper.last = executor
+        with named_range("check"):
+            slices, planner = self.select(grad_of), self.stepper.planner
+            plan = planner.prepare(slices, scaling, executor.target_for, has_stand_ins=grad_of is not None)
+        plan.include(self.closing(scaling, grad_of))
+        plan.reads_skip = scaling.skip is not None and not self.is_capturable()
+        return plan
+
+    def take(self, scaling: GradScaling, executor: Executor) -> None:
+        """Update every parameter that has a gradient, and commit."""
+        optimizer, stepper = self.optimizer, self.stepper
+        stepper.last = executor
+        if any(group.get("differentiable") for group in optimizer.param_groups):
+            executor.fall_back("differentiable=True is left to torch's own step")
+            return torchs_step(optimizer, optimizer.param_groups, scaling)
+        if self.bookkeeping.only_makes_state():
+            return self.make_state()
+        if is_being_traced():
+            return stepper.update(self.select(), scaling, executor, self.closing(scaling))
+        try:
+            with named_range("check"):
+                plan = stepper.scan.prepare(optimizer, self.spec, self.bookkeeping, scaling, executor)
+            if plan:
+                plan.new_state += self.bookkeeping.idle_state(self.spec.grad, True)
+                plan.counts.append(self.bookkeeping.count)
+                return executor.run(plan)
+        except StalePlan:
+            pass
+        finally:
+            stepper.scan.release()
+        stepper.update(self.select(), scaling, executor, self.closing(scaling))
+
+    @torch.no_grad()
+    def make_state(self) -> None:
+        """End the step as if no parameter had a gradient, and without counting it."""
+        skipped = GradScaling(skip=torch.ones((), device="cpu"))
+        uninterrupted(self.closing(skipped, lambda param: None).commit)
