@@ -31,6 +31,12 @@ def apply_momentum(
     return param - lr * (grad + momentum * buffer if nesterov else buffer), buffer
 
 
+@torch.library.custom_op("compiled_optim::reduce_max", mutates_args=())
+def reduce_max(tensor: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    """ReduceMax, over at least one dimension."""
+    return tensor.amax(dims, keepdim).contiguous()
+
+
 @torch.library.custom_op("compiled_optim::copy_after", mutates_args=())
 def copy_after(tensor: Tensor, earlier: list[Tensor]) -> Tensor:
     """A copy that no pass removes, made only once all of `earlier` have been computed."""
@@ -39,10 +45,12 @@ def copy_after(tensor: Tensor, earlier: list[Tensor]) -> Tensor:
 
 apply_adam_w.register_fake(lambda *inputs: tuple(map(torch.empty_like, inputs[:3])))
 apply_momentum.register_fake(lambda *inputs: tuple(map(torch.empty_like, inputs[:2])))
+reduce_max.register_fake(lambda tensor, dims, keepdim: tensor.amax(dims, keepdim).contiguous())
 copy_after.register_fake(lambda tensor, earlier: torch.empty_like(tensor))
 
 APPLY_ADAM_W = torch.ops.compiled_optim.apply_adam_w.default
 APPLY_MOMENTUM = torch.ops.compiled_optim.apply_momentum.default
+REDUCE_MAX = torch.ops.compiled_optim.reduce_max.default
 COPY_AFTER = torch.ops.compiled_optim.copy_after.default
 # On the device each writes its results over this many of its first operands.
 OVERWRITES = {APPLY_ADAM_W: 3, APPLY_MOMENTUM: 2}

@@ -1,8 +1,9 @@
 """Spell ops that torchair cannot convert with ops that it can.
 
     isnan(x)    ->    ne(x, x)
+    max(x, dim).values    ->    reduce_max(x, [dim])
 
-A kernel needs this only for its integer ops, since `canonicalise` emits only ops that convert.
+A kernel needs this only for its integer ops and its maxima, since `canonicalise` emits only ops that convert.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from compiled_optim._torch.tracing import OpOverload
+from compiled_optim.ir.cann_ops import REDUCE_MAX
 from compiled_optim.passes.analysis.nodes import dtype_of, elementwise
 from compiled_optim.passes.explicit import evaluate
 from compiled_optim.passes.splice import expand
@@ -33,9 +35,12 @@ _ELEMENTWISE = (
 
 
 def _amax(x: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
-    for axis in sorted((d % max(x.dim(), 1) for d in dim or range(x.dim())), reverse=True):
-        x = x.max(axis, keepdim).values
-    return x
+    return REDUCE_MAX(x, sorted(d % x.dim() for d in dim or range(x.dim())), keepdim) if x.dim() else x.max()
+
+
+def _max_without_indices(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor]:
+    """torchair makes it ArgMaxWithValue, which finds the indices even if nothing reads them."""
+    return (_amax(x, [dim], keepdim),)
 
 
 def _baddbmm(added: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
@@ -48,8 +53,9 @@ def _baddbmm(added: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: A
 
 
 # For floating-point tensors only.
-_DECOMPOSITIONS: dict[Any, Callable[..., Tensor]] = {
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.amax.default: _amax,
+    aten.max.dim: _max_without_indices,
     aten.amin.default: lambda x, *args, **kwargs: -_amax(-x, *args, **kwargs),
     aten.min.default: lambda x: -(-x).max(),
     aten.trunc.default: lambda x: torch.where(x < 0, x.ceil(), x.floor()),
@@ -91,6 +97,8 @@ def decompose_for_torchair(gm: GraphModule) -> int:
 def _decomposition(node: Any) -> Callable[..., Tensor] | None:
     if node.target in _BITWISE:
         return _BITWISE[node.target] if dtype_of(node) in (torch.int32, torch.int64) else None
+    if node.target is aten.max.dim and any(user.users and user.args[1] == 1 for user in node.users):
+        return None
     if node.target in _DECOMPOSITIONS:
         dtype = dtype_of(node.args[0])
         return _DECOMPOSITIONS[node.target] if dtype is not None and dtype.is_floating_point else None

@@ -14,7 +14,9 @@ from torch.fx.node import map_arg
 from compiled_optim._torch.tracing import FakeTensorMode, isolated, static_example, tree_leaves
 from compiled_optim.ir.cann_ops import APPLY_ADAM_W, APPLY_MOMENTUM, COPY_AFTER
 from compiled_optim.passes.analysis.nodes import value_of
+from compiled_optim.passes.ascend.decompose_for_torchair import decompose_for_torchair
 from compiled_optim.passes.splice import trace
+from compiled_optim.targets.ascend.reduce_max import register_reduce_max
 
 # Marks a graph that our passes have already been through.
 LOWERED = "compiled_optim_lowered"
@@ -31,6 +33,7 @@ def load_torchair() -> Any:
             importlib.import_module("torch_npu")  # It ships torchair, and makes it importable.
         torchair = importlib.import_module("torchair")
         _register_converters(torchair)  # torch_npu puts the real import off until this first use.
+        register_reduce_max(torchair)
     except ImportError as error:
         raise ImportError(
             "The ascend target needs torchair, which ships in torch_npu. On a machine with CANN, pip install "
@@ -57,6 +60,8 @@ def lower(function: Callable[..., Any], inputs: Sequence[torch.Tensor], config: 
     with isolated(), FakeTensorMode():
         fakes = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in inputs]
         gm: GraphModule = trace(lambda *args: function(*args) or (), fakes, functionalise=False)
+        if decompose_for_torchair(gm):  # Maxima over blocks and rows join a kernel's body only in this trace.
+            gm.recompile()
         gm.meta[LOWERED] = True
         return load_torchair().get_compiler(config)(gm, fakes)
 

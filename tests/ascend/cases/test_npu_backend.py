@@ -165,6 +165,14 @@ def test_ops_that_torchair_lacks(name, device):
     torch.testing.assert_close(*run_both(LACKING[name], device))
 
 
+def test_a_maximum_finds_indices_only_where_they_are_read(device, engine):
+    def maxima(a, b, c, d):
+        return a.max(-1).values, b.amax((0, 1), keepdim=True), c[0, 0].amax(), *d.max(0, keepdim=True)
+
+    torch.testing.assert_close(*run_both(maxima, device), rtol=0, atol=0)
+    assert [counts(engine.runs)[op] for op in ("ReduceMax", "ArgMaxWithValue")] == [3, 1]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_factors_of_any_type_scale_any_dtype(dtype, device):
     def scaled(*tensors):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import compiled_optim as co
-from tests.ascend.cases.checks import assert_safe
+from tests.ascend.cases.checks import assert_safe, counts
 from tests.support.staged import STAGED, assert_like_eager, run, staged
-from tests.support.twins import assert_unchanged, snapshot
+from tests.support.twins import assert_unchanged, parameters, snapshot, train
 
 SHAPES = [(6, 8)] * 3
 
@@ -62,3 +62,22 @@ def test_the_whole_training_graph_does_not_step_the_averages(device, engine):
     with pytest.raises(RuntimeError, match="inside ema_weights"), optimizer.ema_weights():
         train()
     assert_unchanged(optimizer, before)
+
+
+@pytest.mark.parametrize(("name", "options"), [("AdamW", {"state_dtype": "int8"}), ("RowMax", {})], ids=str)
+def test_maxima_look_for_no_indices(name, options, device, engine):
+    class RowMaxRule(co.Rule):
+        def update(self, param, grad, *, lr):
+            return (param - lr * grad / grad.abs().amax(-1, keepdim=True),)
+
+    class RowMax(co.RuleOptimizer):
+        rule = RowMaxRule
+
+    runs = []
+    for target in ("ascend", "eager"):
+        torch.manual_seed(0)
+        params = parameters(SHAPES[:1], device=device)
+        optimizer = co.AdamW(params, **options) if name == "AdamW" else RowMax(params, {"lr": 0.1})
+        runs.append(snapshot(train(co.compile_step(optimizer, target, strict=True), range(1)))[0])
+    torch.testing.assert_close(*runs)
+    assert counts(engine.runs)["ReduceMax"] and not counts(engine.runs)["ArgMaxWithValue"]
