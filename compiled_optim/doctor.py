@@ -23,7 +23,7 @@ _TOLERANCE = 1e-5
 
 
 def doctor(report: bool = False) -> int:
-    """Print the checks, and with `report` a table of all routes.
+    """Print the checks, and with `report` a table of all routes and of a training step.
 
     The exit status is 1 if a target is wrong, or if none could be checked.
     """

@@ -1,5 +1,7 @@
-"""`doctor --report`: each way that AdamW can run on this device, checked against eager and timed."""
+"""`doctor --report`: each way that a step can run on this device, checked against eager and timed."""
 
+import contextlib
+import functools
 import importlib
 import warnings
 from collections.abc import Callable, Iterator
@@ -8,9 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from compiled_optim.frontends.compile_step import compile_step, explain
+from compiled_optim.measure import training
 from compiled_optim.measure.table import format_ms
-from compiled_optim.measure.timing import time_interleaved
+from compiled_optim.measure.timing import seconds_taken, time_interleaved
 from compiled_optim.optim.classes import AdamW
+from compiled_optim.optim.layerwise import Lamb
 from compiled_optim.targets.base import FallbackWarning, is_mismatch, summary
 from compiled_optim.targets.registry import AUTOMATIC
 
@@ -25,6 +29,7 @@ class _Case(NamedTuple):
     dtype: torch.dtype
     options: dict[str, Any]
     max_grad_norm: float | None = None
+    optimizer: Any = AdamW
 
 
 CASES = {
@@ -34,8 +39,11 @@ CASES = {
     "bf16, master": _Case(torch.bfloat16, {"master_weights": True}),
     "bf16, remainder": _Case(torch.bfloat16, {"master_weights": "remainder"}),
     "bf16, stochastic": _Case(torch.bfloat16, {"stochastic_rounding": True}),
+    "fp32, int8 state": _Case(torch.float32, {"state_dtype": torch.int8}),
+    "Lamb, fp32": _Case(torch.float32, {}, optimizer=Lamb),
 }
-HEADER = ("AdamW", "target", "route", "check", "ms", "fused=True ms", "NpuFusedAdamW ms")
+TRAINING = "a model with attention, in compile_train_step"
+HEADER = ("AdamW, unless named", "target", "route", "check", "ms", "fused=True ms", "NpuFusedAdamW ms")
 
 
 def targets_for(device: str) -> list[str]:
@@ -43,21 +51,40 @@ def targets_for(device: str) -> list[str]:
 
 
 def report_rows(device: str) -> Iterator[tuple[str, ...]]:
-    """A row under `HEADER` for each case and target."""
+    """A row under `HEADER` for each case and target, and then one for training a model."""
+    targets = targets_for(device)
     for label, case in CASES.items():
-        for target in targets_for(device):
-            with warnings.catch_warnings():
-                warnings.simplefilter("error", FallbackWarning)
-                try:
-                    yield label, target, *_measure(case, target, device)
-                except Exception as error:  # The report is for machines on which something is wrong.
-                    outcome = "MISMATCH" if is_mismatch(error) else "unavailable"
-                    yield label, target, summary(error).replace("|", "/"), outcome, "", "", ""
+        # triton-ascend has no kernels for reductions.
+        for target in targets if case.optimizer is AdamW else targets[:1]:
+            yield label, target, *_cells(functools.partial(_measure, case, target, device))
+    yield TRAINING, targets[0], *_cells(functools.partial(_train, targets[0], device))
+
+
+def _cells(measure: Callable[[], tuple[str, ...]]) -> tuple[str, ...]:
+    """The route, the check and the times. An error takes the place of the route."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FallbackWarning)
+        try:
+            return measure()
+        except Exception as error:  # The report is for machines on which something is wrong.
+            return _cell(error), "MISMATCH" if is_mismatch(error) else "unavailable", "", "", ""
+
+
+def _cell(error: Exception) -> str:
+    return summary(error).replace("|", "/")
+
+
+def _check(error: float, tolerance: float) -> str:
+    return f"{'ok' if error < tolerance else 'MISMATCH'} {error:.0e}"
+
+
+def _train(target: str, device: str) -> tuple[str, ...]:
+    return "one graph", _check(training.training_error(target, device), training.TOLERANCE), "", "", ""
 
 
 def _measure(case: _Case, target: str, device: str) -> tuple[str, ...]:
     def ours(target: str, device: str) -> Any:
-        optimizer = AdamW(_parameters(case.dtype, device), **_SETTINGS, **case.options)
+        optimizer = case.optimizer(_parameters(case.dtype, device), **_SETTINGS, **case.options)
         return compile_step(optimizer, target, case.max_grad_norm, strict=True)
 
     optimizer, reference = ours(target, device), ours("eager", "cpu")
@@ -67,31 +94,50 @@ def _measure(case: _Case, target: str, device: str) -> tuple[str, ...]:
         reference.step()
     expected = _weights(reference)
     error = ((_weights(optimizer) - expected).norm() / (expected - start).norm()).item()
-    # Of the update. A 16-bit weight that rounds the other way is off by a twentieth of it.
-    check = f"{'ok' if error < (1e-4 if case.dtype == torch.float32 else 1e-2) else 'MISMATCH'} {error:.0e}"
+    # Of the update. A narrow weight or moment that rounds the other way is off by about a twentieth of it.
+    is_narrow = case.dtype != torch.float32 or "state_dtype" in case.options
+    check = _check(error, 1e-2 if is_narrow else 1e-4)
 
-    steps = {"ours": optimizer.step, "fused": _peer(torch.optim.AdamW, case, device, fused=True)}
-    if device == "npu" and case.dtype == torch.float32:  # It refuses bf16.
-        steps["npu"] = _peer(importlib.import_module("torch_npu.optim").NpuFusedAdamW, case, device)
+    peers = {}
+    if case.optimizer is AdamW:
+        peers["fused"] = _Peer(functools.partial(torch.optim.AdamW, fused=True), case, device)
+        if device == "npu" and case.dtype == torch.float32:  # It refuses bf16.
+            peers["npu"] = _Peer(_npu_fused_adamw, case, device)
+    steps = {"ours": optimizer.step, **{name: peer.step for name, peer in peers.items()}}
     timings = time_interleaved(steps, device, lambda: None, ROUNDS)
-    times = (
-        format_ms(timings[name].median_s) if name in timings else "" for name in ("ours", "fused", "npu")
-    )
-    return ", ".join(bucket.route or bucket.target for bucket in explain(optimizer).buckets), check, *times
+    times = {name: format_ms(timing.median_s) for name, timing in timings.items()}
+    times.update({name: f"it failed: {peer.error}" for name, peer in peers.items() if peer.error})
+    route = ", ".join(bucket.route or bucket.target for bucket in explain(optimizer).buckets)
+    return route, check, *(times.get(name, "") for name in ("ours", "fused", "npu"))
 
 
-def _peer(cls: Any, case: _Case, device: str, **options: Any) -> Callable[[], None]:
-    """Peers have no masters, so they step the weights as they are."""
-    params = _parameters(case.dtype, device)
-    optimizer = cls(params, **_SETTINGS, **options)
+def _npu_fused_adamw(params: list[torch.Tensor], **settings: Any) -> torch.optim.Optimizer:
+    return importlib.import_module("torch_npu.optim").NpuFusedAdamW(params, **settings)
 
-    def step() -> None:
-        if case.max_grad_norm is not None:
-            torch.nn.utils.clip_grad_norm_(params, case.max_grad_norm)
-        optimizer.step()
 
-    step()
-    return step
+class _Peer:
+    """Another library's step, which keeps its error to itself. It has no masters and no narrow state."""
+
+    def __init__(self, make: Callable[..., torch.optim.Optimizer], case: _Case, device: str) -> None:
+        self._params, self._max_norm, self.error = _parameters(case.dtype, device), case.max_grad_norm, ""
+        with self._noting_errors():
+            self._optimizer = make(self._params, **_SETTINGS)
+            seconds_taken(self.step, device)  # A device reports an error only once it is waited for.
+
+    def step(self) -> None:
+        if self.error:
+            return
+        with self._noting_errors():
+            if self._max_norm is not None:
+                torch.nn.utils.clip_grad_norm_(self._params, self._max_norm)
+            self._optimizer.step()
+
+    @contextlib.contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.error = _cell(error)
 
 
 def _parameters(dtype: torch.dtype, device: str) -> list[torch.Tensor]:

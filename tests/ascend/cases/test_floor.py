@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -19,6 +20,7 @@ from compiled_optim.targets.ascend import target as ascend
 from compiled_optim.targets.base import MismatchWarning
 from compiled_optim.targets.coefficients import coefficient_table
 from tests.ascend.cases.checks import counts
+from tests.ascend.ge.ops import OPS
 from tests.support.configurations import EVERY_RULE, build, label
 from tests.support.slow import slowly
 from tests.support.twins import give_gradients, parameters, snapshot, train
@@ -214,7 +216,30 @@ def test_the_report_names_each_route(monkeypatch, capsys):
     monkeypatch.setattr(routes, "SHAPES", [(40, 30), (7,)])
     monkeypatch.setattr(routes, "ROUNDS", 2)
     monkeypatch.setattr(routes, "targets_for", lambda device: ["ascend"])
-    assert doctor._print_routes() == {"ok"}
+    with sdpa_kernel(SDPBackend.MATH):
+        assert doctor._print_routes() == {"ok"}
     report = capsys.readouterr().out
     assert re.search(r"\| fp32 \| ascend \| 1 GE graph call \| ok \S+ \| [\d.]+ \| [\d.]+ \|", report)
     assert "| bf16, master | ascend | ApplyAdamWV2 after 1 GE graph call | ok" in report
+    assert "| fp32, int8 state | ascend | 1 GE graph call | ok" in report
+    assert "| Lamb, fp32 | ascend | 2 stages | ok" in report
+    assert f"| {routes.TRAINING} | ascend | one graph | ok" in report
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize("outcome", ["MISMATCH", slowly("unavailable")])
+def test_the_report_notices_a_fault_that_only_a_model_has(outcome, monkeypatch):
+    def faulty(*inputs, **attrs):
+        if outcome == "unavailable":
+            raise RuntimeError("no kernel for this product")
+        return real.compute(*inputs, **attrs) * 1.01
+
+    real = OPS["MatMul"]
+    for op in ("MatMul", "MatMulV2"):
+        monkeypatch.setitem(OPS, op, real._replace(compute=faulty))
+    monkeypatch.setattr(routes, "CASES", {})
+    monkeypatch.setattr(routes, "targets_for", lambda device: ["ascend"])
+    with sdpa_kernel(SDPBackend.MATH):
+        ((_, _, route, check, *_),) = routes.report_rows("cpu")
+    assert check.startswith(outcome)
+    assert ("one graph" if outcome == "MISMATCH" else "no kernel for this product") in route

@@ -1,4 +1,4 @@
-"""Reductions and matrix products."""
+"""Reductions and ops on matrices."""
 
 import math
 
@@ -52,6 +52,11 @@ def lp_norm(x, *, p=2.0, axes=(), keepdim=False, epsilon=1e-12):
     dtype = shared_dtype([x], KERNEL_FLOATS)
     order = math.copysign(math.inf, p) if abs(p) >= INFINITE_ORDER else p
     return torch.linalg.vector_norm(widen(x), order, axes or None, keepdim).clamp_min(epsilon).to(dtype)
+
+
+@op("Tril")
+def lower_triangle(x, *, diagonal=0):
+    return x.tril(diagonal)
 
 
 @op("MatMul")
