@@ -7,7 +7,6 @@ import torch
 
 import compiled_optim as co
 from compiled_optim import doctor
-from compiled_optim._torch.features import TRACED_BACKWARD
 from compiled_optim.measure import routes, training
 from compiled_optim.targets.base import Launch
 from compiled_optim.targets.inductor import InductorTarget
@@ -89,4 +88,4 @@ def test_a_peers_error_is_shown_as_the_peers(good_steps, monkeypatch):
 def test_the_report_trains_a_model_on_the_cpu(monkeypatch):
     monkeypatch.setattr(routes, "CASES", {})
     ((label, _, _, check, *_),) = routes.report_rows("cpu")
-    assert label == routes.TRAINING and check.startswith("ok" if TRACED_BACKWARD.present else "unavailable")
+    assert label == routes.TRAINING and check.startswith("ok")
