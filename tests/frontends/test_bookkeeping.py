@@ -6,14 +6,20 @@ import pytest
 import torch
 
 import compiled_optim as co
-from tests.support.slow import slow_if
+from tests.support.slow import slow_if, slowly
 from tests.support.twins import clones, give_gradients, parameters
 from tests.support.ways_in import WAYS, enter
 
 ADAM = {"lr": 0.125, "weight_decay": 0.125}
-# Of those that Dynamo traces, these two differ most: our op under Inductor, and plain ops.
-QUICK = ("capturable inside inductor", "inside unknown")
-ways = pytest.mark.parametrize("way", [slow_if(WAYS[way].traces and way not in QUICK, way) for way in WAYS])
+
+
+def ways(with_op, with_plain_ops):
+    """Each way with both values. Of those that Dynamo traces, the two that differ most take one each."""
+    quick = {"capturable inside inductor": with_op, "inside unknown": with_plain_ops}
+    values = with_op, with_plain_ops
+    return [
+        slow_if(WAYS[way].traces and quick.get(way) != value, way, value) for way in WAYS for value in values
+    ]
 
 
 def counts(optimizer):
@@ -26,11 +32,9 @@ def give_both(params, expected):
         twin.grad = param.grad.clone()
 
 
-@ways
-@pytest.mark.parametrize("hides_groups", [False, True], ids=["ZeRO-3", "ZeRO-2"])
+@pytest.mark.parametrize(("way", "hides_groups"), ways(False, True))
 def test_parameters_that_take_turns(way, hides_groups):
-    if hides_groups and way == QUICK[0]:
-        way = "inside aot_eager"
+    """ZeRO-3 cuts a group into several, and ZeRO-2 hides the other groups."""
     expected = clones(params := parameters([(4,), (5,)]))
     listed = [{"params": [param]} for param in params] if hides_groups else params
     optimizer, reference = co.FusedAdam(listed, **ADAM, capturable=True), torch.optim.AdamW(expected, **ADAM)
@@ -52,10 +56,9 @@ def test_parameters_that_take_turns(way, hides_groups):
     torch.testing.assert_close(params, expected)
 
 
-@ways
-@pytest.mark.parametrize("grad", [0.0, 1.0], ids=["only for state", "a warm-up"])
+@pytest.mark.parametrize(("way", "grad"), ways(0.0, 1.0))
 def test_a_first_step_at_a_rate_of_zero_beside_an_idle_parameter(way, grad):
-    """Without `adam_w_mode`, a real step on zero gradients would put the decay into the moments."""
+    """With zero gradients it only makes state. A real step would put the decay into the moments."""
     *params, idle = parameters([(4,), (5,), (3,)])
     expected = clones(params)
     optimizer = co.FusedAdam([*params, idle], **ADAM, adam_w_mode=False, capturable=True)
@@ -89,7 +92,9 @@ def test_an_idle_parameter_that_joins_a_steady_run_gets_state():
     assert set(optimizer.state) == {*params, *idle}
 
 
-@pytest.mark.parametrize("way", ["eager", "compile_step", "capture", "step_in_backward", "inside aot_eager"])
+@pytest.mark.parametrize(
+    "way", ["eager", "compile_step", "capture", "step_in_backward", slowly("inside aot_eager")]
+)
 @pytest.mark.parametrize("turns_before", [False, True], ids=["a first turn", "the end of turns"])
 def test_a_refused_step_changes_no_key_and_no_count(way, turns_before):
     give_gradients(params := parameters([(4,), (5,)]))

@@ -115,6 +115,13 @@ def test_replay_follows_schedules_and_fresh_gradients(name, options, device):
     twins.step(20).check()
 
 
+def test_a_groups_count_is_not_frozen_into_the_recording(device):
+    twins = captured("FusedAdam", device, eps=1e-6, weight_decay=0.1).step(3)
+    twins.optimizer.param_groups[0]["step"] = twins.reference.param_groups[0]["step"] = 50
+    twins.step(2).check()
+    assert twins.optimizer.param_groups[0]["step"] == 52
+
+
 def test_warm_up_leaves_no_trace(device):
     twins = Twins(params=parameters(device=device), target="auto", capturable=True).step(2)
     before = snapshot(twins.optimizer)

@@ -1,4 +1,4 @@
-"""Whatever a user or a framework does between steps, in any order, gives torch.optim's weights."""
+"""Whatever a user or a framework does between steps, in any order, gives the reference's weights."""
 
 import sys
 
@@ -27,10 +27,14 @@ places = st.integers(0, 50)
 # Rprop and Lion take a sign, which rounding can flip; they have tests of their own.
 LEFT_OUT = ("Rprop", "Lion", *([] if adagrad_makes_missing_state() else ["Adagrad"]))
 SMOOTH = [configuration for configuration in EVERY_RULE if configuration[0] not in LEFT_OUT]
+# A count for each group, and a rule with reductions.
+OTHERS = [(name, {"eps": 1e-6, "weight_decay": 0.1}) for name in ("FusedAdam", "Lamb")]
 
 
 class Training(RuleBasedStateMachine):
     way = "compile_step"
+    # If set, it replaces the configuration that is drawn.
+    other = None
 
     @initialize(
         configuration=st.sampled_from(SMOOTH), library=st.sampled_from([co, torch.optim]), shapes=shapes
@@ -38,11 +42,14 @@ class Training(RuleBasedStateMachine):
     def start(self, configuration, library, shapes):
         torch.manual_seed(0)
         torch._dynamo.reset()
-        (name, options), way = configuration, WAYS[self.way]
-        library = co if way.options else library  # Not all of torch's classes can be capturable.
+        (name, options), way = self.other or configuration, WAYS[self.way]
+        library = (
+            co if way.options or self.other else library
+        )  # Not all of torch's classes can be capturable.
         if self.way.startswith("inside") and not dynamo_traces_an_instances_step():
             library = co
         self.twins = Twins(name, parameters(shapes), library=library, target=None, **options, **way.options)
+        self.is_fused_adam = name == "FusedAdam"  # It takes no fp64 weights.
         self.twins.run = enter(way, self.twins.optimizer)
         self.step(set(), 1, False)
 
@@ -59,6 +66,8 @@ class Training(RuleBasedStateMachine):
     @rule(missing=st.sets(st.integers(0, 5)), times=st.integers(1, 3), plain_layout=st.booleans())
     def step(self, missing, times, plain_layout):
         gradient = (lambda p: torch.randn(p.shape, dtype=p.dtype)) if plain_layout else torch.randn_like
+        if self.is_fused_adam:  # It counts a step without gradients, which not every way can take.
+            missing = missing - {0}
         self.twins.step(times, missing, gradient)
         assert {bucket.target for bucket in self.twins.report.buckets} <= {WAYS[self.way].runs_on}
 
@@ -71,7 +80,7 @@ class Training(RuleBasedStateMachine):
     @precondition(lambda self: len(self.twins.optimizer.param_groups) < 4)
     @rule(shapes=shapes, dtype=st.sampled_from([torch.float32, torch.float64]))
     def add_group(self, shapes, dtype):
-        self.twins.add_group(parameters(shapes, dtype), lr=0.02)
+        self.twins.add_group(parameters(shapes, torch.float32 if self.is_fused_adam else dtype), lr=0.02)
 
     @rule(crossed=st.booleans())
     def save_and_load(self, crossed):
@@ -102,6 +111,7 @@ class Training(RuleBasedStateMachine):
             if (state := optimizer.state.pop(old, None)) and keeps_state:
                 optimizer.state[new] = state
 
+    @precondition(lambda self: not self.is_fused_adam)
     @rule(place=places, dtype=st.sampled_from([torch.float32, torch.float64]))
     def cast(self, place, dtype):
         for _, params, index in self.each(place):
@@ -120,14 +130,25 @@ def restrided(tensor, reverse):
     return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(order)
 
 
+def run(way, examples, steps, other=None):
+    with torch._dynamo.config.patch(recompile_limit=100):
+        machine = type("Training", (Training,), {"way": way, "other": other})
+        run_state_machine_as_test(
+            machine, settings=settings(max_examples=examples, stateful_step_count=steps)
+        )
+
+
 @pytest.mark.parametrize(
     "way", [slow_if(way in ("inside inductor", "inside compiled_optim"), way) for way in WAYS]
 )
 def test_training(way):
     # Where most changes compile a graph, each example costs seconds.
-    examples, steps = (40, 30) if way == "compile_step" else (3, 12) if WAYS[way].traces else (12, 30)
-    with torch._dynamo.config.patch(recompile_limit=100):
-        machine = type("Training", (Training,), {"way": way})
-        run_state_machine_as_test(
-            machine, settings=settings(max_examples=examples, stateful_step_count=steps)
-        )
+    run(way, *(40, 30) if way == "compile_step" else (3, 12) if WAYS[way].traces else (12, 30))
+
+
+@pytest.mark.parametrize("other", OTHERS, ids=lambda other: other[0])
+@pytest.mark.parametrize(
+    "way", [slow_if(way not in ("compile_step", "capture", "step_in_backward"), way) for way in WAYS]
+)
+def test_training_with_other_classes(way, other):
+    run(way, *(3, 12) if WAYS[way].traces else (4, 25), other)

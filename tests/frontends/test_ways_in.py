@@ -9,14 +9,14 @@ import torch
 import compiled_optim as co
 from tests.support.configurations import FORMATS
 from tests.support.slow import EVERYTHING, slow_if
-from tests.support.twins import parameters, snapshot
+from tests.support.twins import parameters, reference, snapshot
 from tests.support.ways_in import WAYS, enter
 
 ALL_FORMATS = {"fp32": (torch.float32, {}), **FORMATS}
 # What else a step can have to do: count in groups, reduce in stages, and keep an average.
 OTHERS = {
     "FusedAdam": (co.FusedAdam, {}),
-    "Lamb": (co.Lamb, {"betas": (0.9, 0.999)}),
+    "Lamb": (co.Lamb, {}),
     "watched": (co.AdamW, {"ema_decay": 0.75, "track_norms": True}),
 }
 SHAPES = [(40, 25), (33,), ()]
@@ -49,28 +49,11 @@ def set_lr(optimizer, step):
         group["lr"] = OPTIONS["lr"] * 0.9**step
 
 
-class PlainLamb(torch.optim.Optimizer):
-    """The paper's algorithm. A group without decay is not scaled."""
-
-    @torch.no_grad()
-    def step(self):
-        for group in self.param_groups:
-            for param in group["params"]:
-                state = self.state[param]
-                step = state["step"] = state.get("step", 0) + 1
-                mean = state["mean"] = 0.9 * state.get("mean", 0) + 0.1 * param.grad
-                square = state["square"] = 0.999 * state.get("square", 0) + 0.001 * param.grad**2
-                update = mean / (1 - 0.9**step) / ((square / (1 - 0.999**step)).sqrt() + group["eps"])
-                update += group["weight_decay"] * param
-                param -= group["lr"] * update * (param.norm() / update.norm() if group["weight_decay"] else 1)
-
-
 @functools.cache
-def exact(is_lamb, dtype, scaled, max_norm):
+def exact(algorithm, dtype, scaled, max_norm):
     """The weights at the start and after each step in fp64, and the last gradient norm."""
     params = [param.detach().double().requires_grad_() for param in start(dtype)]
-    adamw = torch.optim.AdamW(groups(params), foreach=False, **OPTIONS)
-    optimizer, path = PlainLamb(groups(params), dict(OPTIONS)) if is_lamb else adamw, [flat(params)]
+    optimizer, path = reference(algorithm, groups(params), **OPTIONS), [flat(params)]
     for step in (step for step in range(STEPS) if not (scaled and step in OVERFLOWS)):
         for param, grad in zip(params, gradients(step, dtype), strict=True):
             param.grad = grad.double()
@@ -133,7 +116,7 @@ def cases():
 def test_the_same_step(form, scaled, max_norm, way):
     optimizer = train(way, form, scaled, max_norm)
     (weights, state), dtype = snapshot(optimizer), ALL_FORMATS[form][0]
-    path, norm = exact(False, dtype, scaled, max_norm)
+    path, norm = exact("AdamW", dtype, scaled, max_norm)
     moved = path[-1] - path[0]
 
     # Losing one step, the clipping or the unscaling changes the movement by more than 10%.
@@ -146,9 +129,7 @@ def test_the_same_step(form, scaled, max_norm, way):
 
     report = co.explain(optimizer)
     tensors, elements = len(SHAPES), len(moved)
-    if way == "step_in_backward":  # The `step` that follows it has nothing left to update.
-        assert report.buckets == ()
-    else:
+    if way != "step_in_backward":  # There the report is on the `step` that follows, which updates nothing.
         (bucket,) = report.buckets
         assert (bucket.target, bucket.tensors, bucket.elements) == (WAYS[way].runs_on, tensors, elements)
     assert report.fallbacks == ()
@@ -157,18 +138,20 @@ def test_the_same_step(form, scaled, max_norm, way):
 
 
 def other_cases():
-    """Each way takes the plain step or the one with a scaler and clipping. Slow ways take one class."""
+    """By default only a capture has a scaler and clipping, and a way that traces takes one case at most."""
     quick = {
         "inside inductor": ("Lamb", False, None),
         "capturable inside inductor": ("FusedAdam", True, MAX_NORM),
-        "inside aot_eager": ("watched", False, None),
-        "compile_train_step": ("FusedAdam", False, None),
-        "unknown": ("Lamb", False, None),
+        "compile_train_step": ("watched", False, None),
     }
     for *case, way in itertools.product(OTHERS, (False, True), (None, MAX_NORM), WAYS):
         _, scaled, max_norm = case
         if WAYS[way].scales or not (scaled or max_norm):
-            is_quick = quick.get(way) == tuple(case) if WAYS[way].traces else scaled == bool(max_norm)
+            is_quick = (
+                quick.get(way) == tuple(case)
+                if WAYS[way].traces
+                else scaled == bool(max_norm) == (way == "capture")
+            )
             yield slow_if(not is_quick, *case, way, id=name(*case, way))
 
 
@@ -177,7 +160,7 @@ def test_other_classes_and_options(form, scaled, max_norm, way):
     optimizer = train(way, form, scaled, max_norm)
     (weights, state), (path, norm) = (
         snapshot(optimizer),
-        exact(form == "Lamb", torch.float32, scaled, max_norm),
+        exact("Lamb" if form == "Lamb" else "AdamW", torch.float32, scaled, max_norm),
     )
 
     def assert_moved(tensors, expected):

@@ -7,6 +7,7 @@ import torch
 
 import compiled_optim as co
 from bench.shared.lion import Lion as PlainLion
+from tests.support.plain import PlainFusedAdam, PlainLamb
 
 SHAPES = [(7, 5), (33,), (), (1,), (0, 3), (2, 3, 4)]
 # Rounding accumulates over 100 steps; one wrong term in a formula is at least 1e-3 here.
@@ -41,10 +42,10 @@ def train(optimizer, steps):
 
 
 def reference(name, params, **options):
-    """torch's single-tensor path. For Lion, which torch lacks, the loop that the benchmark has."""
+    """torch's single-tensor path. For what torch lacks, a plain loop."""
     options = {key: value for key, value in options.items() if key not in ("capturable", "fused", "foreach")}
-    if name == "Lion":
-        return PlainLion(params, **options)
+    if plain := {"Lion": PlainLion, "Lamb": PlainLamb, "FusedAdam": PlainFusedAdam}.get(name):
+        return plain(params, **options)
     return getattr(torch.optim, name)(params, foreach=False, **options)
 
 
