@@ -56,6 +56,15 @@ def _rolled(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tenso
     return x.clone()
 
 
+def _put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    """The gradient of `x[indices]`, among others. A mask has no static shape, and raises."""
+    places = aten.index(torch.arange(x.numel(), device=x.device).view(x.shape), indices)
+    scatter = torch.scatter_add if accumulate else torch.scatter
+    return scatter(x.reshape(-1), 0, places.reshape(-1), values.expand(places.shape).reshape(-1)).view(
+        x.shape
+    )
+
+
 # Where torch's decompositions end in primitives that torchair lacks, or write into slices.
 _OUR_OWN: dict[Any, Callable[..., Tensor]] = {
     prims.broadcast_in_dim.default: _broadcast_in_dim,
@@ -67,6 +76,7 @@ _OUR_OWN: dict[Any, Callable[..., Tensor]] = {
     prims.div.default: torch.div,
     aten.constant_pad_nd.default: _padded,
     aten.roll.default: _rolled,
+    aten.index_put.default: _put,
 }
 
 

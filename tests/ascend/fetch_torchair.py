@@ -1,6 +1,6 @@
-"""Unpack torchair's Python files from the torch_npu wheel: `python -m tests.ascend.fetch_torchair`.
+"""Unpack torchair, and the NPU's op schemas and fake kernels: `python -m tests.ascend.fetch_torchair`.
 
-The wheel is never installed, because without CANN its autoload hook makes `import torch` fail.
+The torch_npu wheel is never installed, because without CANN its autoload hook makes `import torch` fail.
 """
 
 import importlib.metadata
@@ -25,13 +25,15 @@ TORCH = "{}.{}".format(*importlib.metadata.version("torch").split("."))
 VERSION = RELEASES.get(TORCH)
 CHECKOUT = Path(__file__).resolve().parents[2]
 PACKAGE_IN_WHEEL = "torch_npu/dynamo/torchair/"
+# These go to `ops/`, where nothing imports them.
+OP_DEFINITIONS = ("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml", "torch_npu/op_plugin/meta/_")
 
 
 def fetch_torchair(cache=CHECKOUT / ".torchair"):
-    """Return a directory that holds the `torchair` package, downloading it if needed."""
+    """Return a directory that holds the `torchair` package and `ops/`, downloading it if needed."""
     if VERSION is None:
         raise LookupError(f"No release of torch_npu is known for torch {TORCH}")
-    destination = cache / VERSION
+    destination = cache / f"torch_npu-{VERSION}"
     if destination.is_dir():
         return destination
     cache.mkdir(exist_ok=True)
@@ -60,6 +62,9 @@ def unpack_sources(wheel, directory):
         for member in archive.infolist():
             if member.filename.startswith(PACKAGE_IN_WHEEL) and member.filename.endswith(".py"):
                 member.filename = "torchair/" + member.filename.removeprefix(PACKAGE_IN_WHEEL)
+                archive.extract(member, directory)
+            elif member.filename.startswith(OP_DEFINITIONS) and member.filename.endswith((".py", ".yaml")):
+                member.filename = f"ops/{Path(member.filename).name}"
                 archive.extract(member, directory)
     if not (directory / "torchair" / "__init__.py").is_file():
         raise RuntimeError(f"{wheel.name} has no package at {PACKAGE_IN_WHEEL}")

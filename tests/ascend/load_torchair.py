@@ -6,7 +6,7 @@ import sys
 import torch
 
 from compiled_optim.targets.ascend import bridge, fused_op
-from tests.ascend import apply_adam_w_v2, native_stand_in
+from tests.ascend import apply_adam_w_v2, native_stand_in, npu_ops
 from tests.ascend.fetch_torchair import fetch_torchair
 
 
@@ -31,6 +31,7 @@ def install_stand_in():
             "torch_npu is loaded but there is no NPU, and torchair would take it for one. "
             "Set TORCH_DEVICE_BACKEND_AUTOLOAD=0 to use the stand-in."
         )
-    sys.path.insert(0, str(fetch_torchair()))
+    sys.path.insert(0, str(folder := fetch_torchair()))
+    npu_ops.define(folder / "ops")
     sys.modules["torchair.core._torchair"] = native_stand_in
     fused_op.fused_adamw = apply_adam_w_v2.fused_adamw

@@ -1,6 +1,7 @@
 """Our passes inside torchair's own backend, for whole graphs that it receives from AOTAutograd."""
 
 import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ from compiled_optim.passes.ascend.decompose_unconverted import decompose_unconve
 from compiled_optim.passes.fusion.chain_update import fused_nodes
 from compiled_optim.passes.splice import call, inline
 from compiled_optim.targets.ascend import bridge
+from compiled_optim.targets.ascend.attention import convert_attention
 from compiled_optim.targets.ascend.kernel import ascend_kernel
+from compiled_optim.targets.ascend.traced_ops import convertible_ops
 from compiled_optim.targets.base import is_disabled
 
 aten = torch.ops.aten
@@ -42,24 +45,39 @@ def install_ascend_passes(config: Any) -> Any:
     return config
 
 
-def torchair_backend(config: Any) -> Any:
-    """torchair's backend with our passes, leaving the caller's config as it is."""
+def torchair_backend(config: Any, finds_updates: bool = True) -> Callable[..., Any]:
+    """torchair's backend with our passes, leaving the caller's config as it is.
+
+    Args:
+        finds_updates: False for a graph whose updates are already our kernels.
+    """
     torchair = bridge.load_torchair()
     own = torchair.CompilerConfig()
     if config is not None:
+        bridge.check_config(config)
         own = copy.copy(config)
         vars(own)["post_grad_custom_post_pass"] = copy.copy(config.post_grad_custom_post_pass)
-    return torchair.get_npu_backend(compiler_config=install_ascend_passes(own))
+    earlier = own.post_grad_custom_post_pass.value
+    earlier = earlier.earlier if isinstance(earlier, _AscendPasses) else earlier
+    own.post_grad_custom_post_pass = _AscendPasses(earlier, finds_updates)
+    backend = torchair.get_npu_backend(compiler_config=own)
+
+    def compile_graph(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        with convertible_ops(example_inputs):
+            return backend(gm, example_inputs)
+
+    return compile_graph
 
 
 class _AscendPasses:
-    def __init__(self, earlier: Any) -> None:
-        self.earlier = earlier
+    def __init__(self, earlier: Any, finds_updates: bool = True) -> None:
+        self.earlier, self._finds_updates = earlier, finds_updates
         self.__name__ = "compiled_optim"
 
     def __call__(self, gm: GraphModule, example_inputs: Any, config: Any) -> None:
         if self.earlier is not None:
             self.earlier(gm, example_inputs, config)
+        convert_attention(gm)
         if gm.meta.get(bridge.LOWERED) or is_disabled():
             return
 
@@ -71,7 +89,9 @@ class _AscendPasses:
 
         passes = (
             separate_writes,  # First, so that the graph again means what its order says.
-            *(unroll_foreach, fuse_elementwise, inline_kernels, decompose_for_torchair, close_gaps),
+            unroll_foreach,
+            *((fuse_elementwise, inline_kernels) if self._finds_updates else ()),
+            *(decompose_for_torchair, close_gaps),
             *(separate_writes, order_writes),  # Last, since they must see every reader and writer.
         )
         # Autograd and autocast have already had their say in this graph.

@@ -1,6 +1,10 @@
+import contextlib
+import sys
+
 import pytest
 import torch
 
+from tests.ascend import npu_autocast, npu_ops
 from tests.ascend.load_torchair import load_torchair
 from tests.ascend.recording import record_graphs
 
@@ -29,3 +33,37 @@ def engine():
     torch.manual_seed(0)
     with record_graphs() as recording:
         yield recording
+
+
+@pytest.fixture(autouse=True)
+def chip(request):
+    """CPU tensors trace to the ops of an A2 or A3. Parametrize this indirectly with "950" for that chip's."""
+    with contextlib.ExitStack() as stack:
+        if DEVICE == "cpu":
+            stack.enter_context(npu_ops.traced_as_on(getattr(request, "param", "A2")))
+            stack.enter_context(npu_autocast.as_on_an_npu())
+        yield
+
+
+class PhiloxOffset:
+    """What torchair asks of an NPU's generator."""
+
+    offset = 0
+
+    def initial_seed(self):
+        return 7
+
+    def get_offset(self):
+        return self.offset
+
+    def set_offset(self, offset):
+        self.offset = offset
+
+
+@pytest.fixture(autouse=True)
+def generator(monkeypatch):
+    if DEVICE == "cpu":
+        state, offsets = sys.modules["torchair.ge._ge_graph"]._GraphRngState, PhiloxOffset()
+        monkeypatch.setattr(
+            state, "__init__", lambda self, gen=None, init=state.__init__: init(self, offsets)
+        )

@@ -5,7 +5,6 @@ import re
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -216,8 +215,7 @@ def test_the_report_names_each_route(monkeypatch, capsys):
     monkeypatch.setattr(routes, "SHAPES", [(40, 30), (7,)])
     monkeypatch.setattr(routes, "ROUNDS", 2)
     monkeypatch.setattr(routes, "targets_for", lambda device: ["ascend"])
-    with sdpa_kernel(SDPBackend.MATH):
-        assert doctor._print_routes() == {"ok"}
+    assert doctor._print_routes() == {"ok"}
     report = capsys.readouterr().out
     assert re.search(r"\| fp32 \| ascend \| 1 GE graph call \| ok \S+ \| [\d.]+ \| [\d.]+ \|", report)
     assert "| bf16, master | ascend | ApplyAdamWV2 after 1 GE graph call | ok" in report
@@ -239,7 +237,6 @@ def test_the_report_notices_a_fault_that_only_a_model_has(outcome, monkeypatch):
         monkeypatch.setitem(OPS, op, real._replace(compute=faulty))
     monkeypatch.setattr(routes, "CASES", {})
     monkeypatch.setattr(routes, "targets_for", lambda device: ["ascend"])
-    with sdpa_kernel(SDPBackend.MATH):
-        ((_, _, route, check, *_),) = routes.report_rows("cpu")
+    ((_, _, route, check, *_),) = routes.report_rows("cpu")
     assert check.startswith(outcome)
     assert ("one graph" if outcome == "MISMATCH" else "no kernel for this product") in route

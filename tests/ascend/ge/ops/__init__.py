@@ -1,6 +1,15 @@
 """GE ops by type. Operands and attributes follow the op's REG_OP prototype in CANN."""
 
-from tests.ascend.ge.ops import convolution, dropout, elementwise, in_place, layout, model, reductions
+from tests.ascend.ge.ops import (  # noqa: F401  # Importing a module registers its ops.
+    attention,
+    convolution,
+    dropout,
+    elementwise,
+    in_place,
+    layout,
+    model,
+    reductions,
+)
 from tests.ascend.ge.ops.registry import OPS
 
-__all__ = ["OPS", "convolution", "dropout", "elementwise", "in_place", "layout", "model", "reductions"]
+__all__ = ["OPS"]

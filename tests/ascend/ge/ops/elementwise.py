@@ -41,6 +41,7 @@ FORMULAS = {
     "Cos": (FLOATS, torch.cos),
     "Erf": (FLOATS, torch.erf),
     "Sigmoid": (FLOATS, torch.sigmoid),
+    "LogSigmoid": (FLOATS, torch.nn.functional.logsigmoid),
     "Mish": (FLOATS, torch.nn.functional.mish),
     "HardSwish": (FLOATS, torch.nn.functional.hardswish),
     "Swish": (FLOATS, lambda x, *, scale: x * (x * scale).sigmoid()),

@@ -65,6 +65,7 @@ def empty(shape, *, dtype=DT_INT32, init=False):
 
 op("ZerosLike")(torch.zeros_like)
 op("OnesLike")(torch.ones_like)
+op("Triu")(torch.triu)
 op("Transpose", index_operands=[1])(torch.permute)
 
 
@@ -135,10 +136,8 @@ def index_by_tensor(x, *indices, indices_mask):
 
 @op("ScatterElements")
 def scatter_elements(data, indices, updates, *, axis=0, reduction="none"):
-    if reduction != "none":
-        raise GraphError("scatter reductions are not modelled")
     shared_dtype([data, updates])
-    return data.scatter(axis, indices.long(), updates)
+    return {"none": data.scatter, "add": data.scatter_add}[reduction](axis, indices.long(), updates)
 
 
 @op("SearchSorted")
@@ -167,3 +166,9 @@ def flatten(x, *, axis=1, end_axis=-1):
 @op("GatherElements")
 def gather_elements(x, index, *, dim=0):
     return x.gather(dim, index.long())
+
+
+@op("TopKV2", index_operands=[1])
+def top_k(x, k, *, sorted=True, dim=-1, largest=True, **tuning):
+    values, indices = x.topk(*k, dim, largest, sorted)
+    return values, indices.int()

@@ -53,3 +53,8 @@ def nll_loss_grad(x, grad, target, weight, total_weight, *, reduction, ignore_in
 @op("EmbeddingDenseGrad")
 def embedding_grad(grad, indices, *, num_weights, padding_idx, scale_grad_by_freq):
     return aten.embedding_dense_backward(grad, indices.long(), num_weights, padding_idx, scale_grad_by_freq)
+
+
+@op("LogSigmoidGrad")
+def log_sigmoid_grad(grad, x):
+    return grad * (-x).sigmoid()
