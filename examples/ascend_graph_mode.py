@@ -3,7 +3,7 @@
     python examples/ascend_graph_mode.py                                    a tiny Llama; needs no download
     python examples/ascend_graph_mode.py --model Qwen/Qwen3-0.6B --lr 2e-5 --text notes.txt
 
-It needs torch_npu, transformers, and torch 2.11 or later.
+It needs torch_npu and transformers.
 """
 
 import argparse

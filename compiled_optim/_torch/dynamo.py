@@ -15,7 +15,12 @@ from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
-from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException, TorchRuntimeError
+from torch._dynamo.exc import (
+    FailOnRecompileLimitHit,
+    RestartAnalysis,
+    TorchDynamoException,
+    TorchRuntimeError,
+)
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
@@ -100,14 +105,19 @@ def raising_errors(raises: bool) -> Any:
     return torch._dynamo.config.patch(suppress_errors=not raises, fail_on_recompile_limit_hit=raises)
 
 
-def tracing_backward() -> Any:
-    """A context in which Dynamo traces `torch.autograd.grad`. It needs `TRACED_BACKWARD`.
+def tracing_models(most_graphs: int) -> Any:
+    """A context in which Dynamo traces stock models whole, up to `most_graphs` times for one function.
 
-    It drops the `warning_once` that transformers adds to loggers, which would break GPT-2's graph.
+    It drops the `warning_once` that transformers adds to loggers, which would break GPT-2's graph. And a
+    checkpointed layer may change Python state, as one that uses the `kernels` package does. Only the forward
+    pass then makes that change.
     """
+    config = torch._dynamo.config
     once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
-    ignored = torch._dynamo.config.ignore_logging_functions | once
-    return torch._dynamo.config.patch(trace_autograd_ops=True, ignore_logging_functions=ignored)
+    settings = {"ignore_logger_methods": config.ignore_logger_methods | once, "recompile_limit": most_graphs}
+    # torch 2.7 has neither. The second, from 2.11, keeps a function that takes gradients itself in one graph.
+    newer = "skip_fwd_side_effects_in_bwd_under_checkpoint", "trace_autograd_ops"
+    return config.patch({**settings, **{name: True for name in newer if hasattr(config, name)}})
 
 
 def complaints() -> collections.Counter[str]:
@@ -143,6 +153,11 @@ def user_line(stack: Iterable[traceback.FrameSummary] | None) -> str | None:
     own = [frame for frame in frames if "-packages" not in frame.filename]
     chosen = dict.fromkeys(f"{frame.filename}, line {frame.lineno}" for frame in (*frames[-1:], *own[-1:]))
     return ", called from ".join(chosen) or None
+
+
+def takes_gradients(error: Exception) -> bool:
+    """Whether Dynamo stopped at a call to `torch.autograd.grad`."""
+    return re.search(r"autograd\.grad\b|`grad` in file", str(error)) is not None
 
 
 def failing_line(error: Exception) -> str | None:

@@ -4,7 +4,6 @@ import inspect
 from typing import Any, NamedTuple
 
 import torch
-import torch._dynamo
 
 
 class Feature(NamedTuple):
@@ -28,12 +27,6 @@ GRAD_DTYPE = Feature(
     "2.10",
     "a gradient has the dtype of its weight",
 )
-TRACED_BACKWARD = Feature(
-    "tracing of torch.autograd.grad",
-    hasattr(torch._dynamo.config, "trace_autograd_ops"),
-    "2.11",
-    "compile_train_step runs the model and the update as separate graphs",
-)
 ISOLATED_RECOMPILES = Feature(
     "torch.compile(isolate_recompiles=True)",
     "isolate_recompiles" in inspect.signature(torch.compile).parameters,
@@ -46,7 +39,7 @@ SWAP_IN = Feature(
     "2.13",
     "swap_in_optimizer_params_and_state raises",
 )
-FEATURES = (MUON, GRAD_DTYPE, TRACED_BACKWARD, ISOLATED_RECOMPILES, SWAP_IN)
+FEATURES = (MUON, GRAD_DTYPE, ISOLATED_RECOMPILES, SWAP_IN)
 
 
 def from_torch_optim(feature: Feature) -> Any:

@@ -26,8 +26,13 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
+def has_tensor_hooks(tensor: torch.Tensor) -> bool:
+    """Whether it has hooks from `register_hook`, which autograd calls even with a gradient of None."""
+    return bool(tensor._backward_hooks)
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    return has_tensor_hooks(tensor) or bool(tensor._post_accumulate_grad_hooks)
 
 
 def version_of(tensor: torch.Tensor) -> int:

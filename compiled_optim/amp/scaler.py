@@ -2,9 +2,10 @@
 
 import math
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.amp.grad_scaler import OptState
 
 from compiled_optim.amp.arguments import resolve
@@ -23,6 +24,27 @@ _REQUIREMENTS = {
 }
 # What torch's scaler does. A checkpoint names these settings only where they differ.
 _AS_IN_TORCH = {"decr_every_n_nan_or_inf": 1, "use_dynamic_loss_scaling": True}
+
+
+class _Adjustment(NamedTuple):
+    is_dynamic: bool
+    growth_factor: float
+    backoff_factor: float
+    # How many good steps in a row grow the scale, and how many overflows shrink it.
+    growth_interval: int
+    backoff_interval: int
+
+    def apply(self, overflow: Tensor, scale: Tensor, good_steps: Tensor, overflows: Tensor) -> None:
+        if not self.is_dynamic:
+            return
+        failed = overflow != 0
+        good, bad = (good_steps + 1).masked_fill(failed, 0), (overflows + 1).masked_fill(~failed, 0)
+        grows, shrinks = good >= self.growth_interval, bad >= self.backoff_interval
+        larger = scale * self.growth_factor
+        grown = torch.where(grows & (larger < math.inf), larger, scale)
+        scale.copy_(torch.where(shrinks, scale * self.backoff_factor, grown))
+        good_steps.copy_(good.masked_fill(grows, 0))
+        overflows.copy_(bad.masked_fill(shrinks, 0))
 
 
 class AmpScaler(PaddleNames, torch.amp.GradScaler):
@@ -96,9 +118,7 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
         self.step(optimizer)
         self.update()
 
-    def _begin_step(
-        self, optimizer: torch.optim.Optimizer
-    ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    def _begin_step(self, optimizer: torch.optim.Optimizer) -> tuple[Tensor | None, Tensor | None]:
         """The factor that unscales the gradients, or, if `unscale_` has done that, what it found."""
         # Dynamo does not trace torch's scaler, so an ordinary step calls none of its code.
         scale = self._check_scale_growth_tracker("step")[0] if self._scale is None else self._scale
@@ -109,11 +129,11 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
                 return None, _any(list(state["found_inf_per_device"].values()), scale.device)
         return scale.reciprocal(), None
 
-    def _end_step(self, optimizer: torch.optim.Optimizer, overflow: torch.Tensor) -> None:
+    def _end_step(self, optimizer: torch.optim.Optimizer, overflow: Tensor) -> None:
         state = {"stage": OptState.STEPPED, "found_inf_per_device": {overflow.device: overflow}}
         self._per_optimizer_states[id(optimizer)] = state
 
-    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+    def update(self, new_scale: float | Tensor | None = None) -> None:
         """Adjust the scale after a step, on the device, or set it to `new_scale`."""
         if not self._enabled or new_scale is not None:
             return super().update(new_scale)
@@ -123,23 +143,16 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
         ]
         if not flags:
             raise AssertionError("No inf checks were recorded prior to update.")
-        self._adjust(_any(flags, scale.device))
+        adjust, state = self._adjustment()
+        adjust.apply(_any(flags, scale.device), *state)
         self._per_optimizer_states.clear()
 
-    def _adjust(self, overflow: torch.Tensor) -> None:
-        """In traceable ops, since it is also part of `compile_train_step`'s graph."""
-        if not self._use_dynamic_loss_scaling:
-            return
-        scale, tracker = self._scale, self._growth_tracker
-        assert scale is not None and tracker is not None
-        failed = overflow != 0
-        good, bad = (tracker + 1).masked_fill(failed, 0), (self._overflows + 1).masked_fill(~failed, 0)
-        grows, shrinks = good >= self._growth_interval, bad >= self._decr_every_n_nan_or_inf
-        larger = scale * self._growth_factor
-        grown = torch.where(grows & (larger < math.inf), larger, scale)
-        scale.copy_(torch.where(shrinks, scale * self._backoff_factor, grown))
-        tracker.copy_(good.masked_fill(grows, 0))
-        self._overflows.copy_(bad.masked_fill(shrinks, 0))
+    def _adjustment(self) -> tuple[_Adjustment, tuple[Any, ...]]:
+        """What adjusts the scale, and the tensors that it writes. `compile_train_step` traces it."""
+        factors = self._growth_factor, self._backoff_factor
+        intervals = self._growth_interval, self._decr_every_n_nan_or_inf
+        adjust = _Adjustment(self._use_dynamic_loss_scaling, *factors, *intervals)
+        return adjust, (self._scale, self._growth_tracker, self._overflows)
 
     def state_dict(self) -> dict[str, Any]:
         """torch's layout, so that either scaler loads the other's."""
@@ -180,6 +193,6 @@ class GradScaler(AmpScaler):
     _DEFAULTS: ClassVar[dict[str, Any]] = {"init_scale": 2.0**16, "growth_interval": 2000}
 
 
-def _any(flags: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+def _any(flags: list[Tensor], device: torch.device) -> Tensor:
     total = sum((flag.to(device, non_blocking=True) for flag in flags), torch.zeros((), device=device))
     return (total != 0).float()

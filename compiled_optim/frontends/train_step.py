@@ -1,4 +1,4 @@
-"""`compile_train_step`: one graph where that loses nothing, and separate graphs where it would."""
+"""`compile_train_step`, and its ladder: one graph, then separate graphs, then the eager model."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,21 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim._torch.dynamo import (
-    FailOnRecompileLimitHit,
-    TorchDynamoException,
-    TorchRuntimeError,
-    failing_line,
-)
-from compiled_optim._torch.features import TRACED_BACKWARD
+from compiled_optim._torch.dynamo import FailOnRecompileLimitHit, TorchDynamoException, TorchRuntimeError
 from compiled_optim._torch.optimizer import has_hooks, mark_stepped
 from compiled_optim._torch.tensors import has_gradient_hooks
 from compiled_optim.frontends import method
 from compiled_optim.frontends.compile_step import compile_step, executor_of
-from compiled_optim.frontends.whole_graph import WholeGraph, detached, loss_in
+from compiled_optim.frontends.training.call import Call, NotOneGraph
+from compiled_optim.frontends.training.ladder import (
+    EAGER_MODEL,
+    ONE_GRAPH,
+    SEPARATE_GRAPHS,
+    Ladder,
+    Rung,
+    rung_after,
+)
+from compiled_optim.frontends.training.separate_graphs import SeparateGraphs, loss_and_outputs
+from compiled_optim.frontends.training.whole_graph import WholeGraph
 from compiled_optim.ir import layout
 from compiled_optim.step.begin import begin
-from compiled_optim.targets.base import is_disabled, summary
+from compiled_optim.step.execute import Executor
+from compiled_optim.targets.base import Target, is_disabled
 
 
 def compile_train_step(
@@ -72,22 +77,18 @@ class _TrainStep:
     def __init__(self, fn: Callable[..., Any], optimizers: list[Any], scaler: Any, accumulate: int) -> None:
         self._fn, self._optimizers, self._scaler, self._accumulate = fn, optimizers, scaler, accumulate
         self._calls = 0
-        self._executor: Any = None
-        self._whole: WholeGraph | None = None
-        self._forward: Callable[..., Any] | None = None
-        self._untraceable: str | None = None
         self._accumulators_are_free = False
+        self._settings: tuple[Executor, Target] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        executor: Any = executor_of(self._optimizers[0])
-        if executor is not self._executor:  # Compiled again, with other settings.
-            self._executor, self._whole, self._forward = executor, None, None
         updates = (self._calls + 1) % self._accumulate == 0
-        for optimizer in self._optimizers if updates else ():
-            if hasattr(optimizer, "_optimizer_spec"):
-                begin(optimizer)  # It may refuse.
-        outputs, has_stepped = self._backward((args, kwargs), updates)
-        if updates and not has_stepped:
+        steps = [begin(own) for own in self._optimizers if updates and _has_rule(own)]
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        params = [param for group in groups for param in group["params"] if param.requires_grad]
+        call = Call(params, self._scaler, steps[0] if steps and len(self._optimizers) == 1 else None)
+        with torch.enable_grad():
+            outputs = self._backward((args, kwargs), call)
+        if updates and not call.has_stepped:
             for optimizer in self._optimizers:
                 self._scaler.step(optimizer) if self._scaler else optimizer.step()
                 optimizer.zero_grad(set_to_none=True)
@@ -98,37 +99,52 @@ class _TrainStep:
             mark_stepped(optimizer)
         return outputs
 
-    def _backward(self, batch: Any, updates: bool) -> tuple[Any, bool]:
-        """Returns the function's outputs, and whether the step has been taken too."""
-        if is_disabled() or self._executor.target == "eager":
-            return self._through_autograd(self._fn, batch), False
-        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-        params = [param for group in groups for param in group["params"] if param.requires_grad]
-        reason = self._untraceable or self._why_separate(params)
-        if reason is None:
-            settings = self._optimizers[0], self._executor, self._fn, self._accumulate, self._scaler
-            self._whole = self._whole or WholeGraph(*settings)
+    def _backward(self, batch: Any, call: Call) -> Any:
+        """Run forward and backward on the highest rung that takes this batch, and return the outputs."""
+        executor: Any = executor_of(self._optimizers[0])
+        if is_disabled() or executor.target == "eager":
+            return self._through_autograd(*loss_and_outputs(self._fn, batch))
+        if not call.params:
+            raise RuntimeError("None of the optimizer's parameters requires a gradient")
+        self._prepare(executor, executor.target_for(call.params[0].device))
+        shape, cause = self._ladder.shape_of(batch), None
+        rung = lasting = self._ladder.rung_of(shape)
+        if rung.name == ONE_GRAPH and (obstacle := self._why_separate(call.params)):
+            rung = Rung(SEPARATE_GRAPHS, obstacle)  # It does not last: a hook can be removed.
+        if rung.name == ONE_GRAPH:
             try:
-                return self._whole.run(batch, params, updates and len(self._optimizers) == 1)
-            except TorchRuntimeError:
-                raise  # The user's own error, such as a batch of the wrong shape.
-            except (TorchDynamoException, FailOnRecompileLimitHit) as error:
-                # These come from compiling, so nothing has run.
-                reason, place = summary(getattr(error, "inner_exception", error)), failing_line(error)
-                reason = self._untraceable = f"at {place}: {reason}" if place else reason
-        if self._executor.strict:
-            raise RuntimeError(f"strict=True, and the training step cannot be one graph: {reason}")
-        self._executor.note(f"running the model and the update as separate graphs: {reason}")
-        if self._forward is None:
-            target = self._executor.target_for(params[0].device if params else torch.device("cpu"))
-            self._forward = torch.compile(self._fn, backend=target.graph_backend())
-        return self._through_autograd(self._forward, batch), False
+                outputs = self._whole.run(batch, call)
+                self._ladder.remember(shape, rung)
+                return outputs
+            except (NotOneGraph, TorchDynamoException, FailOnRecompileLimitHit) as error:  # Nothing has run.
+                if executor.strict and isinstance(error, TorchRuntimeError):
+                    raise  # The user's own error, such as a batch of the wrong shape.
+                rung = lasting = rung_after(cause := error)
+        if executor.strict:
+            message = f"strict=True, and the training step cannot be one graph: {rung.reason}"
+            raise RuntimeError(message) from cause
+        if rung.name == EAGER_MODEL:
+            loss, outputs = loss_and_outputs(self._fn, batch)
+        else:
+            loss, outputs, refusal = self._separate.run(batch)
+            if refusal is not None:
+                rung = lasting = Rung(EAGER_MODEL, refusal)
+        # Only now, since a batch on which the function itself raises says nothing about the next.
+        executor.note(f"running {rung.name}: {rung.reason}")
+        self._ladder.remember(shape, lasting)
+        return self._through_autograd(loss, outputs)
 
-    def _through_autograd(self, forward: Any, batch: Any) -> Any:
-        with torch.enable_grad():
-            loss = loss_in(outputs := forward(*batch[0], **batch[1]))
-            ((self._scaler.scale(loss) if self._scaler else loss) / self._accumulate).backward()
-        return detached(outputs)
+    def _prepare(self, executor: Executor, target: Target) -> None:
+        """Start afresh if the step has been compiled again, or the model has moved to another device."""
+        if self._settings != (executor, target):
+            target.graph_backend()  # torchair then installs its fake kernels, which Dynamo must already see.
+            self._whole = WholeGraph(self._fn, self._accumulate, executor, target)
+            self._separate = SeparateGraphs(self._fn, target)
+            self._settings, self._ladder = (executor, target), Ladder(is_static=target.joins_graphs)
+
+    def _through_autograd(self, loss: Tensor, outputs: Any) -> Any:
+        ((self._scaler.scale(loss) if self._scaler else loss) / self._accumulate).backward()
+        return outputs
 
     def _why_separate(self, params: list[Tensor]) -> str | None:
         """In one graph no gradient passes through `.grad`, so whatever waits for it there would never run."""
@@ -147,7 +163,11 @@ class _TrainStep:
             if any(map(_accumulator_is_held, params)):
                 return "DistributedDataParallel, a hook or a live autograd graph holds a gradient node"
             self._accumulators_are_free = True
-        return TRACED_BACKWARD.why_missing
+        return None
+
+
+def _has_rule(optimizer: Any) -> bool:
+    return hasattr(optimizer, "_optimizer_spec") or method.has_our_step(optimizer)
 
 
 def _accumulator_is_held(param: Tensor) -> bool:
@@ -159,6 +179,5 @@ def _accumulator_is_held(param: Tensor) -> bool:
         return torch.autograd.graph.get_gradient_edge(param).node.metadata
 
     # A mark survives only if someone else keeps the node alive in between.
-    with torch.enable_grad():
-        metadata()["compiled_optim"] = True
-        return metadata().pop("compiled_optim", False)
+    metadata()["compiled_optim"] = True
+    return metadata().pop("compiled_optim", False)

@@ -87,9 +87,7 @@ class Executor:
             else:
                 used, launch = in_stages.add(bucket)
                 target = used or target
-            key = key if key.shape is None else dataclasses.replace(key, shape=None, small=())
-            how = len(bucket.sizes), bucket.ends[-1], bucket.staged, launch.kernel, launch.route
-            reports.append(BucketReport(key, bucket.device, target.name, *how))
+            reports.append(BucketReport.of(bucket, target.name, launch.kernel, launch.route))
         self.last = reports
 
         def write() -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from compiled_optim.ir.kernel import Kernel, KernelKey, PassReport
+from compiled_optim.targets.base import Bucket
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,13 @@ class BucketReport:
     staged: bool
     _kernel: Kernel | None = field(repr=False)
     route: str = ""
+
+    @classmethod
+    def of(cls, bucket: Bucket, target: str, kernel: Kernel | None = None, route: str = "") -> "BucketReport":
+        key = bucket.key if bucket.key.shape is None else replace(bucket.key, shape=None, small=())
+        return cls(
+            key, bucket.device, target, len(bucket.sizes), bucket.ends[-1], bucket.staged, kernel, route
+        )
 
     @property
     def kind(self) -> str:

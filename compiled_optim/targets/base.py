@@ -1,6 +1,7 @@
 """What a target is, what it is given, and what it returns."""
 
 import os
+import re
 import textwrap
 import warnings
 from array import array
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiled_optim._torch.inductor import inductor_backend
 from compiled_optim.ir import layout
 from compiled_optim.ir.kernel import Advance, Kernel, KernelKey, Row, Scalar
 from compiled_optim.ir.stages import Grid
@@ -193,7 +195,7 @@ class Target:
 
     def graph_backend(self) -> Any:
         """The `torch.compile` backend for a model on this target."""
-        return "inductor"
+        return inductor_backend({})
 
 
 def is_disabled() -> bool:
@@ -201,8 +203,11 @@ def is_disabled() -> bool:
 
 
 def summary(error: Exception) -> str:
-    """A compiler's error in one line."""
-    return textwrap.shorten(f"{type(error).__name__}: {error}", 300)
+    """A compiler's error in one line, with the op that it was working on. torchair appends a traceback."""
+    text = re.split(r"While executing %|Traceback \(most recent", str(error))[0]
+    op = re.search(r"While executing %.*?target=(?:torch\.ops\.)?([\w.]+)", str(error))
+    place = f" in {op[1]}" if op and op[1] not in text[:200] else ""
+    return textwrap.shorten(f"{type(error).__name__}{place}: {text}", 300)
 
 
 def warn_of_failed_check(error: TargetError, remedy: str) -> None:

@@ -23,8 +23,8 @@ def _images():
     return {"pixel_values": torch.randn(4, 3, 16, 16), "labels": torch.randint(CLASSES, (4,))}
 
 
-def _decoder(cls, attention, dropout=0.0):
-    options = {"num_key_value_heads": 1, "head_dim": 8, "use_cache": False, "attention_dropout": dropout}
+def _decoder(cls, attention, dropout=0.0, **options):
+    options |= {"num_key_value_heads": 1, "head_dim": 8, "use_cache": False, "attention_dropout": dropout}
     return cls(
         cls.config_class(vocab_size=VOCABULARY, attn_implementation=attention, **_SIZES, **options)
     ), _text
@@ -59,6 +59,9 @@ def _lora(attention, dropout=0.0):
 MODELS = {
     "llama": functools.partial(_decoder, hf.LlamaForCausalLM),
     "qwen3": functools.partial(_decoder, hf.Qwen3ForCausalLM),
+    "qwen3_moe": functools.partial(
+        _decoder, hf.Qwen3MoeForCausalLM, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8
+    ),
     "gpt2": _gpt2,
     "bert": functools.partial(
         _encoder, hf.BertForSequenceClassification, lambda: _text(CLASSES), vocab_size=VOCABULARY

@@ -13,7 +13,7 @@ from compiled_optim._torch import features
 from compiled_optim.step import native_scan
 from compiled_optim.step.prepare import Planner
 from tests.support.documented import ROOT
-from tests.support.twins import Twins, assert_unchanged, parameters, snapshot
+from tests.support.twins import Twins, parameters
 
 
 @pytest.mark.parametrize("feature", features.FEATURES, ids=lambda feature: feature.name)
@@ -33,23 +33,6 @@ def test_a_name_that_torch_lacks_raises_only_when_called():
     stand_in = features.from_torch_optim(feature._replace(present=False))
     with pytest.raises(NotImplementedError, match=f"lacks {feature.name}, which torch {feature.since} has"):
         stand_in([torch.ones(2, 2)])
-
-
-@pytest.mark.parametrize("strict", [False, True])
-def test_a_training_step_without_a_traced_backward(strict, monkeypatch):
-    missing = features.TRACED_BACKWARD._replace(present=False)
-    monkeypatch.setattr("compiled_optim.frontends.train_step.TRACED_BACKWARD", missing)
-    twins = Twins(strict=strict)
-    train, before = co.compile_train_step(twins.params[0].sum, twins.optimizer), snapshot(twins.optimizer)
-    if strict:
-        with pytest.raises(RuntimeError, match=f"which torch {missing.since} has"):
-            train()
-        return assert_unchanged(twins.optimizer, before)
-    with pytest.warns(co.FallbackWarning, match=f"separate graphs.*which torch {missing.since} has"):
-        train()
-    twins.expected[0].sum().backward()
-    twins.reference.step()
-    twins.check()
 
 
 def test_a_kernel_is_first_traced_from_inside_a_compiled_graph():

@@ -64,7 +64,6 @@ def test_an_optimizer_without_a_rule():
     assert twins.report.buckets
 
 
-@pytest.mark.filterwarnings("ignore:.*separate graphs.*lacks:compiled_optim.FallbackWarning")
 def test_a_whole_training_step():
     def loss(params):
         return sum(param.sin().sum() for param in params)

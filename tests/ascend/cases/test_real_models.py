@@ -1,22 +1,23 @@
-"""Hugging Face's own classes, each trained as one GE graph beside an eager copy."""
+"""Hugging Face's own classes, traced to an NPU's ops and trained as one GE graph beside an eager copy."""
 
-import contextlib
 import copy
+import functools
+import itertools
+import re
 import runpy
 import sys
-from unittest import mock
 
 import pytest
 import torch
 import torchair
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import compiled_optim as co
 from tests.ascend.cases.checks import assert_safe, counts
-from tests.ascend.ge.ops import OPS, dropout
+from tests.ascend.cases.same_masks import SameMasks
+from tests.ascend.npu_ops import CHIPS
 from tests.support.documented import ROOT
 from tests.support.hugging_face import MODELS
-from tests.support.slow import slow, slowly
+from tests.support.slow import slow, slow_if, slowly
 from tests.support.transformer import Training
 
 
@@ -24,9 +25,23 @@ def loss_of(model, batch):
     return model(**batch).loss
 
 
-def built(name, device, attention="eager", **options):
+def built(name, device, attention=None, padded=True, **options):
+    """With no `attention`, the class's default."""
     model, batch = MODELS[name](attention, **options)
-    return model.to(device), lambda: {key: value.to(device) for key, value in batch().items()}
+    return model.to(device), lambda: {
+        key: value.to(device) for key, value in batch().items() if padded or key != "attention_mask"
+    }
+
+
+def attention_nodes(run):
+    return counts([run])["FlashAttentionScore"], counts([run])["FlashAttentionScoreGrad"]
+
+
+def trained(model, batch, loss=loss_of, steps=3, **options):
+    training = Training(model, loss, target="ascend", **options)
+    for _ in range(steps):
+        training.step(batch())
+    return training.check()
 
 
 def assert_one_graph(runs, model, steps):
@@ -35,38 +50,78 @@ def assert_one_graph(runs, model, steps):
     assert_safe(runs[:1])
 
 
-@pytest.fixture(autouse=True)
-def attention_as_torch_ops(device):
-    """On a CPU, `sdpa` would trace to an op that no NPU ever sees."""
-    with sdpa_kernel(SDPBackend.MATH) if device == "cpu" else contextlib.nullcontext():
-        yield
+def stock_cases():
+    """Both chips, with and without padding. By default they take turns, among the models that differ most."""
+    quick = [("llama", "A2", True), ("gpt2", "950", False)]
+    for case in itertools.product(("llama", "qwen3", "gpt2", "bert", "vit", "lora"), CHIPS, (True, False)):
+        if case[0] != "vit" or not case[2]:
+            yield slow_if(case not in quick, *case)
+
+
+@pytest.mark.parametrize(("name", "chip", "padded"), list(stock_cases()), indirect=["chip"])
+def test_clipped_training_has_fused_attention_and_equals_eager(name, chip, padded, device, engine):
+    model, batch = built(name, device, padded=padded)
+    trained(model, batch, max_grad_norm=0.5)
+    assert_one_graph(engine.runs[-3:], model, 3)
+    assert attention_nodes(engine.runs[-1]) == (1, 1)
+
+
+@slow
+@pytest.mark.parametrize(("name", "attention"), [("llama", "eager"), ("gpt2", "eager"), ("resnet", None)])
+def test_models_without_sdpa(name, attention, device, engine):
+    model, batch = built(name, device, attention)
+    trained(model, batch, max_grad_norm=0.5)
+    assert_one_graph(engine.runs[-3:], model, 3)
 
 
 @pytest.mark.parametrize(
-    ("name", "attention"),
-    [
-        ("llama", "eager"),
-        slowly("qwen3", "sdpa"),
-        slowly("gpt2", "eager"),
-        slowly("bert", "sdpa"),
-        slowly("vit", "sdpa"),
-        slowly("resnet", None),
-    ],
+    ("chip", "reentrant"), [("A2", False), slowly("950", False), slowly("A2", True)], indirect=["chip"]
 )
-def test_clipped_training_equals_eager(name, attention, device, engine):
-    model, batch = built(name, device, attention)
-    training = Training(model, loss_of, target="ascend", max_grad_norm=0.5)
-    training.step(batch())
-    before = len(engine.runs) - 1
-    for _ in range(3):
-        training.step(batch())
-    training.check()
-    assert_one_graph(engine.runs[before:], model, 4)
+def test_checkpointing_recomputes_after_the_incoming_gradient(chip, reentrant, device, engine):
+    model, batch = built("llama", device)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    trained(model.train(), batch)
+    assert_one_graph(engine.runs[-3:], model, 3)
+    first, again = (node for node in engine.runs[-1].live_nodes if node.type == "FlashAttentionScore")
+    (loss_gradient,) = (node for node in engine.runs[-1].live_nodes if node.type == "NLLLossGrad")
+    assert loss_gradient in again.ancestors() and loss_gradient not in first.ancestors()
+
+
+@slow
+def test_static_routing_makes_a_mixture_of_experts_one_graph(device, engine):
+    model, batch = built("qwen3_moe", device, experts_implementation="batched_mm")
+    trained(model, batch)
+    assert_one_graph(engine.runs[-3:], model, 3)
+
+
+@slow
+def test_a_mixture_of_experts_with_its_default_routing_trains_by_the_ladder(device):
+    with pytest.warns(co.FallbackWarning, match="eager model") as caught:
+        report = trained(*built("qwen3_moe", device), strict=False)
+    assert sum(warning.category is co.FallbackWarning for warning in caught) == 1
+    assert {bucket.target for bucket in report.buckets} == {"ascend"}
+
+
+@slow
+def test_bf16_weights_with_masters_keep_the_fused_op(device, engine):
+    model, batch = built("llama", device)
+    models, batches = [model.bfloat16(), copy.deepcopy(model)], [batch() for _ in range(3)]
+    start, moved = torch.nn.utils.parameters_to_vector(model.parameters()).detach().float(), []
+    for own, target in zip(models, ("ascend", "eager"), strict=True):
+        optimizer = co.AdamW(own.parameters(), lr=0.01, eps=1e-3, master_weights=True)
+        co.compile_step(optimizer, target, max_grad_norm=0.5, strict=True)
+        train = co.compile_train_step(functools.partial(loss_of, own), optimizer)
+        for inputs in batches:
+            train(inputs)
+        masters = (state["master_param"] for state in map(optimizer.state.get, own.parameters()))
+        moved.append(torch.nn.utils.parameters_to_vector(masters) - start)
+    assert (moved[0] - moved[1]).norm() < 0.03 * moved[1].norm()  # Gradients in bf16 differ by 1%.
+    assert_one_graph(engine.runs[-3:], model, 3)
 
 
 @slow
 def test_lora_with_accumulation(device, engine):
-    model, batch = built("lora", device, "sdpa")
+    model, batch = built("lora", device)
     training = Training(model, loss_of, target="ascend", max_grad_norm=0.5, accumulate=2)
     for _ in range(6):
         training.step(batch())
@@ -97,51 +152,23 @@ def test_autocast_is_as_close_to_fp32_as_eager_autocast_is(device, engine):
     assert_one_graph(engine.runs[-4:], model, 4)
 
 
-class PhiloxOffset:
-    """What torchair asks of an NPU's generator."""
-
-    offset = 0
-
-    def initial_seed(self):
-        return 7
-
-    def get_offset(self):
-        return self.offset
-
-    def set_offset(self, offset):
-        self.offset = offset
-
-
 @pytest.mark.stand_in
 @slow
-def test_dropout_equals_eager_with_the_same_masks(device, engine, monkeypatch):
-    masks, replayed, real = [], [], OPS["StatelessDropOutGenMask"]
-    state = sys.modules["torchair.ge._ge_graph"]._GraphRngState
-
-    def recorded(*inputs, **attrs):
-        masks.append(real.compute(*inputs, **attrs))
-        return masks[-1]
-
-    def replay(x, p=0.5, training=True, inplace=False):
-        replayed.append(dropout.kept(masks[len(replayed)], x.shape))
-        return x * replayed[-1] / (1 - p)
-
-    def loss_with_masks(own, batch):
-        if own is model:
-            return loss_of(own, batch)
-        with mock.patch("torch.nn.functional.dropout", replay):
-            return loss_of(own, batch)
-
-    monkeypatch.setitem(OPS, "StatelessDropOutGenMask", real._replace(compute=recorded))
-    generator = PhiloxOffset()
-    monkeypatch.setattr(state, "__init__", lambda self, gen=None, init=state.__init__: init(self, generator))
-    model, batch = built("gpt2", device, dropout=0.25)
-    training = Training(model, loss_with_masks, target="ascend")
+@pytest.mark.parametrize(("name", "checkpointed"), [("gpt2", False), ("bert", False), ("gpt2", True)])
+def test_dropout_takes_math_attention_and_equals_eager_with_the_same_masks(
+    name, checkpointed, device, engine, monkeypatch
+):
+    model, batch = built(name, device, dropout=0.25)
+    masks = SameMasks(monkeypatch)
+    training = Training(model, masks.around(loss_of, model), target="ascend")
+    if checkpointed:
+        model.gradient_checkpointing_enable()
     for _ in range(3):
         training.step(batch())
     training.check()
-    assert len({tuple(mask.tolist()) for mask in masks}) == len(replayed) == 12
+    assert len(set(masks.replayed)) == 3 * counts(engine.runs[-1:])["StatelessDropOutGenMask"] >= 12
     assert_one_graph(engine.runs[-3:], model, 3)
+    assert attention_nodes(engine.runs[-1]) == (0, 0)
 
 
 @slow
@@ -173,11 +200,16 @@ def test_an_op_without_a_decomposition_is_refused_by_its_name(device):
         torch.compile(lambda x: x.digamma(), backend=backend)(torch.ones(3, device=device))
 
 
-def test_the_example(engine, capsys, monkeypatch):
+def test_the_example_follows_eagers_loss_curve(engine, capsys, monkeypatch):
+    def losses():
+        torch.manual_seed(0)
+        runpy.run_path(str(ROOT / "examples" / "ascend_graph_mode.py"), run_name="__main__")
+        return torch.tensor(list(map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))))
+
     monkeypatch.setattr(sys, "argv", ["example", "--steps", "25"])
-    runpy.run_path(str(ROOT / "examples" / "ascend_graph_mode.py"), run_name="__main__")
-    losses = [
-        float(line.split()[3].rstrip(",")) for line in capsys.readouterr().out.splitlines() if "loss" in line
-    ]
-    assert losses[-1] < 0.8 * losses[0]
-    assert len(set(engine.runs[-25:])) == 1
+    found = losses()
+    assert len(set(engine.runs[-25:])) == 1 and attention_nodes(engine.runs[-1]) == (1, 1)
+    assert_safe(engine.runs[-1:])
+    monkeypatch.setenv("COMPILED_OPTIM_DISABLE", "1")
+    torch.testing.assert_close(found, losses(), rtol=0.01, atol=0)  # Under bf16 autocast.
+    assert found[-1] < 0.8 * found[0]

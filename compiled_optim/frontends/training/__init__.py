@@ -1,0 +1,1 @@
+"""The parts of `compile_train_step`: its one graph, and the separate graphs that it falls back to."""

@@ -1,0 +1,66 @@
+"""The second rung: the model compiled as `torch.compile` would, with autograd between its graphs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from compiled_optim._torch.dynamo import RestartAnalysis, private_copy, raising_errors, tracing_models
+from compiled_optim.frontends.training.ladder import MOST_TRACES
+from compiled_optim.frontends.training.outputs import detached, loss_in
+from compiled_optim.frontends.training.reach import with_eagers_reach
+from compiled_optim.frontends.training.rehearsal import can_rehearse, rehearsal
+from compiled_optim.targets.base import Target, summary
+
+
+def loss_and_outputs(fn: Callable[..., Any], batch: Any) -> tuple[Tensor, Any]:
+    outputs = fn(*batch[0], **batch[1])
+    return loss_in(outputs), detached(outputs)
+
+
+class SeparateGraphs:
+    """A graph that the compiler refuses runs eagerly in its place, so no part of a call is ever run twice."""
+
+    def __init__(self, fn: Callable[..., Any], target: Target) -> None:
+        self._fn, self._target = fn, target
+        dynamic = False if target.joins_graphs else None
+        self._compiled = torch.compile(private_copy(loss_and_outputs), backend=self._backend, dynamic=dynamic)
+        self._refusal: str | None = None
+
+    def run(self, batch: Any) -> tuple[Tensor, Any, str | None]:
+        """Returns the loss, the outputs, and why a graph ran eagerly if one did."""
+        self._refusal = None
+        with raising_errors(False), tracing_models(MOST_TRACES):
+            loss, outputs = self._compiled(self._fn, batch)
+        return loss, outputs, self._refusal
+
+    def _backend(self, graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        refusal, is_proven = None, not self._target.joins_graphs
+        try:
+            compiled = with_eagers_reach(graph, example_inputs, self._target.graph_backend())
+        except Exception as error:  # Compilers fail in many ways.
+            if isinstance(error, RestartAnalysis | Warning):
+                raise
+            refusal = summary(error)
+
+        def run(*inputs: Any) -> Any:
+            nonlocal refusal, is_proven
+            if not (refusal or is_proven) and can_rehearse(graph, inputs):
+                refusal, is_proven = _rehearse(compiled, inputs), True
+            self._refusal = self._refusal or refusal
+            return graph.forward(*inputs) if refusal else compiled(*inputs)
+
+        return run
+
+
+def _rehearse(compiled: Callable[..., Any], inputs: Sequence[Any]) -> str | None:
+    """Why the graph or its backward cannot run, or None. The latter is compiled only when it is first run."""
+    try:
+        with rehearsal(inputs) as stand_ins:
+            outputs = [out for out in compiled(*stand_ins) if isinstance(out, Tensor) and out.requires_grad]
+            torch.autograd.backward(outputs, list(map(torch.zeros_like, outputs)))
+    except Exception as error:
+        return summary(error)
+    return None

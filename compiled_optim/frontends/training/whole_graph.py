@@ -1,0 +1,75 @@
+"""The first rung: forward and backward as one graph, and on Ascend the update too."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from compiled_optim._torch.dynamo import private_copy, tracing_models
+from compiled_optim._torch.inductor import KEEP_TEMPORARIES
+from compiled_optim._torch.tracing import fakes_of, no_autocast
+from compiled_optim.frontends.dynamo.backend import RecordingBackend
+from compiled_optim.frontends.training.call import Call, store_gradients
+from compiled_optim.frontends.training.joined_step import JoinedStep
+from compiled_optim.frontends.training.joint import held_tensors, objective, trace_joint
+from compiled_optim.frontends.training.ladder import MOST_TRACES
+from compiled_optim.frontends.training.outputs import detached, loss_in
+from compiled_optim.step.execute import Executor
+from compiled_optim.targets.base import Target
+
+
+def _forward(fn: Callable[..., Any], batch: Any, scale: Tensor | None, accumulate: int) -> Any:
+    outputs = fn(*batch[0], **batch[1])
+    loss = loss_in(outputs) if scale is None else loss_in(outputs) * scale
+    objective(loss if accumulate == 1 else loss / accumulate)
+    return detached(outputs)
+
+
+class WholeGraph:
+    """Dynamo guards the forward pass. What it calls in that graph's place does the rest of the step too."""
+
+    def __init__(self, fn: Callable[..., Any], accumulate: int, executor: Executor, target: Target) -> None:
+        self._fn, self._accumulate, self._executor, self._target = fn, accumulate, executor, target
+        self._recorder = RecordingBackend(executor, KEEP_TEMPORARIES)
+        dynamic = False if target.joins_graphs else None
+        self._compiled = torch.compile(
+            private_copy(_forward), backend=self._backend, fullgraph=True, dynamic=dynamic
+        )
+        self._call: Any = None
+
+    def run(self, batch: Any, call: Call) -> Any:
+        """Returns the function's outputs. Unless the graph has stepped, `.grad` has the gradients."""
+        scaler, self._call = call.scaler, call
+        if scaler is not None and scaler._scale is None:
+            scaler._lazy_init_scale_growth_tracker(call.params[0].device)
+        try:
+            with tracing_models(MOST_TRACES):
+                return self._compiled(self._fn, batch, scaler and scaler._scale, self._accumulate)
+        finally:
+            self._call = None
+
+    def _backend(self, forward: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        held = list(held_tensors(forward).values())
+        if self._target.joins_graphs:
+            step = JoinedStep(forward, self._executor)
+            return lambda *args: step.run([*args, *held], self._call)
+        # Sizes may be symbolic here, and Dynamo takes guards on them only until its backend returns.
+        examples = [*example_inputs, *held]
+        joint = trace_joint(forward, fakes_of(examples, is_static=False))
+        self._call.require_optimized(examples, joint.trained)
+        with torch.no_grad(), no_autocast():
+            compiled = self._recorder(joint.graph, examples)
+
+        def run(*args: Any) -> Any:
+            inputs = [*args, *held]
+            self._call.require_optimized(inputs, joint.trained)
+            with torch.no_grad(), no_autocast():
+                results = compiled(*inputs)
+            self._recorder.publish()
+            outputs, grads = joint.split(results)
+            store_gradients([inputs[place] for place in joint.trained], grads, [*inputs, *outputs])
+            return outputs
+
+        return run

@@ -1,0 +1,130 @@
+"""A plan as part of a larger graph, which also makes its gradients.
+
+`describe` runs on every step. It lists the plan's tensors among the graph's inputs, and returns what is left
+of the plan without them. Steps with equal descriptions share a graph, into which `emit_update` is traced.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
+from compiled_optim.ir.whole_ops import spelled_out
+from compiled_optim.step.emit import as_tensor
+from compiled_optim.step.formula import amax_key, unless_skipped
+from compiled_optim.step.plan import Plan
+from compiled_optim.step.scaling import GradScaling
+from compiled_optim.storage.formats import Format
+from compiled_optim.targets.base import Bucket
+from compiled_optim.targets.coefficients import upload
+
+
+class Inputs:
+    """A graph's inputs. A tensor is listed once, since a graph must know all who read what it writes."""
+
+    def __init__(self, first: Sequence[Any]) -> None:
+        self.values = list(first)
+        self._places = {id(value): place for place, value in enumerate(first)}
+
+    def place(self, tensor: Tensor) -> int:
+        if (place := self._places.setdefault(id(tensor), len(self.values))) == len(self.values):
+            self.values.append(tensor)
+        return place
+
+
+class PlacedBucket(NamedTuple):
+    """A bucket, with places among the inputs for its tensors."""
+
+    key: KernelKey
+    # None for an update with reductions, whose formula is traced as it is.
+    kernel: Kernel | None
+    # An fp64 table with a line for each scalar and an entry for each row.
+    scalars: int
+    # The weights, and then each piece of state.
+    columns: tuple[tuple[int, ...], ...]
+    scales: tuple[tuple[Format, tuple[int, ...]], ...]
+
+
+def describe(plan: Plan, inputs: Inputs, kernel_for: Callable[[Bucket], Kernel]) -> tuple[PlacedBucket, ...]:
+    def places(column: list[Tensor]) -> tuple[int, ...]:
+        return tuple(map(inputs.place, column))
+
+    return tuple(
+        PlacedBucket(
+            bucket.key,
+            kernel_for(bucket) if bucket.key.shape is None else None,
+            inputs.place(_scalar_table(bucket)),
+            tuple(map(places, (bucket.columns[0], *bucket.columns[2:]))),
+            tuple((kept, places(column)) for kept, column in plan.scales.get(bucket, ())),
+        )
+        for bucket in plan.buckets
+    )
+
+
+def _scalar_table(bucket: Bucket) -> Tensor:
+    """With an entry for each row, the graph does not depend on which rows have equal counts."""
+    sets, device = bucket.scalar_sets, bucket.device
+    on_host = [[0.0 if isinstance(value, Tensor) else value for value in values] for values in sets]
+    by_set = torch.tensor(on_host, dtype=torch.float64, device="cpu")
+    table = upload(by_set[list(bucket.set_of_row)].t().contiguous(), device)
+    for index, values in enumerate(zip(*sets, strict=True)):
+        if any(isinstance(value, Tensor) for value in values):
+            tensors = [value if isinstance(value, Tensor) else as_tensor(value) for value in values]
+            table[index].copy_(torch.stack([tensors[own].to(device) for own in bucket.set_of_row]))
+    return table
+
+
+def emit_update(
+    bucket: PlacedBucket, inputs: Sequence[Any], grads: dict[int, Tensor], scaling: GradScaling
+) -> None:
+    """Update a bucket's rows with torch ops. `grads` has each gradient by the place of its weight."""
+    key, kernel, count = bucket.key, bucket.kernel, len(bucket.columns[0])
+    rows = [
+        _real((inputs[weight], grads[weight], *(inputs[place] for place in state)))
+        for weight, *state in zip(*bucket.columns, strict=True)
+    ]
+    # The plan was made before the graph had found the clip factor and the skip flag.
+    found = {name: as_tensor(value) for name, value in scaling.scalars.items()}
+    lines = zip(key.formula.scalar_names, inputs[bucket.scalars].unbind(), strict=False)  # type: ignore[attr-defined]
+    scalars = [found.get(name, line) for name, line in lines]
+    if bucket.scales:
+        scalars += _rescale(bucket, inputs, scalars, rows, scaling.skip)
+    update = key.formula
+    if kernel is not None:
+        # On whole lines, so that the number of fp64 nodes does not grow with the rows.
+        scalars = kernel.prologue(*(scalars[index] for index in kernel.scalars))
+        update = spelled_out(kernel.body)
+    for values, row in zip(_by_row(scalars, count), rows, strict=True):
+        operands = row if kernel is None else [row[index] for index in kernel.operands]
+        update(*values, *operands, *([positions(row[0])] if key.positioned else []))
+
+
+def _rescale(
+    bucket: PlacedBucket, inputs: Sequence[Any], scalars: list[Tensor], rows: list[Row], skip: Tensor | None
+) -> list[Tensor]:
+    """Store each row's new scales, and return them as further lines of scalars."""
+    measure = amax_key(bucket.key).formula
+    pairs = zip(_by_row(scalars, len(rows)), rows, strict=True)
+    magnitudes = zip(*(measure(*values, *row) for values, row in pairs), strict=True)
+    lines = []
+    for (kept, places), column in zip(bucket.scales, magnitudes, strict=True):
+        scales = [inputs[place] for place in places]
+        old = torch.stack([scale.reshape(()) for scale in scales])
+        new = unless_skipped(skip, old, kept.scale_for(torch.stack([values.max() for values in column])))
+        for scale, value in zip(scales, new.unbind(), strict=True):
+            scale.copy_(value)
+        lines.append(new.to(new.device, torch.float64))
+    return lines
+
+
+def _by_row(scalars: Sequence[Tensor], count: int) -> list[Row]:
+    columns = [line.unbind() if line.dim() else [line] * count for line in scalars]
+    return list(zip(*columns, strict=True)) or [()] * count
+
+
+def _real(row: Row) -> Row:
+    """As a kernel takes it: real, and with a dimension, by which the passes tell a tensor from a scalar."""
+    row = tuple(torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in row)
+    return row if row[0].dim() else tuple(t if t.dim() else t.unsqueeze(0) for t in row)
