@@ -59,8 +59,12 @@ gpu:
 third-party: $(VENV)/.has-test
 	$(CONDA) $(QUICKER) $(BIN)/python -m tests.third_party.sweep $(ARGS)
 
-quick: $(VENV)/.has-test
+# What differs between releases of torch, and then a Llama as one graph through that release's torchair.
+quick: $(VENV)/.has-test $(VENV)/.has-finetune
 	$(PYTEST) tests/versions $(ARGS)
+	$(CONDA) $(QUICKER) $(BIN)/python -m tests.ascend.run -q --disable-warnings \
+		tests/ascend/cases/test_real_models.py tests/ascend/cases/test_ladder.py \
+		-k "the_example or checkpointing or dropout_is_kept or python_state"
 
 test-versions:
 	@for version in $(VERSIONS); do $(MAKE) suite $(with_version) || failed="$$failed $$version"; done; \

@@ -12,6 +12,7 @@ import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._C._dynamo import eval_frame
@@ -21,6 +22,7 @@ from torch._dynamo.exc import (
     TorchDynamoException,
     TorchRuntimeError,
 )
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
@@ -105,19 +107,32 @@ def raising_errors(raises: bool) -> Any:
     return torch._dynamo.config.patch(suppress_errors=not raises, fail_on_recompile_limit_hit=raises)
 
 
-def tracing_models(most_graphs: int) -> Any:
+@contextlib.contextmanager
+def tracing_models(most_graphs: int) -> Iterator[None]:
     """A context in which Dynamo traces stock models whole, up to `most_graphs` times for one function.
 
-    It drops the `warning_once` that transformers adds to loggers, which would break GPT-2's graph. And a
-    checkpointed layer may change Python state, as one that uses the `kernels` package does. Only the forward
-    pass then makes that change.
+    It drops the `warning_once` that transformers adds to loggers, which would break GPT-2's graph.
     """
     config = torch._dynamo.config
     once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
     settings = {"ignore_logger_methods": config.ignore_logger_methods | once, "recompile_limit": most_graphs}
-    # torch 2.7 has neither. The second, from 2.11, keeps a function that takes gradients itself in one graph.
-    newer = "skip_fwd_side_effects_in_bwd_under_checkpoint", "trace_autograd_ops"
-    return config.patch({**settings, **{name: True for name in newer if hasattr(config, name)}})
+    if hasattr(config, "trace_autograd_ops"):  # From torch 2.11, for a loss that takes gradients itself.
+        settings["trace_autograd_ops"] = True
+    with config.patch(settings), _side_effects_in_checkpoints():
+        yield
+
+
+def _side_effects_in_checkpoints() -> Any:
+    """Lets a checkpointed layer change Python state in its forward pass, as the `kernels` package does."""
+    if hasattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+        return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+    def is_in_checkpoint(effects: Any) -> bool:
+        graph = effects.output_graph_weakref()
+        return bool(graph and graph.current_tx.output.current_tracer.under_activation_checkpoint)
+
+    # torch 2.7 has the mechanism, but no setting for it.
+    return mock.patch.object(SideEffects, "should_allow_side_effects_under_checkpoint", is_in_checkpoint)
 
 
 def complaints() -> collections.Counter[str]:

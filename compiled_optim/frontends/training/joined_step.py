@@ -22,7 +22,6 @@ from compiled_optim.step.plan import Plan
 from compiled_optim.step.report import BucketReport, GraphReport
 from compiled_optim.step.scaling import GradScaling, ScalingRequest, emit_norm
 from compiled_optim.targets.ascend import bridge
-from compiled_optim.targets.ascend.device import on_graph_device
 from compiled_optim.targets.ascend.graph_passes import torchair_backend
 from compiled_optim.targets.ascend.kernel import ascend_kernel
 from compiled_optim.targets.ascend.traced_ops import convertible_ops
@@ -98,8 +97,7 @@ class JoinedStep:
                 else:
                     self._commit(call, plan, *results[joint.outputs :])
 
-            with on_graph_device(call.params[0].device):
-                uninterrupted(write)
+            uninterrupted(write)
         self._executor.graphs = [graph.report]
         return outputs
 
@@ -151,8 +149,7 @@ class JoinedStep:
             skip = _emit(variant.update, inputs, grads)
             return outputs if skip is None else [*outputs, skip]
 
-        device = inputs[joint.trained[0]].device
-        with isolated(), on_graph_device(device):
+        with isolated():
             fakes = fakes_of(inputs, is_static=True)
             graph = trace_with_autograd(step, fakes)
             compiled = torchair_backend(self._executor.compiler_config, finds_updates=False)(graph, fakes)

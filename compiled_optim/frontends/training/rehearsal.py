@@ -44,3 +44,6 @@ def rehearsal(inputs: Sequence[Any], interchangeable: Container[int] = ()) -> It
             on_device = [] if device.type in ("cpu", "meta") else [device]
             stack.enter_context(torch.random.fork_rng(on_device, device_type=device.type))
         yield [stand_in(place, value) for place, value in enumerate(inputs)]
+        for device in devices:
+            if device.type not in ("cpu", "meta"):  # Launches are queued, and so are their errors.
+                torch.get_device_module(device).synchronize(device)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from compiled_optim._torch.dynamo import RestartAnalysis, private_copy, raising_errors, tracing_models
+from compiled_optim.frontends.training.joint import held_tensors
 from compiled_optim.frontends.training.ladder import MOST_TRACES
 from compiled_optim.frontends.training.outputs import detached, loss_in
 from compiled_optim.frontends.training.reach import with_eagers_reach
@@ -48,19 +49,31 @@ class SeparateGraphs:
         def run(*inputs: Any) -> Any:
             nonlocal refusal, is_proven
             if not (refusal or is_proven) and can_rehearse(graph, inputs):
-                refusal, is_proven = _rehearse(compiled, inputs), True
+                refusal, is_proven = _rehearse(compiled, inputs, list(held_tensors(graph).values())), True
             self._refusal = self._refusal or refusal
             return graph.forward(*inputs) if refusal else compiled(*inputs)
 
         return run
 
 
-def _rehearse(compiled: Callable[..., Any], inputs: Sequence[Any]) -> str | None:
+def _rehearse(compiled: Callable[..., Any], inputs: Sequence[Any], held: list[Tensor]) -> str | None:
     """Why the graph or its backward cannot run, or None. The latter is compiled only when it is first run."""
+    # What the graph holds cannot be swapped for stand-ins.
+    buffers = [
+        (tensor, tensor.detach().clone()) for tensor in held if not isinstance(tensor, torch.nn.Parameter)
+    ]
     try:
         with rehearsal(inputs) as stand_ins:
-            outputs = [out for out in compiled(*stand_ins) if isinstance(out, Tensor) and out.requires_grad]
-            torch.autograd.backward(outputs, list(map(torch.zeros_like, outputs)))
+            sources, outputs = _tracked([*stand_ins, *held]), _tracked(compiled(*stand_ins))
+            if outputs:
+                torch.autograd.grad(outputs, sources, list(map(torch.zeros_like, outputs)), allow_unused=True)
     except Exception as error:
         return summary(error)
+    finally:
+        for tensor, before in buffers:
+            tensor.data.copy_(before)
     return None
+
+
+def _tracked(values: Sequence[Any]) -> list[Tensor]:
+    return [value for value in values if isinstance(value, Tensor) and value.requires_grad]

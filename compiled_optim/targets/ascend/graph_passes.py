@@ -1,7 +1,8 @@
 """Our passes inside torchair's own backend, for whole graphs that it receives from AOTAutograd."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from compiled_optim.passes.fusion.chain_update import fused_nodes
 from compiled_optim.passes.splice import call, inline
 from compiled_optim.targets.ascend import bridge
 from compiled_optim.targets.ascend.attention import convert_attention
+from compiled_optim.targets.ascend.device import on_graph_device
 from compiled_optim.targets.ascend.kernel import ascend_kernel
 from compiled_optim.targets.ascend.traced_ops import convertible_ops
 from compiled_optim.targets.base import is_disabled
@@ -57,16 +59,35 @@ def torchair_backend(config: Any, finds_updates: bool = True) -> Callable[..., A
         bridge.check_config(config)
         own = copy.copy(config)
         vars(own)["post_grad_custom_post_pass"] = copy.copy(config.post_grad_custom_post_pass)
+        # With this on, a graph would keep the addresses of its first run's weights.
+        vars(own)["experimental_config"] = copy.deepcopy(config.experimental_config)
+        own.experimental_config.frozen_parameter = False
     earlier = own.post_grad_custom_post_pass.value
     earlier = earlier.earlier if isinstance(earlier, _AscendPasses) else earlier
     own.post_grad_custom_post_pass = _AscendPasses(earlier, finds_updates)
     backend = torchair.get_npu_backend(compiler_config=own)
 
     def compile_graph(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
-        with convertible_ops(example_inputs):
-            return backend(gm, example_inputs)
+        devices = {value.device for value in example_inputs if isinstance(value, torch.Tensor)}
+        with _on_graph_devices(devices), convertible_ops(example_inputs):
+            compiled = backend(gm, example_inputs)
+
+        def run(*inputs: Any) -> Any:
+            with _on_graph_devices(devices):
+                return compiled(*inputs)
+
+        return run
 
     return compile_graph
+
+
+@contextlib.contextmanager
+def _on_graph_devices(devices: set[torch.device]) -> Iterator[None]:
+    """These are the host and one NPU, or else this raises."""
+    with contextlib.ExitStack() as stack:
+        for device in sorted(devices, key=str):
+            stack.enter_context(on_graph_device(device))
+        yield
 
 
 class _AscendPasses:

@@ -11,6 +11,7 @@ from compiled_optim.targets.ascend import fused_op
 from compiled_optim.targets.ascend import target as ascend
 from tests.ascend import native_stand_in
 from tests.support.configurations import build
+from tests.support.transformer import Training
 from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot, train
 from tests.support.two_npus import TwoNpus
 
@@ -94,3 +95,17 @@ def test_a_graph_of_the_users_settles_the_npu_too(in_torchairs_backend):
     with pytest.raises(RuntimeError, match=REFUSAL):
         step()
     assert_unchanged(optimizer, before)
+
+
+def test_the_training_graph_goes_to_its_tensors_npu(npus):
+    training = Training(torch.nn.Linear(3, 2), lambda model, x: model(x).sum(), target="ascend")
+    training.step(torch.randn(4, 3))
+    assert training.check() and npus.launches and npus.current == 0
+
+
+def test_a_model_on_a_second_npu_takes_the_eager_model():
+    Twins(params=parameters([(4,)], device="meta"), target="ascend").step()
+    training = Training(torch.nn.Linear(3, 2), lambda model, x: model(x).sum(), target="ascend", strict=False)
+    with pytest.warns(co.FallbackWarning, match=REFUSAL) as caught:
+        training.step(torch.randn(4, 3))
+    assert training.check() and "eager model" in str([str(warning.message) for warning in caught])

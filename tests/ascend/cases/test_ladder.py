@@ -5,6 +5,7 @@ import copy
 
 import pytest
 import torch
+import torchair
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -150,6 +151,22 @@ def test_a_head_outside_the_loss_is_not_decayed(breaks, device):
     assert model[2].weight not in training.optimizer.state
 
 
+@pytest.mark.parametrize("hooked", [slowly(False), True], ids=["one graph", "separate graphs"])
+def test_a_first_run_on_copies_leaves_no_trace(hooked, device, engine):
+    """Not where Dynamo keeps tensors in its graph, nor under a config that would freeze the copies."""
+    config, training = torchair.CompilerConfig(), Training(normed(device), squares, strict=False)
+    config.experimental_config.frozen_parameter = True
+    co.compile_step(training.optimizer, "ascend", compiler_config=config)
+    for tensor in training.model.state_dict(keep_vars=True).values():
+        torch._dynamo.mark_static_address(tensor, guard=True)
+    if hooked:
+        training.model[0].weight.register_hook(lambda grad: grad)
+    with one_warning("separate graphs") if hooked else contextlib.nullcontext():
+        steps(training, device)
+    assert config.experimental_config.frozen_parameter
+    assert not any("1" in graph.options.get("frozenInput", "") for graph in engine.runs)
+
+
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()
@@ -165,6 +182,21 @@ def attend(training, device):
     for _ in range(3):
         training.step(torch.randn(3, 6, 4, device=device))
     training.check()
+
+
+def test_a_checkpointed_layer_may_change_python_state(device, engine):
+    """As one does that uses the `kernels` package."""
+    seen = {}
+
+    def layer(model, x):
+        seen["rows"] = len(x)
+        return model(x).tanh()
+
+    def loss(model, x):
+        return checkpoint(layer, model, x, use_reentrant=False).square().mean()
+
+    steps(Training(nn.Linear(4, 2).to(device), loss, target="ascend"), device)
+    assert counts(engine.runs[-1:])["Tanh"] == 2 and seen == {"rows": 6}
 
 
 def test_a_bias_takes_math_attention_and_is_trained(device, engine):
