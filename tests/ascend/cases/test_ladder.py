@@ -152,10 +152,16 @@ def test_a_head_outside_the_loss_is_not_decayed(breaks, device):
 
 
 @pytest.mark.parametrize("hooked", [slowly(False), True], ids=["one graph", "separate graphs"])
-def test_a_first_run_on_copies_leaves_no_trace(hooked, device, engine):
+def test_a_first_run_on_copies_leaves_no_trace(hooked, device):
     """Not where Dynamo keeps tensors in its graph, nor under a config that would freeze the copies."""
     config, training = torchair.CompilerConfig(), Training(normed(device), squares, strict=False)
-    config.experimental_config.frozen_parameter = True
+    config.experimental_config.frozen_parameter, frozen = True, []
+
+    def note_freezing(gm, example_inputs, config):
+        if "mm" in gm.code:
+            frozen.append(config.experimental_config.frozen_parameter.value)
+
+    config.post_grad_custom_post_pass = note_freezing
     co.compile_step(training.optimizer, "ascend", compiler_config=config)
     for tensor in training.model.state_dict(keep_vars=True).values():
         torch._dynamo.mark_static_address(tensor, guard=True)
@@ -163,8 +169,7 @@ def test_a_first_run_on_copies_leaves_no_trace(hooked, device, engine):
         training.model[0].weight.register_hook(lambda grad: grad)
     with one_warning("separate graphs") if hooked else contextlib.nullcontext():
         steps(training, device)
-    assert config.experimental_config.frozen_parameter
-    assert not any("1" in graph.options.get("frozenInput", "") for graph in engine.runs)
+    assert config.experimental_config.frozen_parameter and set(frozen) == {"0"}
 
 
 class Attention(nn.Module):
