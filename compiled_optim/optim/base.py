@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -10,16 +10,15 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from compiled_optim.frontends import method
 from compiled_optim.frontends.compile_step import reduce_compiled
+from compiled_optim.optim.ema import averaged_weights
 from compiled_optim.rules.rule import Rule
 from compiled_optim.state.checkpoint import load_checked
 from compiled_optim.state.refresh import refresh_master
 from compiled_optim.state.saving import unscale_checkpoint
-from compiled_optim.state.shards import local
 from compiled_optim.state.spec import OptimizerSpec
 from compiled_optim.step.scaling import checked_max_norm, checked_skip
 from compiled_optim.step.stepper import NO_GUARDS, STEPPER, Stepper, constructor_guards, stepper_of
 from compiled_optim.storage.options import DEFAULTS, check_options
-from compiled_optim.storage.storage import EMA
 
 # What our classes add to torch's keywords, with the defaults.
 OWN_KEYWORDS = {"capturable": False, "fused": None, "cautious": False, **DEFAULTS}
@@ -73,29 +72,14 @@ class WithOurStep(torch.optim.Optimizer):
             setattr(self, STEPPER, stepper := Stepper(guards))
             stepper.make_buffers(self)
 
-    @contextlib.contextmanager
-    def ema_weights(self) -> Iterator[None]:
+    def ema_weights(self) -> contextlib.AbstractContextManager[None]:
         """Give the weights their moving averages inside the context, and their own values back after it.
 
         Example:
             >>> with optimizer.ema_weights():
             ...     evaluate(model)
         """
-        groups = [group for group in self.param_groups if group.get("ema_decay") is not None]
-        if not groups:
-            raise RuntimeError("ema_weights needs an optimizer that was given ema_decay")
-        params = dict.fromkeys(p for group in groups for p in group["params"] if EMA in self.state.get(p, ()))
-        saved = [local(param).detach().clone() for param in params]
-        stepper = stepper_of(self)
-        was_swapped, stepper.has_ema_weights = stepper.has_ema_weights, True
-        try:
-            for param in params:
-                local(param).detach().copy_(local(self.state[param][EMA]))
-            yield
-        finally:
-            stepper.has_ema_weights = was_swapped
-            for param, weight in zip(params, saved, strict=True):
-                local(param).detach().copy_(weight)
+        return averaged_weights(self)
 
     def refresh_masters(self) -> None:
         """Bring the masters up to date with weights that have been written since the last step.
