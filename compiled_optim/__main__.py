@@ -3,6 +3,7 @@ import sys
 
 from compiled_optim.doctor import doctor
 from compiled_optim.measure import command
+from compiled_optim.targets.base import summary
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m compiled_optim")
@@ -17,5 +18,6 @@ if __name__ == "__main__":
         sys.exit(doctor(arguments.report))
     try:
         command.run(arguments)
-    except (ValueError, TypeError, ImportError, MemoryError) as error:
-        parser.exit(2, f"{parser.prog} bench: error: {error}\n")
+    except Exception as error:  # A user's model or optimizer can raise anything.
+        is_ours = isinstance(error, ValueError | TypeError | ImportError | MemoryError)
+        parser.exit(2, f"{parser.prog} bench: error: {error if is_ours else summary(error)}\n")

@@ -68,6 +68,25 @@ def test_a_wrong_step_is_not_timed(monkeypatch):
         co.benchmark(torch.optim.AdamW(parameters()), rounds=2)
 
 
+def test_steps_that_do_nothing_are_not_timed():
+    (param,) = parameters([(8,)])
+    param.grad = torch.full_like(param, float("nan"))
+    with pytest.raises(ValueError, match="moved no weight"):
+        co.benchmark(co.AdamW([param], skip_nonfinite=True), rounds=2)
+
+
+def test_decoupled_gradients_are_stepped():
+    result = co.benchmark(co.FusedAdam(parameters([(8,)]), use_decoupled_grad=True), rounds=2)
+    assert "1 tensors, 8 elements -> cpu" in result.explanation
+
+
+def test_a_cap_on_memory_counts(monkeypatch):
+    cap = memory._status_bytes("VmSize") + 2**30
+    monkeypatch.setattr("resource.getrlimit", lambda kind: (cap, cap))
+    with pytest.raises(MemoryError, match=r"2\.0 GiB of 1\.0 free"):
+        memory.require_room(2**31, "cpu", "the weights")
+
+
 def test_it_says_when_there_is_no_room(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 100)
     with pytest.raises(MemoryError, match="no room on cpu for 3 copies"):
@@ -85,7 +104,9 @@ def command(monkeypatch, *arguments):
 
 
 def test_the_command(tmp_path, monkeypatch, capsys):
-    (tmp_path / "net.py").write_text("import torch\ndef make(): return torch.nn.Linear(30, 4)")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "its_layers.py").write_text("import torch\nlayer = torch.nn.Linear(30, 4)")
+    (tmp_path / "net.py").write_text("from its_layers import layer\ndef make(): return layer")
     files = "--json", tmp_path / "a.json", "--plot", tmp_path / "a.png"
     command(monkeypatch, "--model", f"{tmp_path}/net.py:make", "--set", "lr=0.1", "state_dtype=int8", *files)
     assert "AdamW on cpu: 2 tensors, 124 elements" in capsys.readouterr().out
@@ -102,8 +123,17 @@ def test_the_command(tmp_path, monkeypatch, capsys):
         (["--shapes", "3x4*2", "--optimizer", "Adamm"], "no optimizer 'Adamm'"),
         (["--model", "missing.py:make"], "Cannot load"),
         (["--shapes", "3", "--set", "lr=-1"], "Invalid learning rate"),
+        (["--shapes", "3", "--set", "lr=0"], "moved no weight"),
+        (["--shapes", "1000000x1000000"], "no room on cpu for the weights"),
+        (["--shapes", "4096x4096*100000"], "no room on cpu for the weights"),
+        (["--shapes", "1*100000000000"], "the limit is 100,000"),
+        (["--shapes", "9" * 5000], "not a shape"),
+        (["--shapes", "3", "--device", "nonsense"], "nonsense"),
+        (["--shapes", "3", "--optimizer", "SparseAdam"], "dense gradients"),
+        (["--shapes", "3", "--json", "."], "is a folder"),
     ],
 )
+@pytest.mark.filterwarnings("ignore::compiled_optim.FallbackWarning")
 def test_bad_arguments_are_named(arguments, message, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         command(monkeypatch, *arguments)

@@ -104,20 +104,16 @@ def benchmark(
     (device,) = devices
     builders = _builders(optimizer)
     needed = len(builders) * _COPIES_PER_ROW * sum(param.numel() * max(param.itemsize, 4) for param in params)
-    no_room = f"There is no room on {device} for {len(builders)} copies of the weights, gradients and state"
-    advice, on_host = "Benchmark an optimizer over some of the layers.", device.type == "cpu"
+    copies, on_host = f"{len(builders)} copies of the weights, gradients and state", device.type == "cpu"
     with (
         torch.random.fork_rng([] if on_host else [device], device_type="cuda" if on_host else device.type),
         contextlib.nullcontext() if on_host else torch.get_device_module(device).device(device),
     ):
-        if (free := memory.free_bytes(device.type)) is not None and needed > free:
-            raise MemoryError(
-                f"{no_room}: they take {needed / 2**30:.1f} GiB of {free / 2**30:.1f} free. {advice}"
-            )
+        memory.require_room(needed, device.type, copies)
         try:
             rows, explanation = _compare(builders, device.type, rounds, _Bar(2 * len(builders) + 1, progress))
         except torch.OutOfMemoryError as error:
-            raise MemoryError(f"{no_room}. {advice}") from error
+            raise MemoryError(f"There is no room on {device} for {copies}. {memory.ADVICE}") from error
     sizes = f"{len(params):,} tensors, {sum(map(Tensor.numel, params)):,} elements"
     return Benchmark(f"{type(optimizer).__name__} on {device}: {sizes}", rows, explanation)
 
@@ -149,17 +145,16 @@ def _builders(optimizer: Any) -> dict[str, Callable[[], Any]]:
 def _copy(optimizer: Any) -> Any:
     """With its own parameters and state, and without hooks or a compiled step."""
     twin, memo, generator = object.__new__(type(optimizer)), {}, torch.Generator().manual_seed(0)
+    name_of_grad = "decoupled_grad" if getattr(optimizer, "use_decoupled_grad", False) else "grad"
     for param in _params(optimizer):
         if not param.requires_grad and param.grad is None:
             memo[id(param)] = param.detach()  # No step writes it.
             continue
         memo[id(param)] = own = param.detach().clone().requires_grad_()
-        grad = (
-            torch.randn(param.shape, generator=generator) * 0.01
-            if param.grad is None
-            else param.grad.detach()
-        )
+        grad = getattr(param, name_of_grad, None)
+        grad = torch.randn(param.shape, generator=generator) * 0.01 if grad is None else grad.detach()
         own.grad = grad.clone() if grad.is_sparse else torch.empty_like(own).copy_(grad)
+        setattr(own, name_of_grad, own.grad)
     memo[id(optimizer)] = twin
     for name, value in vars(optimizer).items():
         if name.startswith("_optimizer_") and name.endswith("hooks"):
@@ -234,7 +229,12 @@ def _difference(name: str, optimizer: Any, eager: Any, start: list[Tensor]) -> f
             f"After {_CHECKED_STEPS} steps, {name!r} is {distance:.2g} away from the eager weights, "
             f"which have moved by {update:.2g}. Its time would mean nothing. Are all gradients finite?"
         )
-    return distance / update if update else 0.0
+    if not update:
+        raise ValueError(
+            f"{_CHECKED_STEPS} steps have moved no weight, so their time would mean nothing. "
+            "Is the learning rate 0, or are the steps skipped for a gradient that is not finite?"
+        )
+    return distance / update
 
 
 class _Bar:

@@ -3,16 +3,22 @@
 import argparse
 import ast
 import contextlib
-import importlib
+import importlib.util
+import math
+import os
 import pkgutil
 import re
 import runpy
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from compiled_optim.measure.benchmark import benchmark
+from compiled_optim.measure.memory import require_room
+
+MOST_TENSORS = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +44,12 @@ def run(arguments: argparse.Namespace) -> None:
     for path in filter(None, (arguments.json, arguments.plot)):
         if not path.parent.is_dir():
             raise ValueError(f"{path.parent} is not a folder")
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError(f"{path} is a folder, or cannot be written")
+    if arguments.plot and importlib.util.find_spec("matplotlib") is None:
+        raise ImportError("A plot needs matplotlib: pip install matplotlib")
+    if arguments.device:
+        torch.empty(0, device=arguments.device)  # It raises if there is no such device.
     result = benchmark(_optimizer(arguments), arguments.rounds)
     print(f"{result}\n\n{result.explanation}")
     if arguments.json:
@@ -70,19 +82,25 @@ def _optimizer(arguments: argparse.Namespace) -> Any:
 
 def _load(name: str) -> Any:
     file, _, member = name.rpartition(":")
+    if file.endswith(".py"):  # As when Python runs that file, it can import its neighbours.
+        sys.path.insert(0, str(Path(file).resolve().parent))
     try:
         return runpy.run_path(file)[member] if file.endswith(".py") else pkgutil.resolve_name(name)
     except (AttributeError, KeyError, OSError) as error:
         raise ValueError(f"Cannot load {name!r}: {error!r}") from error
 
 
-def _tensors(shapes: list[str]) -> list[torch.Tensor]:
-    tensors = []
-    for text in shapes:
-        if not (found := re.fullmatch(r"(\d+(?:x\d+)*)(?:\*(\d+))?", text)):
-            raise ValueError(f"{text!r} is not a shape such as 768x768*12")
-        tensors += [torch.randn(*map(int, found[1].split("x"))) * 0.02 for _ in range(int(found[2] or 1))]
-    return tensors
+def _tensors(texts: list[str]) -> list[torch.Tensor]:
+    shapes = []
+    for text in texts:
+        if not (found := re.fullmatch(r"(\d{1,18}(?:x\d{1,18}){0,7})(?:\*(\d{1,18}))?", text)):
+            raise ValueError(f"{text[:80]!r} is not a shape such as 768x768*12, with at most 8 dimensions")
+        shapes.append((list(map(int, found[1].split("x"))), int(found[2] or 1)))
+    if (count := sum(count for _, count in shapes)) > MOST_TENSORS:
+        raise ValueError(f"--shapes asks for {count:,} tensors, and the limit is {MOST_TENSORS:,}")
+    # They are made on the host, whatever the device.
+    require_room(4 * sum(math.prod(shape) * count for shape, count in shapes), "cpu", "the weights")
+    return [torch.randn(shape).mul_(0.02) for shape, count in shapes for _ in range(count)]
 
 
 def _keyword(text: str) -> tuple[str, Any]:

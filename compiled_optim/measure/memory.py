@@ -11,6 +11,8 @@ import torch
 
 _CLEAR_REFS = Path("/proc/self/clear_refs")
 _RESET_PEAK = "5"
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+ADVICE = "Benchmark an optimizer over some of the layers."
 
 
 def can_measure(device: str) -> bool:
@@ -48,11 +50,32 @@ def capacity_bytes(device: str) -> int:
 def free_bytes(device: str) -> int | None:
     """None where the system does not say."""
     if device == "cpu":
-        return _status_bytes("MemAvailable", "meminfo") if Path("/proc/meminfo").exists() else None
+        return _free_on_host() if Path("/proc/meminfo").exists() else None
     module = torch.get_device_module(device)
     if not hasattr(module, "mem_get_info"):
         return None
     return module.mem_get_info()[0] + module.memory_reserved() - module.memory_allocated()
+
+
+def require_room(needed: int, device: str, what: str) -> None:
+    free = free_bytes(device)
+    if needed > (free := capacity_bytes(device) if free is None else free):
+        raise MemoryError(
+            f"There is no room on {device} for {what}: they take {needed / 2**30:,.1f} GiB of "
+            f"{free / 2**30:,.1f} free. {ADVICE}"
+        )
+
+
+def _free_on_host() -> int:
+    """Within any limit on this process's address space, or on its container."""
+    import resource  # Windows has none, and does not get here.
+
+    free, (limit, _) = [_status_bytes("MemAvailable", "meminfo")], resource.getrlimit(resource.RLIMIT_AS)
+    if limit != resource.RLIM_INFINITY:
+        free.append(limit - _status_bytes("VmSize"))
+    if _CONTAINER_LIMIT.exists() and (text := _CONTAINER_LIMIT.read_text().strip()).isdigit():
+        free.append(int(text) - _status_bytes("VmRSS"))
+    return min(free)
 
 
 def _status_bytes(field: str, file: str = "self/status") -> int:
