@@ -6,8 +6,20 @@ from typing import Any, TypeVar
 import torch
 
 from compiled_optim.optim import classes
+from compiled_optim.optim.ademamix import AdEMAMix
+from compiled_optim.optim.fused_adam import FusedAdam
+from compiled_optim.optim.layerwise import Lamb
 
 TrainerT = TypeVar("TrainerT")
+_ADAM_FAMILY = (
+    torch.optim.Adam,
+    torch.optim.Adamax,
+    torch.optim.NAdam,
+    torch.optim.RAdam,
+    AdEMAMix,
+    FusedAdam,
+    Lamb,
+)
 
 
 def use_in_trainer(
@@ -38,13 +50,32 @@ def use_in_trainer(
         )
         if not ours:
             raise ValueError(f"optim selects {theirs.__name__}, which we have no class for. Pass one as cls")
-        taken = inspect.signature(ours).parameters
-        # Another optimizer's betas and eps do not mean what Adam's arguments say.
-        shared = (
-            settings.keys() if issubclass(ours, theirs) or ours.__name__ in ("Lamb", "FusedAdam") else {"lr"}
-        )
-        return ours, {**{name: settings[name] for name in shared if name in taken}, "fused": True, **options}
+        return ours, {**_settings_for(ours, theirs, settings, arguments), "fused": True, **options}
 
     choose(own.args, own.model)
+    if "weight_decay" in options:  # The trainer's groups would override the class's default.
+        own.args.weight_decay = options.pop("weight_decay")
     own.get_optimizer_cls_and_kwargs = choose
     return trainer
+
+
+def _settings_for(ours: Any, theirs: Any, settings: dict[str, Any], arguments: Any) -> dict[str, Any]:
+    """What holds for our class, of the `settings` that the trainer would give to the class `theirs`."""
+    taken = inspect.signature(ours).parameters
+    if issubclass(ours, theirs) or (issubclass(ours, AdEMAMix) and theirs.__name__ == "AdEMAMix"):
+        return {name: value for name, value in settings.items() if name in taken}
+    if issubclass(ours, torch.optim.Adafactor) and theirs.__name__ == "Adafactor":
+        raise ValueError(
+            "optim selects transformers' Adafactor, whose steps do not grow with the weights. Ours, like "
+            "torch's, do, so the learning rate would mean something else. Leave optim at its default"
+        )
+    found = {"lr": settings.get("lr", arguments.learning_rate)}
+    # Another optimizer's betas and eps do not mean what Adam's arguments say.
+    if issubclass(ours, _ADAM_FAMILY):
+        slower = taken["betas"].default[2:] if "betas" in taken else ()
+        found |= {
+            "betas": (arguments.adam_beta1, arguments.adam_beta2, *slower),
+            "eps": arguments.adam_epsilon,
+        }
+    passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+    return {name: value for name, value in found.items() if name in taken or passes_on}

@@ -146,3 +146,24 @@ def test_one_line_refuses_what_it_would_lose():
         co.use_in_trainer(trainer(language_model(), "out", {"optim": "adafactor"}))
     with pytest.raises(ValueError, match="already has an optimizer"):
         co.use_in_trainer(given_an_instance(Choice(), language_model(), "out"))
+
+
+def group_built_for(cls, settings, **options):
+    built = trainer(language_model(), "out", {"adam_beta2": 0.95, "adam_epsilon": 1e-4, **settings})
+    return co.use_in_trainer(built, cls, **options).create_optimizer().param_groups
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adafactor"])
+def test_the_adam_family_gets_the_trainers_betas_and_eps(optim):
+    for name in ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "AdEMAMix", "Lamb", "FusedAdam"):
+        group, _ = group_built_for(getattr(co, name), {"optim": optim})
+        assert (group["betas"][:2], group["eps"]) == ((0.9, 0.95), 1e-4), name
+
+
+def test_a_weight_decay_of_ours_reaches_the_groups_that_decay():
+    assert [group["weight_decay"] for group in group_built_for(co.Lion, {}, weight_decay=0.3)] == [0.3, 0.0]
+
+
+def test_another_adafactors_arguments_are_refused():
+    with pytest.raises(ValueError, match="transformers' Adafactor"):
+        group_built_for(co.Adafactor, {"optim": "adafactor"})
