@@ -58,6 +58,11 @@ def named_range(name: str) -> Any:
     return torch.profiler.record_function(f"compiled_optim::{name}") if _profiler_enabled() else _NO_RANGE
 
 
+def backward_pass_id() -> int:
+    """A number for the backward pass that is running, which no other has."""
+    return torch._C._current_graph_task_id()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass, have `callback` run at its end."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

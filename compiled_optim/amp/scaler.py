@@ -11,9 +11,10 @@ from torch.amp.grad_scaler import OptState
 from compiled_optim.amp.arguments import resolve
 from compiled_optim.amp.paddle_names import PaddleNames
 from compiled_optim.frontends import method
+from compiled_optim.frontends.scaled_backward import mark_scaled
 from compiled_optim.state.shards import global_flag, is_sharded, local
 from compiled_optim.state.spec import spec_of
-from compiled_optim.step.stepper import STEPPER
+from compiled_optim.step.stepper import steps_in_backward
 
 _REQUIREMENTS = {
     "init_scale": (lambda value: 0 < value < math.inf, "positive and finite"),
@@ -87,9 +88,15 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
         if self._scale is not None:
             self._scale.fill_(self._init_scale)
 
+    def scale(self, outputs: Any) -> Any:
+        scaled = super().scale(outputs)
+        if self._enabled and not torch.compiler.is_dynamo_compiling():
+            mark_scaled(scaled)
+        return scaled
+
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscale and step, unless a gradient overflowed. With our step, `.grad` itself stays scaled."""
-        if self._enabled and getattr(getattr(optimizer, STEPPER, None), "steps_in_backward", False):
+        if self._enabled and steps_in_backward(optimizer):
             raise RuntimeError(
                 "step_in_backward cannot serve a GradScaler: backward has already stepped, unchecked"
             )

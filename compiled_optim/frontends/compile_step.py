@@ -31,17 +31,18 @@ def compile_step(
     strict: bool = False,
     *,
     compiler_config: Any = None,
-    skip_nonfinite: bool = False,
+    skip_nonfinite: bool | None = None,
 ) -> OptimizerT:
     """Make `optimizer.step` run compiled, in place, and return the optimizer.
 
     Args:
         target: "auto" picks by device. "cpu", "triton", "inductor", "ascend" and "eager" are used as asked.
         max_grad_norm: clip the gradients' global L2 norm in the step, and keep it in `optimizer.grad_norm`.
-            `math.inf` only keeps it. 0 is off, and None leaves it to our constructors' keyword.
+            `math.inf` only keeps it. 0 is off, and None leaves it as it is.
         strict: raise, before anything is written, where the step would otherwise warn and run eagerly.
         compiler_config: a `torchair.CompilerConfig` for the `ascend` target.
         skip_nonfinite: take no step if a gradient has a NaN or an inf, and count that in `skipped_steps`.
+            None leaves it as it is.
 
     Example:
         >>> optimizer = co.compile_step(torch.optim.AdamW(model.parameters()), max_grad_norm=1.0)
@@ -58,9 +59,11 @@ def compile_step(
         )
         wrappers.notice_new_step(optimizer)
         return optimizer
-    asked_norm, (own_norm, skips) = max_grad_norm, constructor_guards(optimizer)
-    max_grad_norm = own_norm if asked_norm is None else checked_max_norm(asked_norm)
-    skips = checked_skip(skip_nonfinite) or skips
+    earlier = vars(optimizer)[STEPPER].settings if STEPPER in vars(optimizer) else {}
+    first_norm, skips = constructor_guards(optimizer)
+    asked_norm = earlier.get("max_grad_norm") if max_grad_norm is None else max_grad_norm
+    max_grad_norm = first_norm if asked_norm is None else checked_max_norm(asked_norm)
+    skips = earlier.get("skip_nonfinite", skips) if skip_nonfinite is None else checked_skip(skip_nonfinite)
     executor = Executor(target, strict, compiler_config)
     _warn_of_unread_options(optimizer)
     current = _own_step(optimizer)
@@ -163,7 +166,7 @@ def _give_our_step(
 def _warn_of_unread_options(optimizer: torch.optim.Optimizer) -> None:
     """torch's classes keep any key that a group is given, and its state stays as torch would have it."""
     if not hasattr(optimizer, "_optimizer_spec") and stock_class(optimizer):
-        names = (*DEFAULTS, "cautious")
+        names = (*DEFAULTS, "cautious", "max_grad_norm", "skip_nonfinite")
         if unread := [name for name in names if any(group.get(name) for group in optimizer.param_groups)]:
             ignored = f"{type(optimizer).__name__} ignores {', '.join(unread)} in its groups"
             warnings.warn(f"{ignored}. Our own classes take them.", stacklevel=3)
@@ -171,6 +174,7 @@ def _warn_of_unread_options(optimizer: torch.optim.Optimizer) -> None:
 
 def _load_state_dict(self: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
     load_checked(self, state_dict, functools.partial(torch.optim.Optimizer.load_state_dict, self))
+    stepper_of(self).planner.note_dtypes(self.param_groups)
 
 
 def _set_method(optimizer: torch.optim.Optimizer, name: str, function: Callable[..., Any]) -> None:

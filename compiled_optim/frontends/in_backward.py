@@ -3,16 +3,20 @@
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from compiled_optim._torch.clipping import watch_clipping
 from compiled_optim._torch.dynamo import untraced
 from compiled_optim._torch.optimizer import after_backward, has_pre_hooks
+from compiled_optim._torch.tensors import version_of
 from compiled_optim.frontends import method, wrappers
 from compiled_optim.frontends.compile_step import compile_step, executor_of
+from compiled_optim.frontends.scaled_backward import is_loss_scaled
 from compiled_optim.state.validate import describe
 from compiled_optim.step.begin import Step, begin
 from compiled_optim.step.scaling import GradScaling
@@ -66,6 +70,22 @@ def _refuse_what_needs_all_gradients(optimizer: Any) -> None:
             raise ValueError(f"step_in_backward cannot serve {what}")
 
 
+def _options_of(group: dict[str, Any]) -> dict[str, Any]:
+    """A group's options in a form that shows any change, without reading a value from a device."""
+
+    def frozen(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.tolist() if value.is_cpu else (id(value), version_of(value))
+        if isinstance(value, list | tuple):
+            return list(map(frozen, value))
+        return value.tolist() if hasattr(value, "tolist") else value
+
+    # The closing step advances a count.
+    return {
+        name: frozen(value) for name, value in group.items() if name not in ("params", "param_names", "step")
+    }
+
+
 class InBackward:
     """The handle that `step_in_backward` returns."""
 
@@ -81,12 +101,19 @@ class InBackward:
         self._is_accumulating = False
         # Autograd has a thread for each device.
         self._lock = threading.Lock()
-        self._hooks = [optimizer.register_step_post_hook(lambda *_: self._forget())]
+        self._hooks = [optimizer.register_step_post_hook(lambda *_: self._end_iteration())]
         for number, group in enumerate(optimizer.param_groups):
             for place, param in enumerate(group["params"]):
                 if param.requires_grad:
                     hook = functools.partial(self._arrived, number, place)
                     self._hooks.append(param.register_post_accumulate_grad_hook(hook))
+        # The options that those updates used, by the number of the group.
+        self._used: dict[int, dict[str, Any]] = {}
+        # The watcher must not keep the optimizer alive.
+        refuse = weakref.WeakMethod(self._refuse_clipping)
+        self._stop_watching = weakref.finalize(
+            self, watch_clipping(lambda params: (r := refuse()) and r(params))
+        )
         stepper_of(optimizer).steps_in_backward = True
 
     @contextlib.contextmanager
@@ -103,6 +130,7 @@ class InBackward:
         if self._hooks:
             stepper_of(self._optimizer).steps_in_backward = False
             self._forget()
+            self._stop_watching()
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -121,6 +149,10 @@ class InBackward:
                     f"{describe(groups, param)} has a second gradient, but has already been updated. "
                     "Call step() after each backward pass, or use accumulating(). "
                     "Reentrant checkpointing cannot be used with shared weights"
+                )
+            if is_loss_scaled():
+                raise RuntimeError(
+                    "step_in_backward cannot serve a GradScaler, which needs all gradients first"
                 )
             if not self._waiting:
                 _refuse_what_needs_all_gradients(self._optimizer)
@@ -143,10 +175,33 @@ class InBackward:
                 return
             if slices := step.select(only=waiting):
                 step.stepper.update(slices, GradScaling(), step.stepper.executor(self._optimizer))
+            for number in waiting.keys() - self._used.keys():
+                self._used[number] = _options_of(self._optimizer.param_groups[number])
             for param in (param for part in slices for param in part.params):
                 param.grad = None
 
+    def _refuse_clipping(self, params: list[Tensor]) -> None:
+        groups = self._optimizer.param_groups
+        if self._used and not {groups[number]["params"][place] for number, place in self._taken}.isdisjoint(
+            params
+        ):
+            raise RuntimeError(
+                "step_in_backward cannot serve clip_grad_norm_: backward has already stepped, unclipped"
+            )
+
+    def _end_iteration(self) -> None:
+        used = self._used
+        self._forget()
+        for number, options in used.items():
+            now = _options_of(self._optimizer.param_groups[number])
+            for name in (name for name in options if name in now and now[name] != options[name]):
+                raise RuntimeError(
+                    f"{name} of group {number} was changed after backward, which had already stepped with "
+                    "the old value. With step_in_backward, set options before backward"
+                )
+
     def _forget(self) -> None:
+        self._used = {}
         self._taken.clear()
         self._step = stepper_of(self._optimizer).unfinished = None
         self._waiting, self._waiting_bytes = {}, 0

@@ -25,6 +25,7 @@ from compiled_optim.frontends.training.whole_graph import WholeGraph
 from compiled_optim.ir import layout
 from compiled_optim.step.begin import begin
 from compiled_optim.step.execute import Executor
+from compiled_optim.step.stepper import steps_in_backward
 from compiled_optim.targets.base import Target, is_disabled
 
 
@@ -83,6 +84,8 @@ class _TrainStep:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         updates = (self._calls + 1) % self._accumulate == 0
         steps = [begin(own) for own in self._optimizers if updates and _has_rule(own)]
+        if (self._scaler or self._accumulate > 1) and any(map(steps_in_backward, self._optimizers)):
+            raise ValueError("step_in_backward cannot serve compile_train_step with a scaler or accumulate")
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         params = [param for group in groups for param in group["params"] if param.requires_grad]
         call = Call(params, self._scaler, steps[0] if steps and len(self._optimizers) == 1 else None)

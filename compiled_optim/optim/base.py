@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 from compiled_optim.frontends import method
 from compiled_optim.frontends.compile_step import reduce_compiled
 from compiled_optim.optim.ema import averaged_weights
+from compiled_optim.optim.foreign_groups import from_timm, refuse_guards, refuse_unread
 from compiled_optim.rules.rule import Rule
 from compiled_optim.state.checkpoint import load_checked
 from compiled_optim.state.refresh import refresh_master
@@ -22,9 +23,7 @@ from compiled_optim.storage.options import DEFAULTS, check_options
 
 # What our classes add to torch's keywords, with the defaults.
 OWN_KEYWORDS = {"capturable": False, "fused": None, "cautious": False, **DEFAULTS}
-# These hold for all groups together.
-GUARD_KEYWORDS = {"max_grad_norm": None, "skip_nonfinite": False}
-# Their key in a pickle.
+# The key of `max_grad_norm` and `skip_nonfinite` in a pickle.
 _PICKLED_GUARDS = "_compiled_optim_guards"
 
 
@@ -48,6 +47,11 @@ class WithOurStep(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             check_options({**self.defaults, **param_group})
+            refuse_unread(self, param_group, self._unread_options())
+            if hasattr(self, STEPPER):  # The constructor's groups come before its guards.
+                refuse_guards(
+                    self, param_group, (stepper_of(self).max_grad_norm, stepper_of(self).skip_nonfinite)
+                )
         super().add_param_group(param_group)
 
     def state_dict(self) -> StateDict:
@@ -55,22 +59,52 @@ class WithOurStep(torch.optim.Optimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        load_checked(self, state_dict, super().load_state_dict)
+        def translate(_: Any, checkpoint: StateDict) -> StateDict | None:
+            if "param_groups" not in checkpoint:
+                return None
+            groups = from_timm(self, checkpoint["param_groups"], self._unread_options())
+            return {**checkpoint, "param_groups": groups}
+
+        with self.register_load_state_dict_pre_hook(translate):
+            load_checked(self, state_dict, super().load_state_dict)
+        stepper = stepper_of(self)
+        stepper.early_averages.marks.clear()
+        self._keep_timms_clipping()
+
+    def _keep_timms_clipping(self) -> None:
+        """timm's Lamb saves its limit in the groups. One that this optimizer was given comes first."""
+        stepper, limit = stepper_of(self), self.param_groups[0].get("max_grad_norm")
+        is_unset = stepper.max_grad_norm is None and stepper.settings.get("max_grad_norm") is None
+        if limit and is_unset and "max_grad_norm" not in self.defaults:
+            stepper.max_grad_norm = checked_max_norm(limit)
+            stepper.constructor_guards = stepper.max_grad_norm, stepper.constructor_guards[1]
+            stepper.make_buffers(self)
+
+    def _unread_options(self) -> tuple[str, ...]:
+        """Those of our keywords, and of torch's, that would have no effect in a group."""
+        raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
         guards = constructor_guards(self)
-        return {**super().__getstate__(), **({} if guards == NO_GUARDS else {_PICKLED_GUARDS: guards})}
+        if guards == NO_GUARDS:
+            return super().__getstate__()
+        buffers = {
+            name: value for name, value in vars(self).items() if name in ("grad_norm", "skipped_steps")
+        }
+        return {**super().__getstate__(), **buffers, _PICKLED_GUARDS: guards}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: value for name, value in state.items() if name != _PICKLED_GUARDS})
         if _PICKLED_GUARDS in state:
-            # No buffers yet: in a cycle of references, the groups may still be empty.
             setattr(self, STEPPER, Stepper(state[_PICKLED_GUARDS]))
+        stepper_of(self).planner.note_dtypes(self.param_groups)
 
     def _set_guards(self, max_grad_norm: float | None, skip_nonfinite: bool) -> None:
-        if (guards := (checked_max_norm(max_grad_norm), checked_skip(skip_nonfinite))) != NO_GUARDS:
-            setattr(self, STEPPER, stepper := Stepper(guards))
-            stepper.make_buffers(self)
+        guards = checked_max_norm(max_grad_norm), checked_skip(skip_nonfinite)
+        for group in self.param_groups:
+            refuse_guards(self, group, guards)
+        setattr(self, STEPPER, stepper := Stepper(guards))
+        stepper.make_buffers(self)
 
     def ema_weights(self) -> contextlib.AbstractContextManager[None]:
         """Give the weights their moving averages inside the context, and their own values back after it.
@@ -167,8 +201,15 @@ class RuleOptimizer(WithOurStep):
         except KeyError as error:
             raise TypeError(f"{rule.__name__} needs {error}, which is not among the defaults") from None
 
+    def _unread_options(self) -> tuple[str, ...]:
+        return (*without_cautious_form(self.rule), "differentiable")
+
     def _optimizer_spec(self) -> OptimizerSpec:
         return OptimizerSpec(self.rule, guards_fp16=True)
+
+
+def without_cautious_form(rule: type[Rule]) -> tuple[str, ...]:
+    return () if "cautious" in rule._choices else ("cautious",)
 
 
 def keyword_help(names: Sequence[str]) -> str:

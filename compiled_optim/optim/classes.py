@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch.optim.optimizer import StateDict
 
-from compiled_optim.optim.base import GUARD_KEYWORDS, OWN_KEYWORDS, WithOurStep, chosen, keyword_help
+from compiled_optim.optim.base import OWN_KEYWORDS, WithOurStep, chosen, keyword_help, without_cautious_form
+from compiled_optim.optim.foreign_groups import GUARD_KEYWORDS
 from compiled_optim.rules.rule import Group, Rule
 from compiled_optim.state.init import adopt, init_or_convert_state
 from compiled_optim.state.spec import OptimizerSpec, stock_spec
-from compiled_optim.state.stock import RULES
+from compiled_optim.state.stock import RULES, stock_class
+from compiled_optim.step.stepper import stepper_of
 from compiled_optim.storage.options import check_options
 
 _HELP = """{summary}
@@ -45,8 +47,8 @@ class _LikeTorchs(WithOurStep):
             guards = [kwargs.pop(name, default) for name, default in GUARD_KEYWORDS.items()]
             check_options(options)
             stock.__init__(self, *args, **kwargs)
-            self._apply_options(options)
             self._set_guards(*guards)
+            self._apply_options(options)
 
         keywords = [
             inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=d)
@@ -66,6 +68,10 @@ class _LikeTorchs(WithOurStep):
         for settings in (self.defaults, *self.param_groups):
             settings.update({**options, **settings})
             check_options(settings)
+
+    def _unread_options(self) -> tuple[str, ...]:
+        extras = () if "differentiable" in self.defaults else ("differentiable",)
+        return (*without_cautious_form(self.rule or RULES[stock_class(self)]), *extras)  # type: ignore[index]
 
     def _optimizer_spec(self) -> OptimizerSpec:
         spec = stock_spec(self, {}, guards_fp16=True)
@@ -103,6 +109,7 @@ class Adagrad(_LikeTorchs, torch.optim.Adagrad):
                 storage = self._optimizer_spec().state_spec(group, param).storage
                 if group.get("capturable") or not storage.is_torchs:
                     self._make_state(group, param)
+        stepper_of(self).early_averages.mark(self)
 
     def state_dict(self) -> StateDict:
         """If a framework has swapped the parameters, the constructor's state is made anew for them."""
@@ -113,6 +120,7 @@ class Adagrad(_LikeTorchs, torch.optim.Adagrad):
                 del self.state[param]
             for param in (param for param in groups if not self.state.get(param)):
                 self._make_state(groups[param], param)
+            stepper_of(self).early_averages.mark(self)
         return super().state_dict()
 
     @torch.no_grad()

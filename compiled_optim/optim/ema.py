@@ -20,6 +20,8 @@ def averaged_weights(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     )
     saved = [local(param).detach().clone() for param in params]
     stepper = stepper_of(optimizer)
+    if not stepper.has_ema_weights:
+        stepper.early_averages.restart()
     was_swapped, stepper.has_ema_weights = stepper.has_ema_weights, True
     try:
         for param in params:

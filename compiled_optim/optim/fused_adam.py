@@ -48,6 +48,7 @@ class FusedAdam(FusedBase):
 
     step = method.step_with_scaler
     fp8_exp_avg_sq_storage = "sqrt"
+    _SET_FOR_ALL_GROUPS = ("capturable",)
     # The last group to count for all its parameters at once. They start from that count if they take turns.
     _counted_group: Group | None = None
     _SETTINGS = (

@@ -4,11 +4,13 @@ import warnings
 from typing import Any, ClassVar
 
 from compiled_optim.optim.base import WithOurStep
+from compiled_optim.storage.options import DEFAULTS
 
 
 class FusedBase(WithOurStep):
     # torch pickles only defaults, groups and state.
     _SETTINGS: ClassVar[tuple[str, ...]]
+    _SET_FOR_ALL_GROUPS: ClassVar[tuple[str, ...]] = ()
     use_decoupled_grad = False
 
     def _keep_set_grad_none(self, set_grad_none: bool | None) -> None:
@@ -16,6 +18,10 @@ class FusedBase(WithOurStep):
         if set_grad_none is not None:
             message = "set_grad_none is deprecated: pass set_to_none to zero_grad"
             warnings.warn(message, DeprecationWarning, stacklevel=3)
+
+    def _unread_options(self) -> tuple[str, ...]:
+        names = *DEFAULTS, "cautious", "differentiable", "amsgrad", *self._SET_FOR_ALL_GROUPS
+        return tuple(name for name in names if not getattr(self, name, False))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **{name: getattr(self, name) for name in self._SETTINGS}}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
-from compiled_optim.rules.rule import Group, Rule
+from compiled_optim.rules.rule import WIDENED, Group, Rule
 from compiled_optim.rules.terms import shrunk
 
 
@@ -30,7 +30,9 @@ class AdafactorRule(Rule):
 
     def scalars(self, group: Group) -> dict[str, Any]:
         eps1, eps2 = group["eps"]
-        eps1 = torch.finfo(self.weight_dtype).eps if eps1 is None else eps1
+        if eps1 is None:  # A 16-bit dtype's would drown ordinary gradients.
+            is_widened = group.get(WIDENED) and self.weight_dtype != torch.float64
+            eps1 = torch.finfo(torch.float32 if is_widened else self.weight_dtype).eps
         return super().scalars({**group, "eps1": eps1, "eps2": eps2})
 
     def update(

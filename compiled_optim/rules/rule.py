@@ -10,6 +10,8 @@ from torch import Tensor
 from typing_extensions import dataclass_transform
 
 Group = dict[str, Any]
+# Set in the group that `Rule.scalars` sees if a precision option makes up for a 16-bit weight's rounding.
+WIDENED = "_is_widened"
 RULE_TYPES: list[type["Rule"]] = []
 
 

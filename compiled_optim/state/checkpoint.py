@@ -99,8 +99,8 @@ def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Gro
     if old.get("capturable"):
         group["capturable"] = True
     if stock_class(optimizer) is None:  # torch's classes fill in their own missing flags.
-        for name, default in optimizer.defaults.items():
-            group.setdefault(name, old.get(name, default))
+        for name in optimizer.defaults.keys() & old.keys():
+            group.setdefault(name, old[name])
     refusal = f"The checkpoint does not fit {type(optimizer).__name__}: group {index}"
     try:
         for name, value in (

@@ -1,5 +1,6 @@
 """A checkpoint holds true values, so that torch.optim can load it and shards can be cut anew."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,13 +31,23 @@ def true_value(state_spec: StateSpec, state: State, key: str, in_fp32: bool) -> 
     return tensor.float() if in_fp32 and tensor.is_floating_point() else tensor
 
 
+def _plain(value: Any) -> Any:
+    """Without the types of config libraries and numpy."""
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return (list if type(value) is list else tuple)(map(_plain, value))
+    return _plain(value.tolist()) if type(value).__module__ == "numpy" else value
+
+
 def unscale_checkpoint(optimizer: Any, checkpoint: StateDict) -> None:
     """A state-dict hook."""
     spec, states = spec_of(optimizer), checkpoint["state"]
     # Frameworks that are written for Transformer Engine expect its dtypes.
     is_sent = torch.distributed.is_available() and torch.distributed.is_initialized() and not spec.saves_fp32
     for group, saved in zip(optimizer.param_groups, checkpoint["param_groups"], strict=True):
-        saved.update(with_dtype_names(saved))  # torch's distributed checkpoints take only plain values.
+        # torch's distributed checkpoints, and `weights_only=True`, take only plain values.
+        saved.update({name: _plain(value) for name, value in with_dtype_names(saved).items()})
         for param, index in zip(group["params"], saved["params"], strict=True):
             state = optimizer.state.get(param)
             if not isinstance(state, dict) or not state:

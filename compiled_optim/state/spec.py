@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim.rules.rule import Group, Rule, advance_reads
+from compiled_optim.rules.rule import WIDENED, Group, Rule, advance_reads
 from compiled_optim.state.bookkeeping import NO_BOOKKEEPING, Bookkeeping
 from compiled_optim.state.stock import OPTIONS, RULES, stock_class
 from compiled_optim.storage.formats import SHAPES
@@ -27,6 +27,8 @@ class StateSpec:
     number_keys: tuple[str, ...] = field(compare=False)
     # The scalars that can differ between the parameters of a group.
     row_scalars: tuple[str, ...] = field(compare=False)
+    # The storage's, which each step reads.
+    rounds_as_torch: bool = field(compare=False)
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -34,7 +36,7 @@ class StateSpec:
 
     def scalars(self, options: Group) -> dict[str, Any]:
         """The kernel's hyperparameters."""
-        own = self.rule.scalars(options)
+        own = self.rule.scalars(options if self.rounds_as_torch else {**options, WIDENED: True})
         return {**own, "ema_decay": options["ema_decay"]} if EMA in self.storage.watching else own
 
     def device_numbers(self, options: Group) -> int:
@@ -147,7 +149,8 @@ def _make_state_spec(
     counted = not group_counts and (rule.counts_steps or storage.stochastic)
     numbers = (*rule.number_keys, *(scale_key(key) for key in storage.scaled))
     row_scalars = ("steps_taken", *numbers, "seed") if storage.stochastic else ("steps_taken", *numbers)
-    return StateSpec(rule, storage, counted, ("step", *numbers) if counted else numbers, row_scalars)
+    number_keys = ("step", *numbers) if counted else numbers
+    return StateSpec(rule, storage, counted, number_keys, row_scalars, storage.rounds_as_torch)
 
 
 _known_state_spec = functools.cache(_make_state_spec)

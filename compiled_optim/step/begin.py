@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim._torch.dynamo import is_being_traced
+from compiled_optim._torch.dynamo import is_being_traced, run_while_tracing
 from compiled_optim._torch.optimizer import named_range
 from compiled_optim.state.bookkeeping import GradOf
+from compiled_optim.state.early_averages import BeforeFirstRealStep
 from compiled_optim.state.signals import uninterrupted
 from compiled_optim.state.spec import spec_of
 from compiled_optim.step.execute import Executor, StalePlan
@@ -19,11 +20,29 @@ from compiled_optim.step.stepper import Stepper, stepper_of
 
 
 def begin(optimizer: Any) -> "Step":
-    """Start a step, or refuse it. This writes nothing and needs no gradient yet. Dynamo can trace it."""
+    """Start a step, or refuse it. This changes no result and needs no gradient yet. Dynamo can trace it."""
     stepper = stepper_of(optimizer)
     if stepper.has_ema_weights:
         raise RuntimeError("A step cannot be taken inside ema_weights()")
-    return Step(optimizer, stepper)
+    if torch.compiler.is_dynamo_compiling():
+        _restart_averages(optimizer)
+        return Step(optimizer, stepper)
+    step = Step(optimizer, stepper)
+    if stepper.early_averages.marks or (not optimizer.state and _keeps_averages(optimizer)):
+        stepper.early_averages.restart()
+        if stepper.early_averages.marks or not optimizer.state:
+            step.bookkeeping = BeforeFirstRealStep(optimizer, stepper.early_averages)
+    return step
+
+
+def _keeps_averages(optimizer: Any) -> bool:
+    return any(group.get("ema_decay") is not None for group in optimizer.param_groups)
+
+
+@run_while_tracing
+def _restart_averages(optimizer: Any) -> None:
+    stepper_of(optimizer).early_averages.restart()
+    stepper_of(optimizer).early_averages.marks.clear()
 
 
 class Step:

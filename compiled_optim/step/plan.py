@@ -75,7 +75,7 @@ class Plan:
         bucket.set_of_row = list(range(len(bucket.sizes)))
 
     def commit(self) -> None:
-        """Once the kernels have run: store new state, advance the counts, and tell autograd."""
+        """Once the kernels have run: store new state, tell autograd, and advance the counts."""
         skip = self.scaling.skip
         if self.reads_skip and skip is not None:
             if skip.item():
@@ -83,14 +83,14 @@ class Plan:
             skip = None
         for states, param, state in self.new_state:
             adopt(states, param, state)
-        for count_step in self.counts:
-            count_step(skip)
         for scalars, new in self.new_scalars:
             scalars.write(new)
         written = [b.columns[index] for b in self.buckets if b.columns for index in b.key.writes]
         for tensors in [*written, self.sharded]:
             if tensors:
                 torch.autograd.graph.increment_version(tensors)
+        for count_step in self.counts:
+            count_step(skip)
 
 
 def next_numbers(rule: Rule, values: dict[str, Scalar], device: torch.device) -> list[Tensor]:

@@ -67,6 +67,12 @@ class Planner:
         self._bucket_keys: list[tuple[KernelKey, torch.device, bool, Advance | None, Placement | None]] = []
         self._layouts: dict[tuple[Any, ...], dict[int, _Layout]] = {}
         self._overlap = OverlapCheck()
+        self._loaded_dtypes: dict[int, torch.dtype] = {}
+
+    def note_dtypes(self, groups: list[dict[str, Any]]) -> None:
+        """Remember the weights' dtypes when state is loaded, so that the first step can tell a later cast."""
+        params = [param for group in groups for param in group.get("params", ())]
+        self._loaded_dtypes = {index: param.dtype for index, param in enumerate(params)}
 
     def prepare(
         self,
@@ -142,7 +148,8 @@ class Planner:
             if fit[index] and not overlaps:
                 continue
             part.check(param, grads[index])
-            was_cast = layouts[index].weight not in (None, param.dtype)
+            last_dtype = layouts[index].weight or self._loaded_dtypes.pop(part.indices[index], None)
+            was_cast = last_dtype not in (None, param.dtype)
             state = states[index] = part.usable_state(param, widen=was_cast)
             row = shards.local_row((param, grads[index], *map(state.get, spec.storage.tensor_keys)))
             reason = "tensors share memory" if overlaps else layout.why_unreachable(row)

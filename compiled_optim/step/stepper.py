@@ -5,6 +5,7 @@ from typing import Any
 from compiled_optim._torch.dynamo import is_being_traced
 from compiled_optim._torch.optimizer import named_range
 from compiled_optim.state.bookkeeping import Bookkeeping
+from compiled_optim.state.early_averages import EarlyAverages
 from compiled_optim.state.shards import is_sharded
 from compiled_optim.step.emit import check_all, emit
 from compiled_optim.step.execute import Executor, StalePlan
@@ -46,6 +47,7 @@ class Stepper:
         self.last: Executor | int | None = None
         # Keeps alive what compiled graphs refer to by number.
         self.traces: list[Any] = []
+        self.early_averages = EarlyAverages()
         self.planner, self.scan = Planner(), NativeScan()
 
     def executor(self, optimizer: Any) -> Executor:
@@ -89,6 +91,10 @@ def stepper_of(optimizer: Any) -> Stepper:
     if (stepper := getattr(optimizer, STEPPER, None)) is None:
         setattr(optimizer, STEPPER, stepper := Stepper())
     return stepper
+
+
+def steps_in_backward(optimizer: Any) -> bool:
+    return getattr(getattr(optimizer, STEPPER, None), "steps_in_backward", False)
 
 
 def constructor_guards(optimizer: Any) -> Guards:

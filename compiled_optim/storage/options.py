@@ -85,9 +85,13 @@ def storage_for(
         if key in shapes:  # It is small, so narrowing it would save nothing.
             formats[key] = Format(wide if dtype or stochastic else None, shape=shapes[key])
             continue
-        # Rounded to nearest, an 8-bit moment would never decay.
-        dithers = dtype in (FP8, torch.int8) or (stochastic and (dtype or weight) in _HALF)
-        formats[key] = Format(dtype, dithers, key in second_moments)
+        is_square = key in second_moments
+        # Rounded to nearest, an 8-bit moment would never decay, nor would a second moment in bf16.
+        stalls = dtype in (FP8, torch.int8) or (
+            options["state_dtype"] == dtype == torch.bfloat16 and is_square
+        )
+        dithers = stalls or (stochastic and (dtype or weight) in _HALF)
+        formats[key] = Format(dtype, dithers, is_square)
     formats.update(watching)
     if master is not None:
         formats[MASTER] = master

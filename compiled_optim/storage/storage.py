@@ -64,12 +64,17 @@ class Storage:
         return any(kept.stochastic for kept in (self.weight, *self.formats))
 
     @property
+    def rounds_as_torch(self) -> bool:
+        """Whether no option has changed how the weight and the rule's state are kept."""
+        formats = [
+            kept for key, kept in zip(self.keys, self.formats, strict=True) if key not in self.watching
+        ]
+        return not any(kept.dtype or kept.stochastic for kept in (self.weight, *formats))
+
+    @property
     def is_torchs(self) -> bool:
         """Whether everything is kept as torch.optim would keep it."""
-        return (
-            not any(kept.dtype or kept.stochastic for kept in (self.weight, *self.formats))
-            and not self.watching
-        )
+        return self.rounds_as_torch and not self.watching
 
     def load(self, weight: Tensor, stored: Sequence[Tensor], scalars: dict[str, Tensor]) -> list[Tensor]:
         """The parameter and its state, in fp32 or fp64. `stored` has the tensors of `tensor_keys`."""

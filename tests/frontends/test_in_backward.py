@@ -1,8 +1,10 @@
 import copy
+import gc
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import compiled_optim as co
@@ -87,3 +89,50 @@ def test_no_weight_is_stepped_twice():
         x = checkpoint(layer, x, use_reentrant=True)
     with pytest.raises(RuntimeError, match="has a second gradient"):
         x.sum().backward()
+
+
+@pytest.mark.parametrize("way", ["a loop", "compile_train_step", "accumulation"])
+def test_our_scaler_and_accumulation_are_refused_before_any_update(way):
+    layer, scaler = nn.Linear(4, 4), co.GradScaler()
+    co.step_in_backward(optimizer := co.SGD(layer.parameters()), 0)
+    before, options = snapshot(optimizer), {"accumulate": 2} if way == "accumulation" else {"scaler": scaler}
+    with pytest.raises((RuntimeError, ValueError), match="step_in_backward cannot serve"):
+        if way == "a loop":
+            scaler.scale(layer(torch.ones(4)).sum()).backward()
+        else:
+            co.compile_train_step(lambda: layer(torch.ones(4)).sum(), optimizer, **options)()
+    assert_unchanged(optimizer, before)
+
+
+def test_the_users_clipping_raises_only_for_weights_that_have_stepped():
+    gc.collect()  # Other tests' handles.
+    layer, other, original = nn.Linear(4, 4), nn.Linear(4, 4), nn.utils.clip_grads_with_norm_
+    handle = co.step_in_backward(co.SGD(layer.parameters()))
+    other(layer(torch.ones(4))).sum().backward()
+    clip_grad_norm_(other.parameters(), 0.5)
+    assert nn.utils.get_total_norm([param.grad for param in other.parameters()]) == pytest.approx(0.5)
+    with pytest.raises(RuntimeError, match="cannot serve clip_grad_norm_"):
+        clip_grad_norm_(layer.parameters(), 1.0)
+    handle.remove()
+    clip_grad_norm_(layer.parameters(), 1.0)
+    assert nn.utils.clip_grads_with_norm_ is original
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("lr", lambda group: group.update(lr=0.5)),
+        ("lr", lambda group: group["lr"].mul_(0.5)),
+        ("betas", lambda group: group.update(betas=(0.5, 0.999))),
+    ],
+)
+def test_an_option_that_is_set_after_backward_raises_in_that_iteration(name, change):
+    layer = nn.Linear(4, 4)
+    co.step_in_backward(optimizer := co.AdamW(layer.parameters(), lr=torch.tensor(0.1)))
+    layer(torch.ones(4)).sum().backward()
+    change(optimizer.param_groups[0])
+    with pytest.raises(RuntimeError, match=f"{name} of group 0 was changed after backward"):
+        optimizer.step()
+    layer(torch.ones(4)).sum().backward()
+    optimizer.step()
+    assert optimizer.state[layer.weight]["step"] == 2

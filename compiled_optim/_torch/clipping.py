@@ -1,0 +1,38 @@
+"""Notices calls to `torch.nn.utils.clip_grad_norm_`, which does nothing to a parameter without a gradient."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.utils import clip_grad
+
+_watchers: list[Callable[[list[torch.Tensor]], None]] = []
+# `clip_grad_norm_` looks the first up on each call, so it does not matter how the user has imported that.
+_PLACES = ((clip_grad, "_clip_grads_with_norm_"), (torch.nn.utils, "clip_grads_with_norm_"))
+_ORIGINAL = clip_grad._clip_grads_with_norm_
+
+
+def watch_clipping(watcher: Callable[[list[torch.Tensor]], None]) -> Callable[[], None]:
+    """Have `watcher` see the parameters before they are clipped, until the result is called."""
+
+    def stop() -> None:
+        _watchers.remove(watcher)
+        _install(_watched if _watchers else _ORIGINAL)
+
+    _watchers.append(watcher)
+    _install(_watched)
+    return stop
+
+
+def _install(function: Callable[..., None]) -> None:
+    for module, name in _PLACES:
+        setattr(module, name, function)
+
+
+@functools.wraps(_ORIGINAL)
+def _watched(parameters: Any, *args: Any, **kwargs: Any) -> None:
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    for watcher in _watchers:
+        watcher(parameters)
+    _ORIGINAL(parameters, *args, **kwargs)

@@ -1,0 +1,31 @@
+"""Options in a group that the optimizer would not read: refused by name, or translated from timm's."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from compiled_optim.rules.rule import Group
+
+# These hold for all groups together.
+GUARD_KEYWORDS = {"max_grad_norm": None, "skip_nonfinite": False}
+
+
+def refuse_unread(optimizer: Any, group: Group, unread: Iterable[str]) -> None:
+    """A user's class may have an option of the same name, which is then among its defaults."""
+    for key in (key for key in unread if group.get(key) and key not in optimizer.defaults):
+        raise ValueError(f"{type(optimizer).__name__} has no option {key}, so a group cannot set it")
+
+
+def refuse_guards(optimizer: Any, group: Group, guards: Iterable[Any]) -> None:
+    """A group may only repeat the optimizer's values, as those of a ZeroRedundancyOptimizer do."""
+    for key, value in zip(GUARD_KEYWORDS, guards, strict=False):
+        if group.get(key) and group[key] != value and key not in optimizer.defaults:
+            name = type(optimizer).__name__
+            raise ValueError(f"{key} holds for all groups together. Give it to {name} or to compile_step")
+
+
+def from_timm(optimizer: Any, groups: list[Group], unread: Iterable[str]) -> list[Group]:
+    """A checkpoint's groups, with our names beside timm's."""
+    refused = ["corrected_weight_decay", *["caution"] * ("cautious" in unread)]
+    for key in (key for key in refused for group in groups if group.get(key)):
+        raise ValueError(f"The checkpoint does not fit {type(optimizer).__name__}, which has no option {key}")
+    return [{**group, "cautious": True} if group.get("caution") else group for group in groups]

@@ -1,0 +1,128 @@
+"""Every option is used, or refused by name: in a constructor, in a group, and in a checkpoint."""
+
+import copy
+import io
+import math
+import pickle
+from collections import UserList
+
+import numpy
+import pytest
+import torch
+
+import compiled_optim as co
+from tests.support.configurations import WITH_A_RULE, build
+
+CLASSES = [*WITH_A_RULE, "Muon"]
+KEYWORDS = {
+    "max_grad_norm": 1e-3,
+    "skip_nonfinite": True,
+    "cautious": True,
+    "ema_decay": 0.9,
+    "track_norms": True,
+    "master_weights": True,
+    "state_dtype": "float16",
+    "stochastic_rounding": True,
+    "maximize": True,
+}
+
+
+def matrix(dtype=torch.float32):
+    return torch.randn(8, 8, generator=torch.Generator().manual_seed(0)).to(dtype).requires_grad_()
+
+
+def step(optimizer, param, seed, spoiled=False):
+    param.grad = torch.randn(param.shape, generator=torch.Generator().manual_seed(seed)).to(param.dtype)
+    param.grad[0, 0] = math.nan if spoiled else 1.0
+    optimizer.step()
+
+
+def outcome(name, keyword, in_group=None, **options):
+    param = matrix(torch.float32 if keyword == "maximize" else torch.bfloat16)
+    optimizer = build(name, [{"params": [param], **(in_group or {})}], None, **options)
+    for seed in range(3):
+        step(optimizer, param, seed, spoiled=keyword == "skip_nonfinite")
+    state = {key: getattr(value, "dtype", None) for key, value in optimizer.state[param].items()}
+    return param.nan_to_num(7.0).tolist(), state, hasattr(optimizer, "grad_norm")
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_every_keyword_is_used_or_refused_by_name(name):
+    for keyword, value in KEYWORDS.items():
+        for given in ({keyword: value}, {"in_group": {keyword: value}}):
+            try:
+                found = outcome(name, keyword, **given)
+            except (TypeError, ValueError) as error:
+                assert keyword in str(error) or "cautious form" in str(error)
+            else:
+                assert found != outcome(name, keyword), (keyword, given)
+
+
+def test_a_later_group_may_only_repeat_the_guards():
+    optimizer = co.SGD([{"params": [matrix()], "max_grad_norm": 2.0}], max_grad_norm=2.0)
+    optimizer.add_param_group({"params": [matrix()], "max_grad_norm": 2.0})
+    with pytest.raises(ValueError, match="max_grad_norm holds for all groups"):
+        optimizer.add_param_group({"params": [matrix()], "max_grad_norm": 1.0})
+    assert len(optimizer.param_groups) == 2
+
+
+@pytest.mark.parametrize("cls", [co.SGD, torch.optim.SGD])
+def test_compiling_again_keeps_the_guards_until_they_are_switched_off(cls):
+    param = torch.zeros(1, 1, requires_grad=True)
+    optimizer = co.compile_step(cls([param], lr=1.0), "eager", 0.5, skip_nonfinite=True)
+    co.compile_step(optimizer, "eager")
+    step(optimizer, param, 0, spoiled=True)
+    step(optimizer, param, 0)
+    assert param.item() == pytest.approx(-0.5)
+    co.compile_step(optimizer, "eager", 0, skip_nonfinite=False)
+    step(optimizer, param, 0)
+    assert param.item() == pytest.approx(-1.5)
+    step(optimizer, param, 0, spoiled=True)
+    assert param.isnan()
+
+
+def test_a_copy_has_its_counters_before_its_first_step():
+    twin = pickle.loads(pickle.dumps(co.AdamW([matrix()], skip_nonfinite=True, max_grad_norm=1.0)))
+    assert (twin.skipped_steps, twin.grad_norm) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("timms", "ours"),
+    [({"max_grad_norm": 1.0}, {"max_grad_norm": 1.0}), ({"caution": True}, {"cautious": True})],
+)
+def test_timms_options_survive_two_resumes(timms, ours):
+    original = co.Lamb([first := matrix()], **ours)
+    step(original, first, 0)
+    saved = copy.deepcopy(original.state_dict())
+    saved["param_groups"][0].pop("cautious", None)
+    saved["param_groups"][0].update(timms)
+    for seed in (1, 2):
+        resumed = co.Lamb([second := copy.deepcopy(first)])
+        resumed.load_state_dict(saved)
+        step(original, first, seed)
+        step(resumed, second, seed)
+        assert torch.equal(first, second)
+        saved = copy.deepcopy(resumed.state_dict())
+
+
+@pytest.mark.parametrize(("name", "key"), [("Lamb", "corrected_weight_decay"), ("Lars", "caution")])
+def test_an_option_of_timms_that_we_lack_is_refused(name, key):
+    optimizer = build(name, [matrix()], None)
+    saved = optimizer.state_dict()
+    saved["param_groups"][0].update({key: True, "lr": 5.0})
+    with pytest.raises(ValueError, match=key):
+        optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[0]["lr"] == 0.01
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_saved_groups_are_plain_and_loading_leaves_them_as_they_are(name):
+    first, second = (build(name, [param], None) for param in (matrix(), matrix()))
+    group = first.param_groups[0]
+    group.update({key: UserList(value) for key, value in group.items() if isinstance(value, tuple)})
+    group.update(lr=numpy.float64(0.5), notes={"layers": UserList([numpy.int64(1)])})
+    step(first, group["params"][0], 0)
+    torch.save(first.state_dict(), file := io.BytesIO())
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    second.load_state_dict(copy.deepcopy(saved))
+    assert second.state_dict()["param_groups"] == saved["param_groups"]
