@@ -24,6 +24,7 @@ from torch._dynamo.exc import (
 )
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import TensorVariable
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from compiled_optim._torch.features import ISOLATED_RECOMPILES
@@ -111,11 +112,13 @@ def raising_errors(raises: bool) -> Any:
 def tracing_models(most_graphs: int) -> Iterator[None]:
     """A context in which Dynamo traces stock models whole, up to `most_graphs` times for one function.
 
-    It drops the `warning_once` that transformers adds to loggers, which would break GPT-2's graph.
+    It drops the `warning_once` that transformers adds to loggers, which would break GPT-2's graph. And it
+    notices module hooks that are added, and weights that are tied, after a trace.
     """
     config = torch._dynamo.config
     once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
     settings = {"ignore_logger_methods": config.ignore_logger_methods | once, "recompile_limit": most_graphs}
+    settings |= {"skip_nnmodule_hook_guards": False, "skip_no_tensor_aliasing_guards_on_parameters": False}
     if hasattr(config, "trace_autograd_ops"):  # From torch 2.11, for a loss that takes gradients itself.
         settings["trace_autograd_ops"] = True
     with config.patch(settings), _side_effects_in_checkpoints():
@@ -133,6 +136,21 @@ def _side_effects_in_checkpoints() -> Any:
 
     # torch 2.7 has the mechanism, but no setting for it.
     return mock.patch.object(SideEffects, "should_allow_side_effects_under_checkpoint", is_in_checkpoint)
+
+
+def deferred_writes() -> tuple[set[int], set[str]]:
+    """What the trace that Dynamo is compiling changes in Python, which it does only after the graph has run.
+
+    Returns the `id` of each object, and the names of the attributes that are set on tensors.
+    """
+    effects = InstructionTranslator.current_tx().output.side_effects
+    changed = {
+        address for address, variable in effects.id_to_variable.items() if effects.is_modified(variable)
+    }
+    stores = effects.store_attr_mutations.items()
+    return changed, {
+        name for variable, names in stores if isinstance(variable, TensorVariable) for name in names
+    }
 
 
 def complaints() -> collections.Counter[str]:

@@ -32,6 +32,11 @@ def no_autograd_cache() -> Any:
     return torch._functorch.config.patch(enable_autograd_cache=False)
 
 
+def retaining_buffers() -> Any:
+    """A context in which a compiled backward is made to allow `retain_graph=True`."""
+    return torch._functorch.config.patch(donated_buffer=False)
+
+
 def compile_aten_graph(gm: GraphModule, fakes: Sequence[Any], options: dict[str, Any]) -> Callable[..., Any]:
     """Compile a graph from `make_fx` for the fake tensors that it was traced with."""
     from torch._inductor.compile_fx import compile_fx

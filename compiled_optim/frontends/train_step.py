@@ -88,7 +88,8 @@ class _TrainStep:
             raise ValueError("step_in_backward cannot serve compile_train_step with a scaler or accumulate")
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         params = [param for group in groups for param in group["params"] if param.requires_grad]
-        call = Call(params, self._scaler, steps[0] if steps and len(self._optimizers) == 1 else None)
+        step = steps[0] if steps and len(self._optimizers) == 1 else None
+        call = Call(self._optimizers, params, self._scaler, step)
         with torch.enable_grad():
             outputs = self._backward((args, kwargs), call)
         if updates and not call.has_stepped:

@@ -115,3 +115,49 @@ def test_a_bad_batch_raises_eagers_error_and_costs_no_rung():
         training.train(torch.randn(4, 5))
     training.step(torch.randn(4, 3))
     assert training.check().graphs
+
+
+def with_an_inner_backward(model, x):
+    hidden = model(x)
+    hidden.pow(3).sum().backward(retain_graph=True)
+    return hidden.square().mean()
+
+
+def dropping_the_gradient(model, x):
+    model.weight.grad = None
+    return squares(model, x)
+
+
+def seeding_the_gradient(model, x):
+    model.weight.grad = torch.ones_like(model.weight)
+    return squares(model, x)
+
+
+@pytest.mark.parametrize(
+    "loss", [with_an_inner_backward, dropping_the_gradient, slowly(seeding_the_gradient)]
+)
+@pytest.mark.parametrize("accumulate", [slowly(1), 2])
+def test_a_function_that_writes_gradients_itself(loss, accumulate):
+    training = Training(nn.Linear(3, 2), loss, "SGD", strict=False, accumulate=accumulate)
+    with pytest.warns(co.FallbackWarning):
+        for _ in range(4):
+            training.step(torch.randn(4, 3))
+    training.check()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model[0].register_forward_hook(lambda module, args, output: output * 10),
+        slowly(lambda model: model[0].register_forward_pre_hook(lambda module, args: args[0] * 10)),
+        lambda model: setattr(model[1], "weight", model[0].weight),
+    ],
+    ids=["a hook", "a pre-hook", "tied weights"],
+)
+def test_a_model_that_is_changed_after_its_first_call(change):
+    training = Training(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), squares, "SGD")
+    training.step(torch.randn(4, 3))
+    for model in (training.model, training.expected):
+        change(model)
+    training.step(torch.randn(4, 3))
+    training.check()

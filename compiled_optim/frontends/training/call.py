@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiled_optim._torch.dynamo import deferred_writes
 from compiled_optim.step.begin import Step
 
 
@@ -16,7 +17,8 @@ class NotOneGraph(Exception):
 
 @dataclass
 class Call:
-    # The parameters of all optimizers that require a gradient.
+    optimizers: list[Any]
+    # Their parameters that require a gradient.
     params: list[Tensor]
     scaler: Any
     # The step that a graph may take, if this call updates.
@@ -29,6 +31,17 @@ class Call:
         for tensor in (inputs[place] for place in trained if id(inputs[place]) not in ours):
             shape = tuple(tensor.shape)
             raise NotOneGraph(f"a tensor of shape {shape} needs a gradient but is not optimized")
+
+    def require_no_deferred_writes(self, holds_update: bool) -> None:
+        """For the trace that Dynamo is compiling. These would come after what has to see them."""
+        changed, attributes = deferred_writes()
+        if "grad" in attributes:
+            raise NotOneGraph("the function sets .grad, or calls backward() itself")
+        for optimizer in self.optimizers if holds_update else ():
+            groups, state = optimizer.param_groups, optimizer.state
+            parts = (optimizer, groups, state, *groups, *state.values(), *(g["params"] for g in groups))
+            if not changed.isdisjoint(map(id, parts)):
+                raise NotOneGraph("the function changes the optimizer")
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Forward, backward and the update as one static GE graph."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from compiled_optim.frontends.training.call import Call, NotOneGraph, store_grad
 from compiled_optim.frontends.training.joint import Joint, trace_joint
 from compiled_optim.frontends.training.rehearsal import can_rehearse, rehearsal
 from compiled_optim.ir.kernel import Kernel
+from compiled_optim.ir.spans import Span, extent, overlapping
 from compiled_optim.state.signals import uninterrupted
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.in_graph import Inputs, PlacedBucket, describe, emit_update
@@ -71,9 +73,11 @@ class JoinedStep:
         call.require_optimized(arguments, joint.trained)
         trained, inputs, plan, update = [arguments[p] for p in joint.trained], Inputs(arguments), None, None
         with torch.no_grad(), no_autocast():
-            summed = [param for param in (call.params if call.step else trained) if param.grad is not None]
+            # A weight that has been frozen since its last gradient is still stepped, as in eager mode.
+            summed = [param for param in (_listed(call) if call.step else trained) if param.grad is not None]
             sums = tuple((inputs.place(param), inputs.place(param.grad)) for param in summed)  # type: ignore[arg-type]
             if call.step:
+                _require_apart_from_update(call, arguments, joint.written)
                 plan, update = self._plan(call, dict(zip(trained, joint.grad_dtypes, strict=True)), inputs)
             variant = _Variant(sums, update, bridge.current_stream(call.params[0].device))
             tensors = [value for value in inputs.values if isinstance(value, Tensor)]
@@ -168,10 +172,31 @@ class JoinedStep:
     def _commit(self, call: Call, plan: Plan, skip: Tensor | None = None) -> None:
         plan.scaling = GradScaling(skip=skip)
         plan.commit()
-        for param in call.params:
+        for param in _listed(call):
             param.grad = None
         call.has_stepped = True
         self._executor.last = [BucketReport.of(bucket, "ascend") for bucket in plan.buckets]
+
+
+def _listed(call: Call) -> list[Tensor]:
+    return [param for group in call.optimizers[0].param_groups for param in group["params"]]
+
+
+def _require_apart_from_update(call: Call, arguments: list[Any], written: Sequence[int]) -> None:
+    """The plan reads hyperparameters before the graph runs, and a graph cannot order views of one memory."""
+    options = {id(value) for group in call.optimizers[0].param_groups for value in group.values()}
+    if any(id(arguments[place]) in options for place in written):
+        raise NotOneGraph("the function changes the optimizer")
+    weights = set(map(id, call.params))
+    tensors = {id(value): value for value in (*arguments, *call.params) if isinstance(value, Tensor)}
+    # Most inputs have a storage of their own, which is quicker to see than their extent.
+    storages = Counter(addresses := [t.untyped_storage().data_ptr() for t in tensors.values()])
+    sharing = [
+        t for t, address in zip(tensors.values(), addresses, strict=True) if address and storages[address] > 1
+    ]
+    spans = (Span(t.data_ptr(), t.data_ptr() + extent(t), id(t) in weights, t) for t in sharing)
+    for tensor in overlapping(spans):
+        raise NotOneGraph(f"a weight shares its memory with another input, of shape {tuple(tensor.shape)}")
 
 
 def _emit(update: _Update, inputs: Sequence[Any], grads: dict[int, Tensor]) -> Tensor | None:

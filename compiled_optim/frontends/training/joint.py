@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from compiled_optim._torch.tensors import version_of
 from compiled_optim._torch.tracing import no_autocast, trace_with_autograd
 from compiled_optim.frontends.training.recompute import recompute_checkpoints
 
@@ -28,6 +29,8 @@ class Joint(NamedTuple):
     # An input that the objective does not depend on is left out, since in eager mode it gets no gradient.
     trained: tuple[int, ...]
     grad_dtypes: tuple[torch.dtype, ...]
+    # The inputs that the forward pass writes.
+    written: tuple[int, ...]
 
     @property
     def outputs(self) -> int:
@@ -61,10 +64,12 @@ def trace_joint(forward: GraphModule, fakes: Sequence[Any]) -> Joint:
         dtypes.update({place: grad.dtype for place, grad in found.items()})
         return [*(out.detach() if isinstance(out, Tensor) else out for out in outputs), *found.values()]
 
+    versions = {place: version_of(fake) for place, fake in enumerate(fakes) if isinstance(fake, Tensor)}
     graph = trace_with_autograd(joint, fakes)
     for node, fake in zip(graph.graph.find_nodes(op="placeholder"), fakes, strict=True):
         node.meta["val"] = fake  # make_fx leaves a copy, which forgets the Python float that it stands for.
-    return Joint(graph, tuple(dtypes), tuple(dtypes.values()))
+    written = tuple(place for place, version in versions.items() if version_of(fakes[place]) != version)
+    return Joint(graph, tuple(dtypes), tuple(dtypes.values()), written)
 
 
 def _return_objective(forward: GraphModule) -> None:

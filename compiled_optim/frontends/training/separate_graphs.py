@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from compiled_optim._torch.dynamo import RestartAnalysis, private_copy, raising_errors, tracing_models
+from compiled_optim._torch.inductor import retaining_buffers
 from compiled_optim.frontends.training.joint import held_tensors
 from compiled_optim.frontends.training.ladder import MOST_TRACES
 from compiled_optim.frontends.training.outputs import detached, loss_in
@@ -33,7 +34,7 @@ class SeparateGraphs:
     def run(self, batch: Any) -> tuple[Tensor, Any, str | None]:
         """Returns the loss, the outputs, and why a graph ran eagerly if one did."""
         self._refusal = None
-        with raising_errors(False), tracing_models(MOST_TRACES):
+        with raising_errors(False), tracing_models(MOST_TRACES), retaining_buffers():
             loss, outputs = self._compiled(self._fn, batch)
         return loss, outputs, self._refusal
 

@@ -51,6 +51,7 @@ class WholeGraph:
             self._call = None
 
     def _backend(self, forward: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        self._call.require_no_deferred_writes(holds_update=self._target.joins_graphs)
         held = list(held_tensors(forward).values())
         if self._target.joins_graphs:
             step = JoinedStep(forward, self._executor)

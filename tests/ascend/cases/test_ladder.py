@@ -270,3 +270,37 @@ def test_a_write_through_data_is_honoured_beside_the_fused_op(device, engine):
     torch.testing.assert_close(*masters, rtol=1e-6, atol=1e-7)
     assert weights[0][::2].abs().max() < 0.01 and counts(engine.runs[-1:])["ApplyAdamW"] == 1
     assert_safe(engine.runs[-1:])
+
+
+@pytest.mark.parametrize("kind", ["a number", slowly("a tensor")])
+def test_an_lr_that_the_function_sets_holds_for_that_call(kind, device):
+    weight = nn.Parameter(torch.ones(2, device=device))
+    optimizer = co.SGD([weight], lr=torch.tensor(1.0, device=device) if kind == "a tensor" else 1.0)
+
+    def loss():
+        optimizer.param_groups[0]["lr"] *= 0.5
+        return weight.sum()
+
+    train = co.compile_train_step(loss, co.compile_step(optimizer, "ascend"))
+    with one_warning("separate graphs.*changes the optimizer"):
+        train()
+        train()
+    assert weight.tolist() == [0.25, 0.25]
+
+
+def test_a_weight_that_is_frozen_between_accumulating_calls_still_takes_its_step(device):
+    training = Training(nn.Linear(4, 2).to(device), squares, "SGD", target="ascend", accumulate=2)
+    steps(training, device, 1)
+    for model in (training.model, training.expected):
+        model.bias.requires_grad_(False)
+    steps(training, device, 1)
+
+
+def test_an_input_that_is_a_view_of_a_weight_is_read_before_the_update(device):
+    weight = nn.Parameter(torch.ones(2, device=device))
+    optimizer = co.compile_step(co.SGD([weight], lr=0.5), "ascend")
+    train = co.compile_train_step(lambda x: (weight * x).sum(), optimizer)
+    train(torch.ones(2, device=device))
+    with one_warning("separate graphs.*shares its memory"):
+        train(weight.detach())
+    assert weight.tolist() == [0.25, 0.25]
