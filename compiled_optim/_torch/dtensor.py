@@ -31,10 +31,21 @@ def local_columns(columns: list[list[Any]]) -> list[list[Tensor]] | None:
     return [list(map(shard_of, own)) for own in columns]
 
 
-def all_reduce(value: Tensor, op: str, mesh: Any, dim: int) -> Tensor:
+def wrapped_in_place(model: Any, part: Tensor) -> Tensor:
+    """A DTensor like `model`, around `part` on whatever device that is."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(model.shape, model.stride(), part.dtype)
+    spec = DTensorSpec(model.device_mesh, model.placements, meta)
+    return DTensor(part.detach(), spec, requires_grad=False)
+
+
+def all_reduce(value: Tensor, op: str, axis: Any) -> Tensor:
+    """`axis` is a process group, or a mesh and one of its dimensions."""
     from torch.distributed import _functional_collectives as collectives
 
-    return collectives.wait_tensor(collectives.all_reduce(value, op, (mesh, dim)))
+    return collectives.wait_tensor(collectives.all_reduce(value, op, axis))
 
 
 def local_start(tensor: Any) -> tuple[int, ...]:

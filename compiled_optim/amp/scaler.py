@@ -10,9 +10,9 @@ from torch.amp.grad_scaler import OptState
 
 from compiled_optim.amp.arguments import resolve
 from compiled_optim.amp.paddle_names import PaddleNames
-from compiled_optim.frontends import method
+from compiled_optim.frontends import method, peers
 from compiled_optim.frontends.scaled_backward import mark_scaled
-from compiled_optim.state.shards import global_flag, is_sharded, local
+from compiled_optim.state.shards import is_sharded, local
 from compiled_optim.state.spec import spec_of
 from compiled_optim.step.stepper import steps_in_backward
 
@@ -111,6 +111,7 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
         name = spec_of(inner).grad_name if is_ours else "grad"
         params = [param for group in optimizer.param_groups for param in group["params"]]
         grads = [grad for param in params if (grad := getattr(param, name, None)) is not None]
+        spread = peers.spread_for_flag(optimizer)
         # torch looks only at `.grad`, and takes every DTensor to be sharded like the first.
         if name != "grad" or any(map(is_sharded, grads)):
             holders = [local(grad).detach() for grad in grads]
@@ -118,7 +119,9 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
                 holder.grad = holder.detach()
             optimizer = SimpleNamespace(param_groups=[{"params": holders}])
         flags = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16 or is_ours)
-        return {device: global_flag(flag, grads).to(device) for device, flag in flags.items()}
+        if spread is None:
+            return flags
+        return {found_inf.device: spread.flag(_any(list(flags.values()), found_inf.device))}
 
     def minimize(self, optimizer: torch.optim.Optimizer) -> None:
         """`step`, then `update`."""

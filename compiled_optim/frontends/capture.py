@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim._torch.optimizer import mark_stepped
-from compiled_optim.frontends import method
+from compiled_optim.frontends import method, peers
 from compiled_optim.frontends.compile_step import compile_step, executor_of
 from compiled_optim.frontends.held import HeldTensors
 from compiled_optim.frontends.recording import record
@@ -43,7 +43,10 @@ def capture(optimizer: torch.optim.Optimizer, scaler: Any = None) -> "Replay":
         raise ValueError(f"{type(optimizer).__name__} cannot be captured: its step is not one of our rules")
     if not is_capturable(optimizer) or any(group.get("differentiable") for group in optimizer.param_groups):
         raise ValueError("capture needs capturable=True, and differentiable=False, in every group")
-    return Replay(optimizer, method.require_scaler(scaler))
+    scaler = method.require_scaler(scaler)
+    if reason := peers.why_no_graph(optimizer, scaler is not None):
+        raise ValueError(f"This step cannot be captured: {reason}")
+    return Replay(optimizer, scaler)
 
 
 class Replay:

@@ -13,6 +13,7 @@ from compiled_optim._torch.optimizer import state_initialiser
 from compiled_optim.frontends import method, wrappers
 from compiled_optim.frontends.dynamo import foreign, traced
 from compiled_optim.state.checkpoint import load_checked
+from compiled_optim.state.named_group import NamedGroup
 from compiled_optim.state.stock import stock_class
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.report import Report
@@ -32,6 +33,7 @@ def compile_step(
     *,
     compiler_config: Any = None,
     skip_nonfinite: bool | None = None,
+    norm_group: Any = None,
 ) -> OptimizerT:
     """Make `optimizer.step` run compiled, in place, and return the optimizer.
 
@@ -43,6 +45,8 @@ def compile_step(
         compiler_config: a `torchair.CompilerConfig` for the `ascend` target.
         skip_nonfinite: take no step if a gradient has a NaN or an inf, and count that in `skipped_steps`.
             None leaves it as it is.
+        norm_group: the process group whose ranks hold the rest of the model, such as other pipeline stages.
+            The norm, the skip and a scaler's overflow check span it. None leaves it as it is.
 
     Example:
         >>> optimizer = co.compile_step(torch.optim.AdamW(model.parameters()), max_grad_norm=1.0)
@@ -56,6 +60,7 @@ def compile_step(
             strict,
             compiler_config=compiler_config,
             skip_nonfinite=skip_nonfinite,
+            norm_group=norm_group,
         )
         wrappers.notice_new_step(optimizer)
         return optimizer
@@ -65,6 +70,7 @@ def compile_step(
     max_grad_norm = first_norm if asked_norm is None else checked_max_norm(asked_norm)
     skips = earlier.get("skip_nonfinite", skips) if skip_nonfinite is None else checked_skip(skip_nonfinite)
     executor = Executor(target, strict, compiler_config)
+    named = None if norm_group is None else NamedGroup(norm_group)
     _warn_of_unread_options(optimizer)
     current = _own_step(optimizer)
     if STEPPER not in vars(optimizer):  # A proxy may show that of the optimizer inside it.
@@ -72,7 +78,8 @@ def compile_step(
     stepper = stepper_of(optimizer)
     if (local := wrappers.inside_zero_redundancy(optimizer)) is not None:
         # The inner optimizer sees only this rank's parameters, so the outer one clips.
-        compile_step(local, target, None, strict, compiler_config=compiler_config)
+        inner_norm = None if asked_norm is None else 0
+        compile_step(local, target, inner_norm, strict, compiler_config=compiler_config, norm_group=named)
         executor = stepper_of(local).compiled or executor
         _set_method(optimizer, "step", foreign.make_step(current, None, max_grad_norm, skips))
     elif _follows_its_rule(optimizer, current):
@@ -87,7 +94,15 @@ def compile_step(
         skip_counter(optimizer)
     if type(optimizer).__reduce_ex__ is object.__reduce_ex__:
         _set_method(optimizer, "__reduce_ex__", reduce_compiled)
-    settings = {"target": target, "max_grad_norm": asked_norm, "strict": strict, "skip_nonfinite": skips}
+    settings: dict[str, Any] = {
+        "target": target,
+        "max_grad_norm": asked_norm,
+        "strict": strict,
+        "skip_nonfinite": skips,
+    }
+    stepper.norm_group = named or stepper.norm_group
+    if stepper.norm_group is not None:
+        settings["norm_group"] = stepper.norm_group
     stepper.compiled, stepper.settings = executor, {**settings, "compiler_config": compiler_config}
     return optimizer
 

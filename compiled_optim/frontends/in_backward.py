@@ -14,7 +14,7 @@ from compiled_optim._torch.clipping import watch_clipping
 from compiled_optim._torch.dynamo import untraced
 from compiled_optim._torch.optimizer import after_backward, has_pre_hooks
 from compiled_optim._torch.tensors import version_of
-from compiled_optim.frontends import method, wrappers
+from compiled_optim.frontends import method, peers, wrappers
 from compiled_optim.frontends.compile_step import compile_step, executor_of
 from compiled_optim.frontends.scaled_backward import is_loss_scaled
 from compiled_optim.state.validate import describe
@@ -68,6 +68,7 @@ def _refuse_what_needs_all_gradients(optimizer: Any) -> None:
     ):
         if is_there:
             raise ValueError(f"step_in_backward cannot serve {what}")
+    peers.why_no_graph(optimizer, False)  # It raises if a single rank's FSDP has joined weights into one.
 
 
 def _options_of(group: dict[str, Any]) -> dict[str, Any]:

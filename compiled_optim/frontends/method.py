@@ -21,9 +21,10 @@ from compiled_optim._torch.optimizer import (
 )
 from compiled_optim.frontends.dynamo import traced
 from compiled_optim.frontends.dynamo.caller import executor_for
+from compiled_optim.frontends.peers import begin_with_peers
 from compiled_optim.state.spec import spec_of
 from compiled_optim.state.stock import stock_class
-from compiled_optim.step.begin import Step, begin
+from compiled_optim.step.begin import Step
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.stepper import stepper_of
@@ -107,7 +108,7 @@ def _step(optimizer: Any, closure: Closure, executor: Executor, scaled: _Scaled 
 
 def _scaled_step(optimizer: Any, scaler: Any, executor: Executor) -> None:
     """Unless the optimizer is capturable, an overflow is read back, and then no step is taken at all."""
-    begun = begin(optimizer)
+    begun = begin_with_peers(optimizer, scaled=True)
     scaling = begun.scaling(executor, *scaler._begin_step(optimizer))
     assert scaling.skip is not None
     if begun.is_capturable():
@@ -124,7 +125,7 @@ def _update(executor: Executor, scaled: _Scaled, optimizer: Any, closure: Closur
             loss = closure()
     if _has_accelerator() and "capturable" in optimizer.defaults and stock_class(optimizer):
         check_capture(optimizer)
-    begun, scaling = scaled or (begin(optimizer), None)
+    begun, scaling = scaled or (begin_with_peers(optimizer), None)
     with torch.no_grad():
         if not _passes_torchs_scaler(optimizer):
             return loss

@@ -9,7 +9,7 @@ from torch import Tensor
 from compiled_optim._torch.dynamo import FailOnRecompileLimitHit, TorchDynamoException, TorchRuntimeError
 from compiled_optim._torch.optimizer import has_hooks, mark_stepped
 from compiled_optim._torch.tensors import has_gradient_hooks
-from compiled_optim.frontends import method
+from compiled_optim.frontends import method, peers
 from compiled_optim.frontends.compile_step import compile_step, executor_of
 from compiled_optim.frontends.training.call import Call, NotOneGraph
 from compiled_optim.frontends.training.ladder import (
@@ -159,6 +159,8 @@ class _TrainStep:
                 return f"{type(optimizer).__name__} has a step of its own"
             if has_hooks(optimizer):
                 return "the optimizer has step hooks"
+            if reason := peers.why_no_graph(optimizer, self._scaler is not None):
+                return reason
         if any(map(has_gradient_hooks, params)):
             return "a parameter has a gradient hook"
         if not self._accumulators_are_free:

@@ -12,10 +12,14 @@ def inside(optimizer: Any) -> Any:
     return optimizer.optimizer if any(cls.__name__ in _WRAPPERS for cls in type(optimizer).__mro__) else None
 
 
+def is_zero_redundancy(optimizer: Any) -> bool:
+    module = sys.modules.get("torch.distributed.optim")
+    return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
+
+
 def inside_zero_redundancy(optimizer: Any) -> Any:
     """The optimizer of this rank's parameters, or None if this is no ZeroRedundancyOptimizer."""
-    module = sys.modules.get("torch.distributed.optim")
-    if module is None or not isinstance(optimizer, module.ZeroRedundancyOptimizer):
+    if not is_zero_redundancy(optimizer):
         return None
     if optimizer._overlap_with_ddp:
         raise ValueError("With overlap_with_ddp=True the update runs in DDP's hook, not in a step to compile")

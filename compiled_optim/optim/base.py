@@ -14,6 +14,7 @@ from compiled_optim.optim.ema import averaged_weights
 from compiled_optim.optim.foreign_groups import from_timm, refuse_guards, refuse_unread
 from compiled_optim.rules.rule import Rule
 from compiled_optim.state.checkpoint import load_checked
+from compiled_optim.state.named_group import NamedGroup
 from compiled_optim.state.refresh import refresh_master
 from compiled_optim.state.saving import unscale_checkpoint
 from compiled_optim.state.spec import OptimizerSpec
@@ -25,6 +26,7 @@ from compiled_optim.storage.options import DEFAULTS, check_options
 OWN_KEYWORDS = {"capturable": False, "fused": None, "cautious": False, **DEFAULTS}
 # The key of `max_grad_norm` and `skip_nonfinite` in a pickle.
 _PICKLED_GUARDS = "_compiled_optim_guards"
+_PICKLED_GROUP = "_compiled_optim_norm_group"
 
 
 class _Absent:
@@ -49,8 +51,10 @@ class WithOurStep(torch.optim.Optimizer):
             check_options({**self.defaults, **param_group})
             refuse_unread(self, param_group, self._unread_options())
             if hasattr(self, STEPPER):  # The constructor's groups come before its guards.
+                stepper = stepper_of(self)
+                ranks = param_group.get("norm_group") and stepper.norm_group and stepper.norm_group.resolve()
                 refuse_guards(
-                    self, param_group, (stepper_of(self).max_grad_norm, stepper_of(self).skip_nonfinite)
+                    self, param_group, (stepper.max_grad_norm, stepper.skip_nonfinite, ranks or None)
                 )
         super().add_param_group(param_group)
 
@@ -86,24 +90,32 @@ class WithOurStep(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         guards = constructor_guards(self)
+        state = super().__getstate__()
+        if (group := stepper_of(self).norm_group) is not None:
+            state = {**state, _PICKLED_GROUP: group}
         if guards == NO_GUARDS:
-            return super().__getstate__()
+            return state
         buffers = {
             name: value for name, value in vars(self).items() if name in ("grad_norm", "skipped_steps")
         }
-        return {**super().__getstate__(), **buffers, _PICKLED_GUARDS: guards}
+        return {**state, **buffers, _PICKLED_GUARDS: guards}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({name: value for name, value in state.items() if name != _PICKLED_GUARDS})
+        super().__setstate__(
+            {name: value for name, value in state.items() if name not in (_PICKLED_GUARDS, _PICKLED_GROUP)}
+        )
         if _PICKLED_GUARDS in state:
             setattr(self, STEPPER, Stepper(state[_PICKLED_GUARDS]))
+        if _PICKLED_GROUP in state:
+            stepper_of(self).norm_group = state[_PICKLED_GROUP]
         stepper_of(self).planner.note_dtypes(self.param_groups)
 
-    def _set_guards(self, max_grad_norm: float | None, skip_nonfinite: bool) -> None:
+    def _set_guards(self, max_grad_norm: float | None, skip_nonfinite: bool, norm_group: Any) -> None:
         guards = checked_max_norm(max_grad_norm), checked_skip(skip_nonfinite)
         for group in self.param_groups:
-            refuse_guards(self, group, guards)
+            refuse_guards(self, group, (*guards, norm_group))
         setattr(self, STEPPER, stepper := Stepper(guards))
+        stepper.norm_group = None if norm_group is None else NamedGroup(norm_group)
         stepper.make_buffers(self)
 
     def ema_weights(self) -> contextlib.AbstractContextManager[None]:
@@ -146,6 +158,7 @@ class RuleOptimizer(WithOurStep):
         cautious: drop the elements of an update that go against the gradient, where the rule can.
         max_grad_norm: clip all gradients together to this norm, which `grad_norm` then holds.
         skip_nonfinite: skip a step whose gradients have a NaN or an inf, and count it in `skipped_steps`.
+        norm_group: the process group whose ranks hold the rest of the model. The norm and the skip span it.
 
     Example:
         >>> class SignRule(co.Rule):
@@ -175,6 +188,7 @@ class RuleOptimizer(WithOurStep):
         cautious: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        norm_group: Any = None,
     ) -> None:
         rule = getattr(self, "rule", None)
         if not (isinstance(rule, type) and issubclass(rule, Rule) and hasattr(rule, "update")):
@@ -194,7 +208,7 @@ class RuleOptimizer(WithOurStep):
                 **defaults,
             },
         )
-        self._set_guards(max_grad_norm, skip_nonfinite)
+        self._set_guards(max_grad_norm, skip_nonfinite, norm_group)
         first = next((param for group in self.param_groups for param in group["params"]), torch.empty(0))
         try:
             rule.for_group({**self.defaults, **rule.param_choices(first)}).scalars(self.defaults)

@@ -6,7 +6,7 @@ from typing import Any
 from compiled_optim.rules.rule import Group
 
 # These hold for all groups together.
-GUARD_KEYWORDS = {"max_grad_norm": None, "skip_nonfinite": False}
+GUARD_KEYWORDS = {"max_grad_norm": None, "skip_nonfinite": False, "norm_group": None}
 
 
 def refuse_unread(optimizer: Any, group: Group, unread: Iterable[str]) -> None:

@@ -40,7 +40,7 @@ class FusedAdam(FusedBase):
         store_param_remainders: for bf16 weights, keep only the 16 bits that they lack in place of that copy.
         exp_avg_dtype, exp_avg_sq_dtype: how the moments are kept. `torch.uint8` means fp8.
         use_decoupled_grad: read `param.decoupled_grad` in place of `param.grad`.
-        fused, capturable, max_grad_norm, skip_nonfinite: as in `RuleOptimizer`.
+        fused, capturable, max_grad_norm, skip_nonfinite, norm_group: as in `RuleOptimizer`.
 
     Example:
         >>> optimizer = co.FusedAdam(model.parameters(), exp_avg_dtype=torch.bfloat16, fused=True)
@@ -78,6 +78,7 @@ class FusedAdam(FusedBase):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        norm_group: Any = None,
     ) -> None:
         if amsgrad:
             raise RuntimeError("FusedAdam does not support the AMSGrad variant.")
@@ -98,7 +99,7 @@ class FusedAdam(FusedBase):
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         super().__init__(params, {**defaults, "weight_decay": weight_decay, **chosen({"fused": fused})})
         self._keep_set_grad_none(set_grad_none)
-        self._set_guards(max_grad_norm, skip_nonfinite)
+        self._set_guards(max_grad_norm, skip_nonfinite, norm_group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from compiled_optim._torch.dynamo import is_being_traced
+from compiled_optim.frontends.peers import spread_of_shards
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.bookkeeping import Bookkeeping, GradOf
-from compiled_optim.state.shards import global_flag, local
+from compiled_optim.state.shards import local
 from compiled_optim.state.spec import OptimizerSpec
 from compiled_optim.step.emit import as_tensor
 from compiled_optim.step.selection import missing_state
@@ -88,11 +89,18 @@ class FusedAdamBookkeeping(Bookkeeping):
             or is_being_traced()
             or not self._rates_are_on_host()
             or any(group["lr"] != 0 for group in groups)
-            or not self._are_new_parameters(has_blank_state)
             or (has_blank_state and any(self.steps_taken(group) != 0 for group in groups))
-            or any(global_flag(local(grad).any().float(), [grad]) for grad in self._spec.grads(groups))
+            or self._is_real_on_any_rank(has_blank_state)
         )
         return not self._is_real
+
+    def _is_real_on_any_rank(self, has_blank_state: bool) -> bool:
+        groups = self._optimizer.param_groups
+        is_real = not self._are_new_parameters(has_blank_state) or any(
+            local(grad).any() for grad in self._spec.grads(groups)
+        )
+        spread = spread_of_shards([param for group in groups for param in group["params"]])
+        return bool(spread.flag(torch.tensor(float(is_real), device="cpu")))
 
     def only_makes_state_flag(self, norm: Callable[[list[Tensor]], Tensor]) -> Tensor | None:
         if (
@@ -103,8 +111,7 @@ class FusedAdamBookkeeping(Bookkeeping):
             return None
         groups = self._optimizer.param_groups
         flag = torch.stack([as_tensor(group["lr"]) == 0 for group in groups]).all()
-        grads = self._spec.grads(groups)
-        return flag & (norm(grads) == 0) if grads else flag
+        return flag & (norm(self._spec.grads(groups)) == 0)
 
     def _rates_are_on_host(self) -> bool:
         """Reading one from a device would stall every step that meets a new parameter."""

@@ -23,7 +23,7 @@ class FusedSGD(FusedBase):
     Args:
         wd_after_momentum: add the weight decay to the update, and not to the momentum's input.
         materialize_master_grads: for apex's amp, and unused.
-        fused, max_grad_norm, skip_nonfinite: as in `RuleOptimizer`.
+        fused, max_grad_norm, skip_nonfinite, norm_group: as in `RuleOptimizer`.
 
     Example:
         >>> optimizer = co.FusedSGD(model.parameters(), lr=0.1, momentum=0.9, fused=True)
@@ -46,6 +46,7 @@ class FusedSGD(FusedBase):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        norm_group: Any = None,
     ) -> None:
         for name, value in {
             "learning rate": lr,
@@ -60,7 +61,7 @@ class FusedSGD(FusedBase):
         super().__init__(params, {**defaults, "nesterov": nesterov, **chosen({"fused": fused})})
         self.wd_after_momentum, self.materialize_master_grads = wd_after_momentum, materialize_master_grads
         self._keep_set_grad_none(set_grad_none)
-        self._set_guards(max_grad_norm, skip_nonfinite)
+        self._set_guards(max_grad_norm, skip_nonfinite, norm_group)
 
     def _optimizer_spec(self) -> OptimizerSpec:
         return OptimizerSpec(

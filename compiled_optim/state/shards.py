@@ -1,17 +1,29 @@
-"""DTensors, of which a kernel takes only this rank's part."""
+"""DTensors and other shards, of which a kernel takes only this rank's part."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from compiled_optim._torch.dtensor import all_reduce
 from compiled_optim._torch.dtensor import is_sharded as is_sharded
 from compiled_optim._torch.dtensor import local as local
+from compiled_optim._torch.dtensor import wrapped_in_place
 
-# A device mesh and one of its dimensions.
-_Axis = tuple[Any, int]
+
+class FlatPart(NamedTuple):
+    """Where a plain parameter lies in a flattened weight, of which other ranks hold the rest."""
+
+    name: str
+    start: int
+    size: int
+    group: Any
+    # Its position in the optimizer.
+    place: int
+
+
+# From such parameters to their `FlatPart`s.
+FLAT_PARTS = WeakIdKeyDictionary()
 
 
 def placed_like(param: Any, tensor: Any) -> bool:
@@ -43,50 +55,13 @@ def spread_like(model: Any, part: Tensor) -> Tensor:
     """The inverse of `local`."""
     if not is_sharded(model):
         return part
+    if part.device.type != model.device_mesh.device_type:  # `from_local` would move an offloaded shard.
+        return wrapped_in_place(model, part)
     from torch.distributed.tensor import DTensor
 
     options = {"run_check": False, "shape": model.shape, "stride": model.stride()}
     return DTensor.from_local(part, model.device_mesh, model.placements, **options)
 
 
-def global_norm(grads: list[Any], norm: Callable[[list[Tensor]], Tensor], order: float) -> Tensor:
-    """`norm` over all ranks' shards, with each replica counted once. For `inf` it is an upper bound."""
-    if not any(is_sharded(grad) for grad in grads):
-        return norm(grads)
-    # Lists, since older releases of Dynamo cannot hash a mesh.
-    left, parts = [(_split_axes(grad), local(grad)) for grad in map(_summed, grads)], []
-    while left:
-        axes = left[0][0]
-        part = norm([tensor for own, tensor in left if own == axes])
-        left = [(own, tensor) for own, tensor in left if own != axes]
-        # Ranks may have summed in different precisions, and not every device can reduce fp64.
-        on_host = all(mesh.device_type == "cpu" for mesh, _ in axes) and part.is_cpu
-        part = part.to(torch.float64 if on_host else torch.float32)
-        parts.append(_reduced(part * part if order == 2 else part, "sum", axes).to(part.device))
-    total = torch.stack([part.to(parts[0]) for part in parts]).sum()
-    return total.sqrt() if order == 2 else total
-
-
-def global_flag(flag: Tensor, grads: list[Tensor]) -> Tensor:
-    """1 if `flag` is 1 on any rank that holds another part of one of `grads`."""
-    return _reduced(flag, "max", dict.fromkeys(axis for grad in grads for axis in _split_axes(grad)))
-
-
-def _summed(grad: Any) -> Tensor:
-    """Reduce a Partial gradient first: the norm of a sum is not a function of its terms' norms."""
-    if not is_sharded(grad) or not any(placement.is_partial() for placement in grad.placements):
-        return grad
-    from torch.distributed.tensor import Replicate
-
-    return grad.redistribute(placements=[Replicate() if p.is_partial() else p for p in grad.placements])
-
-
-def _split_axes(tensor: Any) -> tuple[_Axis, ...]:
-    placements = tensor.placements if is_sharded(tensor) else ()
-    return tuple((tensor.device_mesh, i) for i, p in enumerate(placements) if not p.is_replicate())
-
-
-def _reduced(value: Tensor, op: str, axes: Iterable[_Axis]) -> Tensor:
-    for mesh, dim in axes:
-        value = all_reduce(value.to(mesh.device_type), op, mesh, dim)
-    return value
+def whole_shape(param: Tensor) -> tuple[int, ...]:
+    return (FLAT_PARTS[param].size,) if param in FLAT_PARTS else tuple(param.shape)

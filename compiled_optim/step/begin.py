@@ -11,6 +11,7 @@ from compiled_optim.state.bookkeeping import GradOf
 from compiled_optim.state.early_averages import BeforeFirstRealStep
 from compiled_optim.state.signals import uninterrupted
 from compiled_optim.state.spec import spec_of
+from compiled_optim.state.spread import Spread
 from compiled_optim.step.execute import Executor, StalePlan
 from compiled_optim.step.leftovers import torchs_step
 from compiled_optim.step.plan import Plan
@@ -48,6 +49,11 @@ def _restart_averages(optimizer: Any) -> None:
 class Step:
     """One step that has begun. It is good until one of its plans commits, and can be dropped before that."""
 
+    # Set if other ranks hold some of the gradients.
+    spread: Spread | None = None
+    # If the ranks have compared their gradients: zeros for those that this one lacks, by the parameter's id.
+    stand_ins: dict[int, Tensor] | None = None
+
     def __init__(self, optimizer: Any, stepper: Stepper) -> None:
         self.optimizer, self.stepper, self.spec = optimizer, stepper, spec_of(optimizer)
         unfinished = stepper.unfinished
@@ -65,7 +71,7 @@ class Step:
             stepper.make_buffers(optimizer)
         buffer = None if stepper.max_grad_norm is None else optimizer.grad_norm
         counter = optimizer.skipped_steps if stepper.skip_nonfinite else None
-        return ScalingRequest(stepper.max_grad_norm, buffer, inverse_scale, overflowed, counter)
+        return ScalingRequest(stepper.max_grad_norm, buffer, inverse_scale, overflowed, counter, self.spread)
 
     def scaling(
         self, executor: Executor, inverse_scale: Tensor | None = None, overflowed: Tensor | None = None
@@ -115,6 +121,9 @@ class Step:
             return torchs_step(optimizer, optimizer.param_groups, scaling)
         if self.bookkeeping.only_makes_state():
             return self.make_state()
+        if self.stand_ins is not None:
+            grad_of = self._grad_or_stand_in if self.stand_ins else None
+            return stepper.update(self.select(grad_of), scaling, executor, self.closing(scaling, grad_of))
         if is_being_traced():
             return stepper.update(self.select(), scaling, executor, self.closing(scaling))
         try:
@@ -129,6 +138,9 @@ class Step:
         finally:
             stepper.scan.release()
         stepper.update(self.select(), scaling, executor, self.closing(scaling))
+
+    def _grad_or_stand_in(self, param: Tensor) -> Tensor | None:
+        return (self.stand_ins or {}).get(id(param), self.spec.grad(param))
 
     @torch.no_grad()
     def make_state(self) -> None:

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from compiled_optim._torch.dtensor import is_sharded, local, local_start
+from compiled_optim.state import collectives
+from compiled_optim.state.shards import FLAT_PARTS
 
 
 class Placement(NamedTuple):
@@ -54,8 +56,7 @@ class Placement(NamedTuple):
         if self.chunked is None:
             padded = whole.new_zeros(turns[0].stop, *whole.shape[1:])
             padded[: len(whole)] = whole
-            everyones = whole.new_empty(len(turns), *padded.shape)
-            dist.all_gather(list(everyones), padded, self.workers)
+            everyones = collectives.all_gather(padded, self.workers)
             return self.own(everyones.flatten(0, 1)[:count])
         chunks = self._chunks(whole.shape[1:])
         sent = whole.split([chunk[self.chunked] for chunk in chunks], 1 + self.chunked)
@@ -69,13 +70,15 @@ class Placement(NamedTuple):
 
     def _exchange(self, sent: Sequence[Tensor], shapes: list[tuple[int, ...]]) -> list[Tensor]:
         sizes, flat = list(map(math.prod, shapes)), torch.cat([tensor.reshape(-1) for tensor in sent])
-        received = flat.new_empty(sum(sizes))
-        dist.all_to_all_single(received, flat, sizes, [tensor.numel() for tensor in sent], self.workers)
+        received = collectives.all_to_all(flat, [tensor.numel() for tensor in sent], sizes, self.workers)
         return [own.view(shape) for own, shape in zip(received.split(sizes), shapes, strict=True)]
 
 
 def placement_of(param: Any, replicas: Any) -> Placement | None:
     """None for a tensor that concerns no other rank. `replicas` is a group that has copies of a plain one."""
+    if (flat := FLAT_PARTS.get(param)) is not None:
+        # Its place gives it a bucket to itself: parts that are alike on one rank may differ on the next.
+        return Placement(((flat.start, param.numel()),), (flat.group,), flat.group, None, flat.place)
     shape, start, groups, cuts = tuple(local(param).shape), [0] * param.dim(), [], []
     if is_sharded(param):
         from torch.distributed.tensor import Shard
@@ -102,6 +105,6 @@ def reduce_together(requests: Iterable[tuple[str, Tensor, tuple[Any, ...]]]) -> 
     for (op, groups, _), tensors in alike.items():
         flat = torch.cat([tensor.view(-1) for tensor in tensors])
         for group in groups:
-            dist.all_reduce(flat, op=dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, group=group)
+            collectives.all_reduce(flat, op, group)
         for tensor, values in zip(tensors, flat.split([own.numel() for own in tensors]), strict=True):
             tensor.view(-1).copy_(values)

@@ -168,7 +168,7 @@ class Planner:
             numbers = tuple(map(state.__getitem__, spec.number_keys))
             for column, tensor in zip(columns, (*row, *numbers), strict=True):
                 column[index] = tensor
-            shape = tuple(param.shape) if in_stages and param.numel() else None
+            shape = whole if in_stages and 0 not in (whole := shards.whole_shape(param)) else None
             key = kernel_key(spec, scalar_names, tuple(map(layout.real_dtype, row)), shape)
             placement = None if shape is None else placement_of(param, group)
             advances = cells and target_for and target_for(row[0].device).advances_scalars

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compiled_optim.ir import layout
 from compiled_optim.state.scalars import as_scalars
-from compiled_optim.state.shards import global_norm
+from compiled_optim.state.spread import Spread, norm_over
 from compiled_optim.storage.formats import widened
 from compiled_optim.targets.base import Target
 
@@ -44,6 +44,8 @@ class ScalingRequest:
     overflowed: Tensor | None = None
     # Counts the skips. With it, a gradient that is not finite skips the step even without a scaler.
     skipped_steps: Tensor | None = None
+    # Set if other ranks hold some of the gradients.
+    spread: Spread | None = None
 
     @property
     def checks(self) -> bool:
@@ -58,9 +60,7 @@ class ScalingRequest:
         if self.max_norm is None and not self.checks:
             return GradScaling(None, self.overflowed)
         order = math.inf if self.max_norm is None else 2
-        norm = torch.zeros((), device="cpu")
-        if grads:
-            norm = global_norm(grads, lambda own: local_norm(own, order, self.inverse_scale), order)
+        norm = norm_over(self.spread, grads, lambda own: local_norm(own, order, self.inverse_scale), order)
         if self.max_norm is not None:
             self.norm_buffer.copy_(norm)  # type: ignore[union-attr]
         found = _factor_and_skip(norm, self.checks, self.clip_at, self.inverse_scale, self.overflowed)
@@ -68,6 +68,8 @@ class ScalingRequest:
 
     def resolve_on(self, target: Target, grads: list[Tensor]) -> GradScaling | None:
         """`resolve` inside the target's own kernels for the norm, or None if they cannot do it."""
+        if self.spread is not None:
+            return None
         asked = {name: getattr(self, name) for name in ("clip_at", "inverse_scale", "overflowed")}
         given = as_scalars({name: value for name, value in asked.items() if value is not None})
         scaling = GradScaling(self.inverse_scale, self.overflowed)

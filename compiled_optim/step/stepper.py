@@ -6,6 +6,7 @@ from compiled_optim._torch.dynamo import is_being_traced
 from compiled_optim._torch.optimizer import named_range
 from compiled_optim.state.bookkeeping import Bookkeeping
 from compiled_optim.state.early_averages import EarlyAverages
+from compiled_optim.state.named_group import NamedGroup
 from compiled_optim.state.shards import is_sharded
 from compiled_optim.step.emit import check_all, emit
 from compiled_optim.step.execute import Executor, StalePlan
@@ -30,6 +31,8 @@ class Stepper:
         self.constructor_guards = guards
         # Those that our step applies. `compile_step` may change them.
         self.max_grad_norm, self.skip_nonfinite = guards
+        # The ranks that hold the rest of the model, if the user has named them.
+        self.norm_group: NamedGroup | None = None
         # The arguments that `compile_step` was last given, and the executor that it made for them.
         self.settings: dict[str, Any] = {}
         self.compiled: Executor | None = None

@@ -5,7 +5,7 @@ import functools
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 
 import compiled_optim as co
@@ -46,6 +46,25 @@ def sharded(model, **options):
     for module in (model[0], model[2], model):
         fully_shard(module, **{"mesh": mesh(), **options})
     return model
+
+
+def flattened(use_orig_params, **options):
+    """The network under FSDP1."""
+    device = torch.device("cpu")
+    return FullyShardedDataParallel(network(), device_id=device, use_orig_params=use_orig_params, **options)
+
+
+class Descent(torch.optim.Optimizer):
+    """SGD with a rate of 0.1, whose step is not ours."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for param in self.param_groups[0]["params"]:
+            if param.grad is not None:
+                param.copy_(param - 0.1 * param.grad)
 
 
 def batch(step, rank):

@@ -32,7 +32,7 @@ def test_arguments_and_defaults(name):
     assert added.pop("capturable", False) is False and added.pop("fused", None) is None
     assert ("cautious" in added) == ("Adam" in name) and not added.pop("cautious", False)
     assert added == {
-        **dict.fromkeys(("master_weights", "state_dtype", "ema_decay", "max_grad_norm")),
+        **dict.fromkeys(("master_weights", "state_dtype", "ema_decay", "max_grad_norm", "norm_group")),
         **dict.fromkeys(("stochastic_rounding", "track_norms", "skip_nonfinite"), False),
     }
     assert ours(parameters(), **added).defaults == stock(parameters()).defaults

@@ -5,9 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from compiled_optim.state.shards import global_norm, is_sharded, local
+from compiled_optim._torch.dynamo import untraced
+from compiled_optim.frontends import peers
+from compiled_optim.state.shards import local
+from compiled_optim.state.spread import Spread, norm_over, spread_over_meshes
 from compiled_optim.step.scaling import norm_buffer, skip_counter
+
+_NARROW = (torch.float16, torch.bfloat16)
 
 
 class _Skipped(Exception):
@@ -39,14 +45,36 @@ def clipping_first(step: Callable[..., Any], max_norm: float | None, skips: bool
     return clipped_step
 
 
-@torch.no_grad()
 def _clip(optimizer: torch.optim.Optimizer, max_norm: float | None, skips: bool) -> bool:
     """False if the step is to be skipped."""
-    params = [
-        param for group in optimizer.param_groups for param in group["params"] if param.grad is not None
-    ]
-    grads = [param.grad for param in params]
-    total = global_norm(grads, torch.nn.utils.get_total_norm, 2)
+    if not torch.compiler.is_dynamo_compiling():
+        return _clip_over(peers.spread_for_clipping(optimizer), optimizer, max_norm, skips)
+    if peers.needs_python(optimizer, True, False):
+        return _clip_outside_dynamo(optimizer, max_norm, skips)
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    return _clip_over(spread_over_meshes(params, lambda param: param.grad), optimizer, max_norm, skips)
+
+
+@untraced("the norm spans ranks that a graph does not know of")
+def _clip_outside_dynamo(optimizer: torch.optim.Optimizer, max_norm: float | None, skips: bool) -> bool:
+    return _clip(optimizer, max_norm, skips)
+
+
+def _total_norm(grads: list[Tensor]) -> Tensor:
+    """torch's, but never in 16 bits: an fp16 norm overflows at 65,504."""
+    narrow = [grad for grad in grads if grad.dtype in _NARROW]
+    if not narrow:
+        return torch.nn.utils.get_total_norm(grads)
+    norms = [torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in narrow]
+    return torch.nn.utils.get_total_norm([*norms, *[grad for grad in grads if grad.dtype not in _NARROW]])
+
+
+@torch.no_grad()
+def _clip_over(
+    spread: Spread | None, optimizer: torch.optim.Optimizer, max_norm: float | None, skips: bool
+) -> bool:
+    grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    total = norm_over(spread, grads, _total_norm, 2)
     # A scaler leaves the unscaling to a fused optimizer.
     if (scale := getattr(optimizer, "grad_scale", None)) is not None:
         total = total / scale
@@ -57,9 +85,15 @@ def _clip(optimizer: torch.optim.Optimizer, max_norm: float | None, skips: bool)
         return False
     if max_norm is None or max_norm == math.inf:
         return True
-    plain = [param for param in params if not is_sharded(param.grad)]
-    torch.nn.utils.clip_grads_with_norm_(plain, max_norm, total)
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     # Shard by shard, since older releases lose an in-place write to a Partial DTensor.
-    for shard in map(local, filter(is_sharded, grads)):
-        shard.mul_((max_norm / (total + 1e-6)).clamp(max=1.0).to(shard.device))
+    alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for shard in map(local, grads):
+        alike.setdefault((shard.device, shard.dtype), []).append(shard)
+    for (device, dtype), shards in alike.items():
+        if dtype == torch.float16:  # torch would round the factor to fp16, where it can be 0.
+            for shard in shards:
+                shard.copy_(shard.float() * factor.to(device))
+        else:
+            torch._foreach_mul_(shards, factor.to(device))
     return True

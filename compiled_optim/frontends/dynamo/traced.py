@@ -16,6 +16,7 @@ from torch import Tensor
 from compiled_optim._torch.custom_ops import define_host_op
 from compiled_optim._torch.dynamo import run_while_tracing, specialised, tracing_backend
 from compiled_optim._torch.optimizer import mark_stepped
+from compiled_optim.frontends import peers
 from compiled_optim.frontends.dynamo.caller import Backend, executor_for
 from compiled_optim.ir import layout
 from compiled_optim.ir.cann_ops import COPY_AFTER
@@ -23,6 +24,7 @@ from compiled_optim.rules.rule import RULE_TYPES
 from compiled_optim.state import shards
 from compiled_optim.state.init import adopt, same_entries
 from compiled_optim.state.spec import StateSpec, is_capturable, spec_of
+from compiled_optim.state.spread import norm_over, spread_over_meshes
 from compiled_optim.state.validate import is_new
 from compiled_optim.step.begin import begin
 from compiled_optim.step.emit import as_tensor, check_all, emit
@@ -63,6 +65,7 @@ def can_trace(optimizer: Any, scaled: bool) -> bool:
         or ((scaled or spec.counts_in_groups or _skips_nonfinite(optimizer)) and not is_capturable(optimizer))
         or any(grad.is_sparse for grad in spec.grads(groups))
         or _has_collectives(optimizer)
+        or peers.needs_python(optimizer, scaled)
     )
 
 
@@ -102,6 +105,8 @@ def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | No
     number, as_op = _new_trace(optimizer)
     begun = begin(optimizer)
     slices = begun.select()
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    begun.spread = spread_over_meshes(params, begun.spec.grad)
 
     def norm(grads: list[Tensor], order: float, inverse_scale: Any) -> Tensor:
         if as_op:
@@ -111,7 +116,7 @@ def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | No
     scaling = begun.request(inverse_scale, overflowed).resolve(begun.spec.grads(optimizer.param_groups), norm)
     overflow = scaling.skip
     only_makes_state = begun.bookkeeping.only_makes_state_flag(
-        lambda grads: shards.global_norm(grads, lambda parts: norm(parts, 2, None), 2)
+        lambda grads: norm_over(begun.spread, grads, lambda parts: norm(parts, 2, None), 2)
     )
     if only_makes_state is not None:  # A skipped step does just that, but the scaler must not hear of it.
         skip = only_makes_state if overflow is None else only_makes_state | (overflow != 0)

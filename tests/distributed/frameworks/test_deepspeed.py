@@ -123,3 +123,29 @@ def test_fp8_moments(cls, options, stage, tmp_path):
         )
     )
     assert (found - expected).norm() < 2**-3 * (expected - start).norm()  # The spacing of fp8.
+
+
+@pytest.mark.parametrize("stage", ["2", "3"])
+@pytest.mark.parametrize(
+    ("cls", "options", "message"),
+    [
+        (co.Lamb, {}, "whole weights, but DeepSpeed"),
+        (co.AdamW, {"cautious": True}, "whole weights, but DeepSpeed"),
+        (co.AdamW, {"max_grad_norm": 1.0}, "all gradients, but DeepSpeed"),
+        (co.FusedAdam, {"skip_nonfinite": True}, "all gradients, but DeepSpeed"),
+    ],
+)
+@on_two_ranks
+def test_a_partition_is_not_taken_for_the_whole(cls, options, message, stage):
+    engine = build(stage, cls, **options)
+    before = train(engine, ())
+    with pytest.raises(RuntimeError, match=message):
+        train(engine, range(1))
+    assert_equal(train(engine, ()), before)
+
+
+@on_two_ranks
+def test_ema_weights_is_refused():
+    engine = build("2", co.AdamW, ema_decay=0.9)
+    with pytest.raises(RuntimeError, match="cannot reach the model: DeepSpeed"):
+        engine.optimizer.optimizer.ema_weights().__enter__()

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import compiled_optim as co
 from tests.distributed.frameworks.on_cpu import start_megatron
 from tests.distributed.frameworks.recipes import recipe
 from tests.distributed.ranks import on_two_ranks
@@ -107,7 +108,7 @@ class Run:
             dist_checkpointing.save(self._sharded(kind, is_loading=False), str(path))
         dist.barrier()
 
-    def load(self, kind, folder):
+    def load(self, kind, folder, weights_last=False):
         from megatron.core import dist_checkpointing
 
         path = folder / kind
@@ -116,10 +117,16 @@ class Run:
         else:
             loaded = dist_checkpointing.load(self._sharded(kind, is_loading=True), str(path))
             weights, state = loaded["model"], loaded["optimizer"]
-        self.net.load_state_dict(weights)
+        weights = {name: weight.clone() for name, weight in weights.items()}
+        if not weights_last:
+            self.net.load_state_dict(weights)
+        else:  # The checkpoint may have been read straight into the model.
+            self.net.load_state_dict({name: torch.ones_like(weight) for name, weight in weights.items()})
         self.opt.load_state_dict(state)
         if kind == "legacy":
             self.opt.load_parameter_state(path / "shards")
+        if weights_last:
+            self.net.load_state_dict(weights)
         return self
 
     def _sharded(self, kind, is_loading):
@@ -236,3 +243,34 @@ def test_weights_loaded_without_the_optimizer_are_kept(master):
     run.net.load_state_dict(other.net.state_dict())
     run.opt.reload_model_params()
     assert_equal(run.stand_still().net.parameters(), other.net.parameters())
+
+
+@pytest.mark.parametrize("guard", [{"max_grad_norm": 1.0}, {"skip_nonfinite": True}], ids=str)
+@on_two_ranks
+def test_a_shards_norm_is_not_taken_for_the_whole(guard):
+    run = Run()
+    co.compile_step(run.inner, **guard)
+    before = [shard.clone() for shard in run.shards]
+    with pytest.raises(RuntimeError, match="all gradients, but Megatron's DistributedOptimizer"):
+        run.train(range(1))
+    assert_equal(run.shards, before)
+
+
+@on_two_ranks
+def test_a_shard_is_not_taken_for_a_weight():
+    run = Run()
+    run.opt.chained_optimizers[0].optimizer = co.Lamb(run.shards)
+    with pytest.raises(RuntimeError, match="whole weights, but Megatron's DistributedOptimizer"):
+        run.train(range(1))
+
+
+@pytest.mark.parametrize("master", MASTERS)
+@on_two_ranks
+def test_the_weights_may_be_loaded_last(master, tmp_path):
+    unbroken = Run(**precision_aware(master)).train(range(3))
+    for kind in FORMATS:
+        unbroken.save(kind, tmp_path)
+    unbroken.train(range(3, 6))
+    for kind in FORMATS:
+        resumed = Run(seed=1, **precision_aware(master)).load(kind, tmp_path, weights_last=True)
+        assert_equal(resumed.train(range(3, 6)).tensors(), unbroken.tensors())

@@ -1,0 +1,84 @@
+"""Finds the framework's object that has handed an optimizer only a part or a copy of the model."""
+
+import inspect
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from compiled_optim._torch.sharding import instances_of
+
+# For each module that defines such an object: its class, and the attribute that holds the optimizer.
+_OWNERS = {
+    "torch.distributed.optim.zero_redundancy_optimizer": ("ZeroRedundancyOptimizer", "optim"),
+    "deepspeed.runtime.base_optimizer": ("DeepSpeedOptimizer", "optimizer"),
+    "megatron.core.optimizer.optimizer": ("MegatronOptimizer", "optimizer"),
+}
+_PACKAGES = ("torch.distributed.optim.", "deepspeed.runtime.", "megatron.core.optimizer.")
+_known: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+
+
+def owner_of(optimizer: Any, searches: bool = False) -> Any:
+    """The owner among the callers, now or earlier, or None. With `searches`, among all objects."""
+    if (reference := _known.get(optimizer)) is not None and (owner := reference()) is not None:
+        return owner
+    attributes = {
+        cls: attribute
+        for module, (name, attribute) in _OWNERS.items()
+        if (cls := getattr(sys.modules.get(module), name, None)) is not None
+    }
+    if not attributes:
+        return None
+    for found in [*_callers(), *(instances_of(*attributes) if searches else ())]:
+        if any(
+            isinstance(found, cls) and vars(found).get(key) is optimizer for cls, key in attributes.items()
+        ):
+            _known[optimizer] = weakref.ref(found)
+            return found
+    return None
+
+
+def _callers() -> Iterator[Any]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith(_PACKAGES):
+            yield frame.f_locals.get("self")
+        frame = frame.f_back
+
+
+def is_a(owner: Any, *names: str) -> bool:
+    return any(cls.__name__ in names for cls in type(owner).__mro__)
+
+
+def name_of(owner: Any) -> str:
+    return f"{'DeepSpeed' if is_a(owner, 'DeepSpeedOptimizer') else 'Megatron'}'s {type(owner).__name__}"
+
+
+def cuts_tensors(owner: Any, param: Any) -> bool:
+    """Whether it hands over this parameter as something other than one whole weight."""
+    if is_a(owner, "DeepSpeedOptimizer"):
+        return not is_a(owner, "FP16_UnfusedOptimizer")
+    if is_a(owner, "DistributedOptimizer"):
+        return True
+    if is_a(owner, "MegatronOptimizer") and getattr(param, "tensor_model_parallel", False):
+        return sys.modules["megatron.core.parallel_state"].get_tensor_model_parallel_world_size() > 1
+    return False
+
+
+def hides_gradients(owner: Any) -> bool:
+    """Whether the model has gradients that no sum over one group of ranks would count exactly once.
+
+    ZeRO steps one group at a time. Megatron repeats some parameters over its ranks, and has other optimizers
+    for experts.
+    """
+    if is_a(owner, "DeepSpeedOptimizer"):
+        return not is_a(owner, "FP16_UnfusedOptimizer") or getattr(owner, "mpu", None) is not None
+    if is_a(owner, "MegatronOptimizer"):
+        group = owner.get_grad_stats_parallel_group()
+        return is_a(owner, "DistributedOptimizer") or group is None or group.size() > 1
+    return False
+
+
+def steps_copies(owner: Any) -> bool:
+    """Whether the model reads other tensors than those that the optimizer writes."""
+    return is_a(owner, "DeepSpeedOptimizer", "MixedPrecisionOptimizer")
