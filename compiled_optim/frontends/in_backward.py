@@ -19,6 +19,8 @@ from compiled_optim.frontends.compile_step import compile_step, executor_of
 from compiled_optim.frontends.scaled_backward import is_loss_scaled
 from compiled_optim.state.validate import describe
 from compiled_optim.step.begin import Step, begin
+from compiled_optim.step.execute import Executor
+from compiled_optim.step.report import BucketReport
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.stepper import stepper_of
 
@@ -99,6 +101,8 @@ class InBackward:
         self._taken: set[tuple[int, int]] = set()
         # The step that those which wait belong to. `optimizer.step()` ends it.
         self._step: Step | None = None
+        # What has run for it so far, for `explain`.
+        self._reports: list[BucketReport] = []
         self._is_accumulating = False
         # Autograd has a thread for each device.
         self._lock = threading.Lock()
@@ -175,7 +179,9 @@ class InBackward:
             if step is None or not waiting or step.bookkeeping.only_makes_state():
                 return
             if slices := step.select(only=waiting):
-                step.stepper.update(slices, GradScaling(), step.stepper.executor(self._optimizer))
+                executor = step.stepper.executor(self._optimizer)
+                step.stepper.update(slices, GradScaling(), executor)
+                self._reports += executor.last
             for number in waiting.keys() - self._used.keys():
                 self._used[number] = _options_of(self._optimizer.param_groups[number])
             for param in (param for part in slices for param in part.params):
@@ -191,6 +197,10 @@ class InBackward:
             )
 
     def _end_iteration(self) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            executor = stepper_of(self._optimizer).last
+            if isinstance(executor, Executor):  # It has reported only on what the backward pass left.
+                executor.last = [*self._reports, *executor.last]
         used = self._used
         self._forget()
         for number, options in used.items():
@@ -202,7 +212,7 @@ class InBackward:
                 )
 
     def _forget(self) -> None:
-        self._used = {}
+        self._used, self._reports = {}, []
         self._taken.clear()
         self._step = stepper_of(self._optimizer).unfinished = None
         self._waiting, self._waiting_bytes = {}, 0

@@ -129,9 +129,8 @@ def test_the_same_step(form, scaled, max_norm, way):
 
     report = co.explain(optimizer)
     tensors, elements = len(SHAPES), len(moved)
-    if way != "step_in_backward":  # There the report is on the `step` that follows, which updates nothing.
-        (bucket,) = report.buckets
-        assert (bucket.target, bucket.tensors, bucket.elements) == (WAYS[way].runs_on, tensors, elements)
+    (bucket,) = report.buckets
+    assert (bucket.target, bucket.tensors, bucket.elements) == (WAYS[way].runs_on, tensors, elements)
     assert report.fallbacks == ()
     if WAYS[way].runs_on == "cpu":
         torch.testing.assert_close((weights, state), by_compile_step(form, scaled, max_norm), rtol=0, atol=0)
