@@ -30,10 +30,6 @@ class _FaithfulOptimizerVariable(OptimizerVariable):
         # torch's own steps need this to avoid `.item()`. Each is a graph of its own and changes no group.
         if is_torchs_optimizer_file(tx.f_code.co_filename):
             super()._set_capturable(tx)
-        else:
-            # A weight first met as a key of `state` would have its gradient guarded by identity.
-            source = AttrSource(self.source, "param_groups")  # type: ignore[arg-type]
-            LazyVariableTracker.realize_all(VariableTracker.build(tx, self.value.param_groups, source))
 
     def graph_break_if_pending_mutation(self, tx: Any) -> None:
         # The shortcut for `_init_group` starts here. With this error, Dynamo traces the method instead.
@@ -43,6 +39,10 @@ class _FaithfulOptimizerVariable(OptimizerVariable):
         super().graph_break_if_pending_mutation(tx)
 
     def var_getattr(self, tx: Any, name: str) -> Any:
+        if name == "state":
+            # A weight first met as a key of `state` would have its gradient guarded by identity. Code that
+            # reads only the groups, as a scheduler does, need not pay for meeting each weight.
+            LazyVariableTracker.realize_all(self.var_getattr(tx, "param_groups"))
         # Some releases take any part of "_init_group", such as `self.t`, for that method.
         owner = OptimizerVariable if name in ("_init_group", "param_groups") else UserDefinedObjectVariable
         return owner.var_getattr(self, tx, name)
