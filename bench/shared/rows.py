@@ -72,6 +72,26 @@ def ours_torch_compiled(case: Case, parameters: list[torch.Tensor]) -> Stepper:
     return Stepper(optimizer, torch.compile(optimizer.step))
 
 
+def ours_in_a_function(case: Case, parameters: list[torch.Tensor]) -> Stepper:
+    optimizer = ours_eager(case, parameters).optimizer
+    return Stepper(optimizer, torch.compile(lambda: optimizer.step()))
+
+
+def ours_ending_a_graph(case: Case, parameters: list[torch.Tensor]) -> Stepper:
+    optimizer = ours_eager(case, parameters).optimizer
+    return Stepper(optimizer, torch.compile(lambda: optimizer.step(), fullgraph=True))
+
+
+def ours_inside_a_graph(case: Case, parameters: list[torch.Tensor]) -> Stepper:
+    optimizer = ours_eager(case, parameters).optimizer
+
+    def step_and_go_on() -> int:
+        optimizer.step()
+        return len(optimizer.param_groups)
+
+    return Stepper(optimizer, torch.compile(step_and_go_on, fullgraph=True))
+
+
 def require_our_kernel(name: str, optimizer: torch.optim.Optimizer) -> None:
     """torch.compile has no `strict`, and a step that missed our kernels must not be reported as theirs."""
     report = co.explain(optimizer)
@@ -93,6 +113,7 @@ def our_backend(case: Case, parameters: list[torch.Tensor]) -> Stepper:
     return Stepper(optimizer, step)
 
 
+_traced_row = partial(Row, rounds_once=True, on_request=True, must_reach_kernel=True)
 ROWS = {
     "for-loop": Row("eager for-loop", for_loop),
     "foreach": Row("torch foreach", partial(stock, foreach=True), optimizers=_IN_TORCH),
@@ -103,6 +124,9 @@ ROWS = {
     "ours-torch-compile": Row(
         "ours, torch.compile(opt.step)", ours_torch_compiled, rounds_once=True, must_reach_kernel=True
     ),
+    "function": _traced_row("ours, in a compiled function", ours_in_a_function),
+    "fullgraph": _traced_row("ours, last with fullgraph", ours_ending_a_graph),
+    "mid-graph": _traced_row("ours, not last with fullgraph", ours_inside_a_graph),
     "torch-compile": Row("torch.compile, stock", stock_compiled, on_request=True),
     "backend": Row("torch.compile, our backend", our_backend, on_request=True),
 }

@@ -60,7 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
         nargs="+",
         default=["default"],
         metavar="ROW",
-        help=f"any of {', '.join(ROWS)}, and default: all that apply but the last two, which take minutes",
+        help=f"any of {', '.join(ROWS)}, and default: all that apply but the last five; three take minutes",
     )
     add("--rounds", type=at_least(2), help="timed steps per row (default: more for quicker steps)")
     add("--no-cold-start", dest="cold_start", action="store_false", help="skip first-call time and memory")

@@ -1,7 +1,8 @@
 """The `step` method of our classes, and of stock optimizers once they are compiled.
 
 Dynamo never compiles its frame. `torch.compile(optimizer.step)` therefore takes the ordinary step, with
-Dynamo paused, and only a caller that is itself being traced gets the traced one.
+Dynamo paused. So does a caller that is being traced, between two graphs or after its only one. Dynamo
+traces the step, tensor by tensor, only where a graph has to hold it.
 """
 
 import functools
@@ -11,9 +12,11 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from compiled_optim._torch.after_graph import call_last, ends_the_trace, may_break_graph
 from compiled_optim._torch.dynamo import backend_of, run_in_python, set_callback, untraced
 from compiled_optim._torch.optimizer import (
     check_capture,
+    has_hooks,
     has_pre_hooks,
     is_watched,
     keep_schedulers_off,
@@ -42,6 +45,15 @@ def step(self: torch.optim.Optimizer, closure: Closure = None) -> Any:
     """Update the parameters that have a gradient, and return what `closure` returns."""
     if not is_dynamo_compiling():
         return _with_dynamo_paused(_step, self, closure)
+    if traced.calls_our_kernels(self):
+        if may_break_graph():
+            return _between_graphs(_step, self, closure)
+        # The closure is traced, and hooks must run on both sides of it.
+        if ends_the_trace() and (closure is None or not has_hooks(self)):
+            with torch.enable_grad():
+                loss = None if closure is None else closure()
+            _after_the_graph(_step, self, None)
+            return loss
     if traced.can_trace(self, scaled=False):
         return _traced_with_hooks(self, closure)
     return _outside_dynamo(_step, self, closure)
@@ -52,7 +64,7 @@ def step_with_scaler(self: torch.optim.Optimizer, closure: Closure = None, grad_
     if grad_scaler is None or not grad_scaler.is_enabled():
         return step(self, closure)
     with torch.enable_grad():
-        loss = closure and closure()
+        loss = None if closure is None else closure()
     grad_scaler.step(self)
     return loss
 
@@ -60,12 +72,16 @@ def step_with_scaler(self: torch.optim.Optimizer, closure: Closure = None, grad_
 def scaled_step(optimizer: torch.optim.Optimizer, scaler: Any) -> None:
     """`scaler.step(optimizer)` for our scaler, with the unscaling inside the kernel."""
     if not is_dynamo_compiling():
-        _with_dynamo_paused(_scaled_step, optimizer, scaler)
-    elif traced.can_trace(optimizer, scaled=True):
-        scaler._end_step(optimizer, traced.update(optimizer, *scaler._begin_step(optimizer)))
-        _post_hooks(optimizer)
-    else:
-        _outside_dynamo(_scaled_step, optimizer, scaler)
+        return _with_dynamo_paused(_scaled_step, optimizer, scaler)
+    if traced.calls_our_kernels(optimizer):
+        if may_break_graph():
+            return _between_graphs(_scaled_step, optimizer, scaler)
+        if ends_the_trace():
+            return _after_the_graph(_scaled_step, optimizer, scaler)
+    if not traced.can_trace(optimizer, scaled=True):
+        return _outside_dynamo(_scaled_step, optimizer, scaler)
+    scaler._end_step(optimizer, traced.update(optimizer, *scaler._begin_step(optimizer)))
+    return _post_hooks(optimizer)
 
 
 def _with_dynamo_paused(function: Callable[..., Any], optimizer: Any, argument: Any) -> Any:
@@ -84,12 +100,33 @@ def _with_dynamo_paused(function: Callable[..., Any], optimizer: Any, argument: 
         set_callback(callback)
 
 
+@untraced("the step runs between graphs, which spares Dynamo from tracing each tensor")
+def _between_graphs(function: Callable[..., Any], optimizer: Any, argument: Any) -> Any:
+    return _with_dynamo_paused(function, optimizer, argument)
+
+
 @untraced("this step reads a value back or counts in Python, so it runs between graphs")
 def _outside_dynamo(function: Callable[..., Any], optimizer: Any, argument: Any) -> Any:
     return _with_dynamo_paused(function, optimizer, argument)
 
 
-for _function in (step, step_with_scaler, scaled_step, _with_dynamo_paused, is_dynamo_compiling):
+def _after_the_graph(function: Callable[..., Any], optimizer: Any, argument: Any) -> None:
+    call_last(_as_traced, function, optimizer, argument, traced.new_trace(optimizer), torch.is_grad_enabled())
+
+
+def _as_traced(
+    function: Callable[..., Any], optimizer: Any, argument: Any, trace: int, grad_mode: bool
+) -> None:
+    """Step with the backend and grad mode that the trace saw. The compiled function has left both by now."""
+    callback = set_callback(None)
+    try:
+        with torch.set_grad_enabled(grad_mode):
+            function(optimizer, argument, traced.executor_of(trace))
+    finally:
+        set_callback(callback)
+
+
+for _function in (step, step_with_scaler, scaled_step, _with_dynamo_paused, _as_traced, is_dynamo_compiling):
     run_in_python(_function)
 for _method in (step, step_with_scaler):
     # torch and its schedulers would otherwise wrap it in frames that Dynamo cannot trace whole.

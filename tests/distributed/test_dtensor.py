@@ -23,6 +23,7 @@ from tests.distributed.training import (
     state_tensors,
     whole,
 )
+from tests.support.mid_graph import mid_graph
 
 # The weight's shape, the mesh's, the weight's placements and the gradient's. No mesh is a plain tensor.
 LAYOUTS = {
@@ -281,7 +282,7 @@ def test_other_compilers(how):
     step = {
         "inductor": opt.step,
         "torch.compile": torch.compile(opt.step, backend="aot_eager"),
-        "traced": torch.compile(lambda: opt.step(), backend="aot_eager", fullgraph=True),
+        "traced": torch.compile(mid_graph(opt), backend="aot_eager", fullgraph=True),
     }[how]
     stock = torch.optim.AdamW(weights.plain, **ADAM)
     with pytest.MonkeyPatch.context() as patch:

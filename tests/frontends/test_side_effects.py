@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import compiled_optim as co
+from tests.support.mid_graph import mid_graph
 from tests.support.twins import Twins, give_gradients, parameters
 
 WAYS = {
@@ -94,7 +95,7 @@ def test_a_group_changed_in_any_compiled_function_stays_as_it_was(library):
     @torch.compile(backend="eager", fullgraph=True)
     def decay_and_step():
         twins.optimizer.param_groups[0]["lr"] *= 0.5
-        twins.optimizer.step()
+        mid_graph(twins.optimizer)()
 
     twins.run = decay_and_step
     for _ in range(2):

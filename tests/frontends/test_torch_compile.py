@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 import compiled_optim as co
 from tests.support.configurations import COVERING, WITH_A_RULE, build, label
 from tests.support.features import dynamo_traces_an_instances_step
+from tests.support.mid_graph import mid_graph
 from tests.support.processes import in_new_process
 from tests.support.slow import slowly
 from tests.support.twins import CountingBackend, Twins, assert_unchanged, give_gradients, parameters, snapshot
@@ -22,7 +23,7 @@ def directly(optimizer, backend):
 
 
 def nested(optimizer, backend):
-    return torch.compile(lambda: optimizer.step(), backend=backend, fullgraph=True)
+    return torch.compile(mid_graph(optimizer), backend=backend, fullgraph=True)
 
 
 @pytest.mark.parametrize(("wrap", "most_graphs"), [(directly, 1), (nested, 3)])
@@ -37,8 +38,11 @@ def test_50_steps_of_onecycle(name, options, wrap, most_graphs):
     assert 1 <= backend.graphs <= most_graphs
 
 
-@pytest.mark.parametrize("wrap", [directly, nested])
-@pytest.mark.parametrize("library", [co, torch.optim], ids=["ours", "stock"])
+@pytest.mark.parametrize(
+    ("library", "wrap"),
+    [(co, directly), slowly(co, nested), (torch.optim, directly), (torch.optim, nested)],
+    ids=["ours-directly", "ours-nested", "stock-directly", "stock-nested"],
+)
 def test_after_compile_step(library, wrap):
     if library is torch.optim and wrap is nested and not dynamo_traces_an_instances_step():
         twins = Twins(params=parameters(SHAPES), library=library)
@@ -136,7 +140,10 @@ def test_another_backend_gets_only_torchs_ops():
         seen.extend(str(node.target) for node in gm.graph.nodes)
         return gm.forward
 
-    for wrap in (directly, nested):
+    def where_our_kernels_would_break_the_graph(optimizer, backend):
+        return torch.compile(lambda: optimizer.step(), backend=backend)
+
+    for wrap in (directly, where_our_kernels_would_break_the_graph):
         twins = Twins(params=parameters(SHAPES), target=None)
         twins.run, seen[:] = wrap(twins.optimizer, backend), []
         twins.step(3).check()
@@ -146,7 +153,7 @@ def test_another_backend_gets_only_torchs_ops():
 @pytest.mark.parametrize("wrap", [directly, nested])
 def test_our_backends_options_choose_the_target(wrap):
     twins = Twins(params=parameters(SHAPES))
-    step = twins.optimizer.step if wrap is directly else lambda: twins.optimizer.step()
+    step = twins.optimizer.step if wrap is directly else mid_graph(twins.optimizer)
     twins.run = torch.compile(step, backend="compiled_optim", options={"target": "eager"}, fullgraph=True)
     assert twins.step(3).check().report.buckets[0].target == "eager"
 
@@ -169,14 +176,14 @@ def test_a_kernel_that_the_target_lacks_goes_to_the_callers_backend():
 
 
 def test_one_compiled_function_steps_several_optimizers():
-    step = torch.compile(lambda optimizer: optimizer.step(), backend="aot_eager", fullgraph=True)
+    step = torch.compile(lambda optimizer: mid_graph(optimizer)(), backend="aot_eager", fullgraph=True)
     pair = [Twins(params=parameters(SHAPES), target=None) for _ in range(2)]
     for twins in pair * 2:
         twins.run = lambda twins=twins: step(twins.optimizer)
         assert twins.step().check().report.buckets[0].tensors == 3
 
 
-@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("backend", ["inductor", slowly("aot_eager")])
 def test_what_the_traced_function_does_around_the_step_counts(backend):
     """Gradients, the lr and a choice of formula are set in the graph, and the weight is read after."""
 
@@ -199,7 +206,7 @@ def test_what_the_traced_function_does_around_the_step_counts(backend):
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
-@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("backend", ["inductor", slowly("aot_eager")])
 def test_a_traced_step_with_a_parameter_that_is_listed_twice(backend):
     ours, theirs = (torch.ones(5, requires_grad=True) for _ in range(2))
     step = nested(co.AdamW([ours, ours], lr=0.1), backend)

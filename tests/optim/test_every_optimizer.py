@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 import compiled_optim as co
 from tests.support.configurations import EVERY_RULE, OTHER_RULES, WITH_A_RULE, build, label
+from tests.support.mid_graph import mid_graph
 from tests.support.twins import (
     Twins,
     assert_unchanged,
@@ -65,7 +66,7 @@ def test_under_torch_compile(name, options, inside_a_function):
     twins = Twins(name, parameters([(4, 3), ()]), target=None, **options).schedule(
         CosineAnnealingLR, T_max=30
     )
-    step = (lambda: twins.optimizer.step()) if inside_a_function else twins.optimizer.step
+    step = mid_graph(twins.optimizer) if inside_a_function else twins.optimizer.step
     twins.run = torch.compile(
         step, backend="compiled_optim" if inside_a_function else "aot_eager", fullgraph=True
     )

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import compiled_optim as co
+from tests.support.mid_graph import mid_graph
 from tests.support.twins import (
     assert_unchanged,
     clones,
@@ -306,7 +307,7 @@ def test_inside_a_compiled_function(capturable):
     optimizer, reference = (
         co.FusedAdam([p], 0.125, capturable=capturable) for p in (param, *clones([param]))
     )
-    step = torch.compile(lambda: optimizer.step(), backend="aot_eager", fullgraph=capturable)
+    step = torch.compile(mid_graph(optimizer), backend="aot_eager", fullgraph=capturable)
     for index in range(12):
         torch.manual_seed(index)
         give_gradients([param])

@@ -5,6 +5,7 @@ import pytorch_optimizer
 import torch
 
 import compiled_optim as co
+from tests.support.mid_graph import mid_graph
 from tests.support.staged import STAGED, assert_like_eager, run, staged
 from tests.support.twins import Twins, clones, give_gradients, parameters, snapshot, through_a_file, train
 from tests.third_party.catalogue import libraries
@@ -136,7 +137,7 @@ def test_the_inductor_target(case):
 def test_under_torch_compile(case, way):
     optimizer = staged(case, shapes := [(6, 8), (2, 3, 4)])
     backend = "aot_eager" if way == "op" else lambda gm, inputs: gm.forward
-    step = optimizer.step if way == "foreign backend" else lambda: optimizer.step()
+    step = optimizer.step if way == "foreign backend" else mid_graph(optimizer)
     assert_like_eager(case, run(optimizer, torch.compile(step, backend=backend, fullgraph=True)), shapes)
 
 

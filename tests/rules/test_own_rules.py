@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import compiled_optim as co
+from tests.support.mid_graph import mid_graph
 from tests.support.twins import assert_unchanged, clones, give_gradients, parameters, snapshot
 
 
@@ -71,7 +72,9 @@ def test_a_choice_may_be_made_for_some_parameters_only(shapes, traced):
     for param in params:
         param.grad = torch.ones_like(param)
     optimizer = type("ByShape", (co.RuleOptimizer,), {"rule": ByShapeRule})(params, {}, fused=True)
-    step = torch.compile(lambda: optimizer.step(), backend="aot_eager") if traced else optimizer.step
+    step = (
+        torch.compile(mid_graph(optimizer), backend="aot_eager", fullgraph=True) if traced else optimizer.step
+    )
     for _ in range(4):  # The native checks join after the first steps.
         step()
     assert [param.unique().item() for param in params] == [(-4, 4, 2)[len(shape)] for shape in shapes]

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import compiled_optim as co
+from tests.support.mid_graph import mid_graph
 from tests.support.twins import (
     assert_unchanged,
     clones,
@@ -36,7 +37,7 @@ WAYS = {
     ),
     "traced": lambda params: (
         own := co.AdamW(params, capturable=True, skip_nonfinite=True),
-        torch.compile(lambda: own.step(), backend="aot_eager", fullgraph=True),
+        torch.compile(mid_graph(own), backend="aot_eager", fullgraph=True),
     ),
     "between graphs": lambda params: (
         own := co.AdamW(params, skip_nonfinite=True),
@@ -142,13 +143,13 @@ def in_backward(optimizer):
     return lambda: (optimizer.param_groups[0]["params"][0].sum().backward(), optimizer.step())
 
 
-def traced_for(backend):
-    return lambda optimizer: torch.compile(lambda: optimizer.step(), backend=backend)
+def traced_for(backend, fullgraph=False):
+    return lambda optimizer: torch.compile(mid_graph(optimizer), backend=backend, fullgraph=fullgraph)
 
 
 @pytest.mark.parametrize(
     "make_step",
-    [co.capture, in_backward, traced_for("aot_eager"), traced_for(lambda gm, inputs: gm.forward)],
+    [co.capture, in_backward, traced_for("aot_eager", True), traced_for(lambda gm, inputs: gm.forward)],
     ids=["captured", "in backward", "our op", "torch's ops"],
 )
 def test_no_way_in_steps_the_averages(make_step):

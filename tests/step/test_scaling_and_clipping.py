@@ -12,6 +12,7 @@ import compiled_optim as co
 from tests.frontends.test_foreign_optimizers import TracedRMSprop
 from tests.support.configurations import COVERING, EVERY_RULE, label
 from tests.support.host_reads import HostReads
+from tests.support.mid_graph import mid_graph
 from tests.support.scaling import scaled_step
 from tests.support.slow import slow_if
 from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
@@ -173,7 +174,8 @@ def test_clipping_is_never_lost(how, monkeypatch):
     library = torch.optim if how in ("disabled", "stock copy") else co
     twins = clipped(Twins("SGD", parameters([(4, 3), (5,)]), library=library, max_grad_norm=0.5), 0.5)
     if how in ("direct", "nested"):
-        twins.run = torch.compile(twins.optimizer.step if how == "direct" else twins.run, fullgraph=True)
+        step = twins.optimizer.step if how == "direct" else mid_graph(twins.optimizer)
+        twins.run = torch.compile(step, fullgraph=True)
     elif "copy" in how:
         twins.optimizer = copy.deepcopy(twins.optimizer)
         twins.params = twins.optimizer.param_groups[0]["params"]

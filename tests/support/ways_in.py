@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 import compiled_optim as co
+from tests.support.mid_graph import mid_graph
 from tests.support.slow import EVERYTHING
 from tests.support.twins import CountingBackend
 
@@ -41,14 +42,18 @@ def directly(backend, optimizer, scaler):
 
 
 def inside_a_function(backend, optimizer, scaler):
-    def step():
-        scaler.step(optimizer) if scaler else optimizer.step()
-
     # Unless it is capturable, a step that reads the overflow flag or counts in Python runs between graphs.
     is_fused_adam = isinstance(optimizer, co.FusedAdam)
     capturable = optimizer.capturable if is_fused_adam else optimizer.defaults.get("capturable")
     whole = bool(capturable) or not (scaler or is_fused_adam)
-    compiled = torch.compile(step, backend=resolve(backend), fullgraph=whole)
+    compiled = torch.compile(mid_graph(optimizer, scaler), backend=resolve(backend), fullgraph=whole)
+    return lambda: (compiled(), scaler and scaler.update())
+
+
+def ending_a_function(fullgraph, optimizer, scaler):
+    compiled = torch.compile(
+        lambda: scaler.step(optimizer) if scaler else optimizer.step(), fullgraph=fullgraph
+    )
     return lambda: (compiled(), scaler and scaler.update())
 
 
@@ -121,6 +126,9 @@ for _backend in ("inductor", "aot_eager", "compiled_optim", "unknown"):
     _target = "torch.compile" if _backend == "unknown" else "cpu"
     WAYS[_backend] = Way(partial(directly, _backend), _target, traces=_backend == "unknown")
     WAYS[f"inside {_backend}"] = Way(partial(inside_a_function, _backend), _target)
+if EVERYTHING:  # Both end in the same step as "inductor".
+    WAYS["between graphs"] = Way(partial(ending_a_function, False), traces=False)
+    WAYS["after the graph"] = Way(partial(ending_a_function, True), traces=False)
 
 
 def enter(way, optimizer, scaler=None, max_grad_norm=None):

@@ -13,6 +13,7 @@ from compiled_optim._torch import features
 from compiled_optim.step import native_scan
 from compiled_optim.step.prepare import Planner
 from tests.support.documented import ROOT
+from tests.support.mid_graph import mid_graph
 from tests.support.twins import Twins, parameters
 
 
@@ -47,7 +48,7 @@ def test_a_kernel_is_first_traced_from_inside_a_compiled_graph():
 
     (param,) = parameters([(5,)])
     optimizer, param.grad, expected = Descent([param], {"lr": 0.5}), torch.ones(5), param.detach() - 0.5
-    torch.compile(lambda: optimizer.step(), fullgraph=True)()
+    torch.compile(mid_graph(optimizer), fullgraph=True)()
     torch.testing.assert_close(param.detach(), expected)
     assert co.explain(optimizer).buckets[0].target == "cpu"
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import compiled_optim as co
+from tests.support.mid_graph import mid_graph
 from tests.support.twins import Twins, parameters
 
 SHAPES = [(7, 5), (9,)]
@@ -40,7 +41,7 @@ def follow(twins, options=FIRST):
 @pytest.mark.parametrize("nested", [False, True], ids=["directly", "nested"])
 def test_our_step_under_torch_compile(nested, backend):
     twins = Twins(params=parameters(SHAPES), target=None, **FIRST)
-    step = (lambda: twins.optimizer.step()) if nested else twins.optimizer.step
+    step = mid_graph(twins.optimizer) if nested else twins.optimizer.step
     # With fullgraph, a graph for each value raises at Dynamo's limit and cannot pass by running eagerly.
     twins.run = torch.compile(step, backend=backend, fullgraph=True)
     follow(twins)

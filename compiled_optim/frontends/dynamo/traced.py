@@ -1,4 +1,4 @@
-"""`step` inside a function that Dynamo traces: one op over all tensors, or torch ops for another backend.
+"""`step` inside a graph that Dynamo traces: one op over all tensors, or torch ops for another backend.
 
 Dynamo traces the reading of the groups and the making of state, and so guards on both. The op takes the
 tensors and hyperparameters as inputs, and runs the ordinary step on them. All else it finds by a number.
@@ -56,6 +56,22 @@ _traces: weakref.WeakValueDictionary[int, _Trace] = weakref.WeakValueDictionary(
 _numbers = itertools.count()
 
 
+@run_while_tracing
+def calls_our_kernels(optimizer: Any) -> bool:
+    """Runs while tracing. False if the backend, a target or a tensor subclass needs torch's ops instead."""
+    target_for = executor_for(stepper_of(optimizer), tracing_backend()).target_for
+
+    def fits(param: Tensor) -> bool:
+        state = [v for v in optimizer.state.get(param, {}).values() if shards.is_sharded(v)]
+        return (
+            type(shards.local(param)) in layout.PLAIN
+            and all(shards.placed_like(param, tensor) for tensor in state)
+            and not target_for(param.device).joins_graphs
+        )
+
+    return all(fits(param) for group in optimizer.param_groups for param in group["params"])
+
+
 def can_trace(optimizer: Any, scaled: bool) -> bool:
     """False where the step has to reach torch's own code, read a flag back or count in Python."""
     spec, groups = spec_of(optimizer), optimizer.param_groups
@@ -94,7 +110,7 @@ def _has_collectives(optimizer: Any) -> bool:
 
 def step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
     with torch.enable_grad():
-        loss = closure and closure()
+        loss = None if closure is None else closure()
     update(optimizer, None, None)
     return loss
 
@@ -102,7 +118,7 @@ def step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
 @torch.no_grad()
 def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | None) -> Tensor | None:
     """Returns the skip flag."""
-    number, as_op = _new_trace(optimizer)
+    number, as_op = new_trace(optimizer), calls_our_kernels(optimizer)
     begun = begin(optimizer)
     slices = begun.select()
     params = [param for group in optimizer.param_groups for param in group["params"]]
@@ -132,6 +148,10 @@ def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | No
         begun.stepper.last = number  # Dynamo repeats this write on every call.
     closing.commit()
     return overflow
+
+
+def executor_of(number: int) -> Executor:
+    return _traces[number].executor
 
 
 def report(number: int) -> Report:
@@ -181,24 +201,14 @@ def _constants(part: GroupSlice) -> tuple[Any, ...]:
 
 
 @run_while_tracing
-def _new_trace(optimizer: Any) -> tuple[int, bool]:
-    """Runs while tracing. Returns the trace's number, and whether the step can be our op."""
+def new_trace(optimizer: Any) -> int:
+    """Runs while tracing. Returns the trace's number."""
     mark_stepped(optimizer)
     stepper_of(optimizer).make_buffers(optimizer)
     number, trace = next(_numbers), _Trace(stepper_of(optimizer), tracing_backend())
     _traces[number] = trace
     trace.stepper.traces.append(trace)
-    target_for = executor_for(trace.stepper, trace.backend).target_for
-
-    def fits(param: Tensor) -> bool:
-        state = [v for v in optimizer.state.get(param, {}).values() if shards.is_sharded(v)]
-        return (
-            type(shards.local(param)) in layout.PLAIN
-            and all(shards.placed_like(param, tensor) for tensor in state)
-            and not target_for(param.device).joins_graphs
-        )
-
-    return number, all(fits(param) for group in optimizer.param_groups for param in group["params"])
+    return number
 
 
 @run_while_tracing
