@@ -16,6 +16,8 @@ _OWNERS = {
 }
 _PACKAGES = ("torch.distributed.optim.", "deepspeed.runtime.", "megatron.core.optimizer.")
 _known: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+# A search walks the whole heap, so each optimizer gets one.
+_searched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def owner_of(optimizer: Any, searches: bool = False) -> Any:
@@ -29,7 +31,12 @@ def owner_of(optimizer: Any, searches: bool = False) -> Any:
     }
     if not attributes:
         return None
-    for found in [*_callers(), *(instances_of(*attributes) if searches else ())]:
+    if searches := searches and optimizer not in _searched:
+        _searched.add(optimizer)
+    for found in [
+        *(names.get("self") for names in _callers()),
+        *(instances_of(*attributes) if searches else ()),
+    ]:
         if any(
             isinstance(found, cls) and vars(found).get(key) is optimizer for cls, key in attributes.items()
         ):
@@ -38,11 +45,20 @@ def owner_of(optimizer: Any, searches: bool = False) -> Any:
     return None
 
 
-def _callers() -> Iterator[Any]:
+def groups_to_come(optimizer: Any) -> list[Any]:
+    """All groups, if DeepSpeed's ZeRO is stepping them one at a time with the others hidden or emptied."""
+    if "deepspeed" not in sys.modules or not is_a(owner_of(optimizer), "ZeROOptimizer"):
+        return []
+    hidden = (names["original_param_groups"] for names in _callers() if "original_param_groups" in names)
+    return next(hidden, optimizer.param_groups)
+
+
+def _callers() -> Iterator[dict[str, Any]]:
+    """The local names of the frameworks' functions on the stack."""
     frame = inspect.currentframe()
     while frame is not None:
         if str(frame.f_globals.get("__name__")).startswith(_PACKAGES):
-            yield frame.f_locals.get("self")
+            yield frame.f_locals
         frame = frame.f_back
 
 

@@ -126,6 +126,8 @@ class _Survey:
         self.reduced = _with_reductions(optimizer) if has_rule else {}
         self._replicas = spec_of(optimizer).fixed.get("process_group") if has_rule else None
         self.spans_ranks = False
+        if has_rule and self.params:
+            self._refuse_before_the_first_group()
         if not (is_guarded or self.reduced):
             return
         if (owner := owners.owner_of(optimizer)) is not None:
@@ -163,6 +165,12 @@ class _Survey:
             return spread.cuts[place] if spread and (self._is_guarded or place in self.reduced) else ()
         return ((self._replicas, False),) if self._replicas and place in self.reduced else ()
 
+    def _refuse_before_the_first_group(self) -> None:
+        for number, group in enumerate(owners.groups_to_come(self._optimizer)):
+            if has_stages(spec_of(self._optimizer).state_spec(group, self.params[0])):
+                owner = owners.name_of(owners.owner_of(self._optimizer))
+                raise self._not_whole(f"group {number}", f"{owner} gives it flat partitions")
+
     def _read_owner(self, owner: Any) -> None:
         if wrappers.is_zero_redundancy(owner):
             if self._replicas is not None:
@@ -179,7 +187,9 @@ class _Survey:
                 "step only some. Use the framework's own clipping and overflow check"
             )
         for place in (place for place in self.reduced if owners.cuts_tensors(owner, self.params[place])):
-            raise self._not_whole(place, f"{owners.name_of(owner)} gives it flat or partial ones")
+            raise self._not_whole(
+                self._describe(place), f"{owners.name_of(owner)} gives it flat or partial ones"
+            )
 
     def _read_flattened(self, place: int) -> None:
         held, is_reduced = flattened(self.params[place]), place in self.reduced
@@ -197,13 +207,15 @@ class _Survey:
                 f"{self._describe(place)}: norms cannot span {_FSDP1} on tensor parallelism. Use fully_shard"
             )
         if is_reduced and held.original is None:
-            raise self._not_whole(place, f"{_FSDP1} joins them into one. Pass it use_orig_params=True")
+            raise self._not_whole(
+                self._describe(place), f"{_FSDP1} joins them into one. Pass it use_orig_params=True"
+            )
         if held.split is None:
             return
         self.beyond_meshes = f"{_FSDP1} spreads the gradients over ranks"
         if is_reduced and held.original is not None:
             if not _ignores_shape(self.reduced[place]):
-                raise self._not_whole(place, f"{_FSDP1} flattens them. Use fully_shard")
+                raise self._not_whole(self._describe(place), f"{_FSDP1} flattens them. Use fully_shard")
             self._flat_parts[place] = FlatPart(*held.original, held.split, place)
 
     def _share_flat_parts(self) -> None:
@@ -226,11 +238,10 @@ class _Survey:
     def _describe(self, place: int) -> str:
         return describe(self._optimizer.param_groups, self.params[place])
 
-    def _not_whole(self, place: int, cause: str) -> RuntimeError:
+    def _not_whole(self, where: str, cause: str) -> RuntimeError:
         name = type(self._optimizer).__name__
         return RuntimeError(
-            f"{self._describe(place)}: with these options, {name} takes norms or means of whole weights, "
-            f"but {cause}"
+            f"{where}: with these options, {name} takes norms or means of whole weights, but {cause}"
         )
 
 

@@ -35,8 +35,8 @@ def give_gradients(params, wholes, route):
     ("name", "options"),
     [
         ("Lamb", {"max_grad_norm": 1.0}),
-        ("Adafactor", {}),
-        ("Muon", {}),
+        slowly("Adafactor", {}),
+        slowly("Muon", {}),
         ("SGD", {"max_grad_norm": 1.0, "skip_nonfinite": True}),
         slowly("Lamb", {"fused": True}),
         slowly("Lars", {"weight_decay": 0.1}),

@@ -14,6 +14,7 @@ import compiled_optim as co
 from tests.distributed.ranks import on_two_ranks
 from tests.distributed.test_stages import LAYOUTS, pair
 from tests.distributed.training import FP8, STORAGE, assert_equal
+from tests.support.slow import slowly
 
 ACCELERATOR = torch.device("xpu")
 
@@ -27,7 +28,11 @@ def offloaded(shard):
 
 @pytest.mark.parametrize(
     ("cls", "options"),
-    [(co.AdamW, {"state_dtype": "int8"}), (co.AdamW, {"state_dtype": FP8}), STORAGE["fused_scaled"]],
+    [
+        (co.AdamW, {"state_dtype": "int8"}),
+        slowly(co.AdamW, {"state_dtype": FP8}),
+        slowly(*STORAGE["fused_scaled"]),
+    ],
     ids=["int8", "fp8", "fp16 master"],
 )
 @on_two_ranks
@@ -72,7 +77,9 @@ class OnlyTheAccelerator(TorchFunctionMode):
         return checked
 
 
-@pytest.mark.parametrize(("case", "layout"), [("lamb", "uneven"), ("muon", "uneven"), ("muon", "plain")])
+@pytest.mark.parametrize(
+    ("case", "layout"), [("lamb", "uneven"), slowly("muon", "uneven"), slowly("muon", "plain")]
+)
 @on_two_ranks
 def test_collectives_go_through_the_accelerator(case, layout):
     more = {"process_group": dist.group.WORLD} if layout == "plain" else {}

@@ -54,7 +54,7 @@ def snapshot(params):
 
 
 @pytest.mark.parametrize("use_orig_params", [False, True])
-@pytest.mark.parametrize("strategy", ["FULL_SHARD", "NO_SHARD"])
+@pytest.mark.parametrize("strategy", ["FULL_SHARD", slowly("NO_SHARD")])
 @on_two_ranks
 def test_fsdp1_is_clipped_by_the_global_norm(strategy, use_orig_params):
     alone, norm = clipped_alone()
@@ -94,8 +94,8 @@ def test_fsdp1_skips_on_all_ranks(way):
     ("name", "options"),
     [
         ("Lamb", {"max_grad_norm": LIMIT}),
-        ("Lars", {"weight_decay": 0.1, "momentum": 0.9}),
-        ("AdamW", {"cautious": True}),
+        slowly("Lars", {"weight_decay": 0.1, "momentum": 0.9}),
+        slowly("AdamW", {"cautious": True}),
         slowly("Lamb", {"fused": True}),
     ],
     ids=str,
@@ -182,7 +182,7 @@ def stage():
     return param
 
 
-@pytest.mark.parametrize("way", ["step", "copy", "pickle", "traced"])
+@pytest.mark.parametrize("way", ["step", "copy", "pickle", slowly("traced")])
 @on_two_ranks
 def test_norm_group_spans_pipeline_stages(way):
     for name, make in CLIPPING.items():
