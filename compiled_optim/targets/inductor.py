@@ -20,6 +20,7 @@ from compiled_optim.passes.build import build_kernel
 from compiled_optim.targets.base import Bucket, Launch, Target, flat
 from compiled_optim.targets.coefficients import coefficient_table, table_dtype, table_width
 from compiled_optim.targets.reductions import on_grid, reduced, stacked
+from compiled_optim.targets.trial import NPU_OUTLIERS, Trial
 
 # Few enough for the arguments of one CUDA kernel, and for a compile of seconds.
 SLOTS = 16
@@ -43,6 +44,8 @@ _FOREACH = (
 )
 # Inductor writes an expression of some 30 ops to a temporary, with a launch of its own for each tensor.
 _NO_TEMPORARIES = {f"realize_{limit}_threshold": 1000 for limit in ("opcount", "reads", "acc_reads")}
+# The types of device on which a kernel has no first-use check.
+_UNCHECKED = ("cpu",)
 
 _programs: dict[tuple[KernelKey, torch.device, Any], Callable[..., Any]] = {}
 
@@ -51,6 +54,17 @@ class InductorTarget(Target):
     name = "inductor"
 
     def prepare(self, bucket: Bucket) -> Launch:
+        if bucket.device.type in _UNCHECKED:
+            return self._launch(bucket)
+        # Its code for a device goes through Triton, and so shares the faults that it is the fallback for.
+        key, known = bucket.key, len(_programs)
+        trial = Trial((InductorTarget, key), bucket.device, f"the inductor kernel for {key}", NPU_OUTLIERS)
+        trial.check(key, lambda scratch: self._launch(scratch).run)
+        launch = self._launch(bucket)
+        launch.compilations = len(_programs) - known
+        return launch
+
+    def _launch(self, bucket: Bucket) -> Launch:
         kernel = build_kernel(bucket.key)
         if bucket.key.needs_grid or bucket.key.blocked:
             return _by_shape(kernel, bucket)

@@ -5,7 +5,7 @@ The eager side runs on the CPU.
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,11 +17,22 @@ from compiled_optim.ir.stages import Grid
 from compiled_optim.targets import eager
 from compiled_optim.targets.base import Bucket, MismatchError, TargetError, summary
 from compiled_optim.targets.examples import as_tensors, cut, example_buffers, example_scalars
+from compiled_optim.targets.extremes import (
+    Extremes,
+    Factors,
+    finite_factors,
+    is_float,
+    is_plausible,
+    overflowing_factors,
+    planted,
+)
 
 SIZE = 1027
 # Where terms cancel, an NPU's own division and roots can move an element further than any fixed bound.
 NPU_OUTLIERS = 0.005
 _GRID = Grid(2, 35, 96)
+# Huge terms cancel with more error than the absolute part of a bound allows for.
+_BOUND_AT_EXTREMES = 1e-3
 # Elements after the last row, which must not change.
 _MARGIN = 10
 _CPU = torch.device("cpu")
@@ -31,6 +42,8 @@ verdicts: dict[tuple[Hashable, torch.device], tuple[type[TargetError], str] | No
 
 # From a bucket to the function that runs it, as `Launch.run` does.
 Bind = Callable[[Bucket], Callable[[], Any]]
+# From the operands' values to all that a run on them may have written and what it returns, on the CPU.
+Runner = Callable[[list[Tensor]], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,11 @@ class Trial:
     # The share of elements that may lie outside the bounds.
     outliers: float = 0.0
     is_exact: bool = False
+
+    @property
+    def is_ieee(self) -> bool:
+        """Code that has outliers may also order its arithmetic as it likes, and saturate in place of inf."""
+        return not self.outliers
 
     @property
     def is_new(self) -> bool:
@@ -64,10 +82,30 @@ class Trial:
         def pairs() -> Iterable[tuple[Tensor, Tensor]]:
             places = [slice(0, math.prod(_GRID))] if key.needs_grid else rows
             buffers = example_buffers(key, places[-1].stop + _MARGIN)
-            found = _outcome(key, bind, self.device, buffers, places, advance)
-            return zip(found, _outcome(key, _bind_eagerly, _CPU, buffers, places, advance), strict=True)
+            tried = _runner(key, bind, self.device, buffers, places, advance)
+            eagerly = _runner(key, _bind_eagerly, _CPU, buffers, places, advance)
+            yield from zip(tried(buffers), eagerly(buffers), strict=True)
+            for factors in () if self.is_exact else (finite_factors, overflowing_factors):
+                self._try_extremes(planted(buffers, key.blocked, factors), factors, tried, eagerly)
 
         self.compare(pairs)
+
+    def _try_extremes(self, extremes: Extremes, factors: Factors, tried: Runner, eagerly: Runner) -> None:
+        """A device may keep subnormals or flush them."""
+        outcomes = tried(extremes.buffers), eagerly(extremes.buffers), eagerly(extremes.flushed())
+        for found, *wanted in zip(*outcomes, strict=True):
+            if not is_float(found):
+                continue
+            if not self.is_ieee and factors is overflowing_factors:  # They only must not spread.
+                if found.shape != extremes.is_ordinary.shape:
+                    continue
+                found, *wanted = (tensor[extremes.is_ordinary] for tensor in (found, *wanted))
+            bound = max(1.01 * torch.finfo(found.dtype).eps, _BOUND_AT_EXTREMES)
+            if not is_plausible(found, wanted, bound, self.outliers, not self.is_ieee):
+                values = "zeros, subnormals or huge values" if factors is finite_factors else "overflows"
+                raise MismatchError(
+                    f"{self.name} failed its check on {self.device}: it differs from eager torch at {values}"
+                )
 
     def compare(self, pairs: Callable[[], Iterable[tuple[Tensor, Tensor]]]) -> None:
         """The same for work that is not a bucket. `pairs` returns each result beside eager torch's."""
@@ -104,18 +142,30 @@ class Trial:
         return bool((~close).sum() <= self.outliers * close.numel())
 
 
-def _outcome(
+def _runner(
     key: KernelKey,
     bind: Bind,
     device: torch.device,
     examples: list[Tensor],
     rows: Sequence[slice],
     advance: Advance | None,
-) -> list[Tensor]:
-    """All that one run on copies of `examples` may have written, and what it returns."""
+) -> Runner:
+    """It binds once, since that may compile a graph."""
     buffers = [buffer.to(device, copy=True) for buffer in examples]
     bucket = _bucket(key, device, buffers, rows, advance)
-    results = bind(bucket)()
+    launch = bind(bucket)
+    cells = [(cell, cell.clone()) for column in bucket.cell_columns for cell in column]
+
+    def run(values: list[Tensor]) -> list[Tensor]:
+        for tensor, value in (*zip(buffers, values, strict=True), *cells):
+            tensor.copy_(value)
+        return [tensor.to(_CPU, copy=True) for tensor in _outcome(bucket, list(buffers), rows, launch())]
+
+    return run
+
+
+def _outcome(bucket: Bucket, buffers: list[Tensor], rows: Sequence[slice], results: Any) -> list[Tensor]:
+    key = bucket.key
     # Only so much of these is used, and a share of outliers must not count the rest.
     for index in key.blocked if len(rows) == 1 else ():
         buffers.append(bucket.columns[index][0])
@@ -153,6 +203,10 @@ def _bucket(
 
 
 def _bind_eagerly(bucket: Bucket) -> Callable[[], Any]:
+    return lambda: _run_eagerly(replace(bucket))
+
+
+def _run_eagerly(bucket: Bucket) -> Any:
     """The eager target leaves an `advance` to the plan, so it is carried out here."""
     if advance := bucket.advance:
         cells, sets = len(advance.cells), list[tuple[Scalar, ...]]()
@@ -164,4 +218,4 @@ def _bind_eagerly(bucket: Bucket) -> Callable[[], Any]:
                 column[index].copy_(value)
             sets.append((*scalars, *new[cells:]))
         bucket.scalar_sets = sets
-    return eager.prepare(bucket).run
+    return eager.prepare(bucket).run()

@@ -143,6 +143,11 @@ def _is_proven(key: KernelKey, device: torch.device) -> bool:
 
 def _bind_for_trial(bucket: Bucket) -> Callable[[], None]:
     """The graph that reconciles masters has a check to itself, so here eager ops do that."""
-    if masters := reconciling(bucket):
-        eager.prepare(masters).run()
-    return prepare(bucket)
+    masters, update = reconciling(bucket), prepare(bucket)
+
+    def run() -> None:
+        if masters:
+            eager.prepare(masters).run()
+        update()
+
+    return run

@@ -64,12 +64,12 @@ _EXPRESSIONS = {
 _IN_FP32 = {
     **_EXPRESSIONS,
     "div": "tl.div_rn({0}, {1})",
-    "sqrt": "tl.sqrt_rn({0})",
-    "rsqrt": "tl.div_rn(tl.full([], 1, tl.float32), tl.sqrt_rn({0}))",
+    "sqrt": "root({0})",
+    "rsqrt": "tl.div_rn(tl.full([], 1, tl.float32), root({0}))",
     "reciprocal": "tl.div_rn(tl.full([], 1, tl.float32), {0})",
 }
 _WITHOUT_FP64 = {
-    **{name: text for name, text in _IN_FP32.items() if "each_" not in text},
+    **{name: text.replace("root(", "tl.sqrt_rn(") for name, text in _IN_FP32.items() if "each_" not in text},
     **{name: f"tl.{name}({{0}})" for name in ("exp", "log")},
 }
 

@@ -65,6 +65,13 @@ def to_float8(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def root(x: tl.tensor) -> tl.tensor:
+    """IEEE's fp32 root. On ROCm, Triton 3.6's is NaN for a subnormal, so small values are scaled, exactly."""
+    is_small = x < 2.0**-96
+    return tl.sqrt_rn(x * tl.where(is_small, 2.0**64, 1.0)) * tl.where(is_small, 2.0**-32, 1.0)
+
+
+@triton.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where(a != a, a, tl.where(a > b, a, b))
 

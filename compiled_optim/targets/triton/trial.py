@@ -10,6 +10,7 @@ from torch import Tensor
 from compiled_optim.ir.kernel import Advance, KernelKey
 from compiled_optim.ir.ops import FLOATS
 from compiled_optim.targets.examples import as_tensors, sample
+from compiled_optim.targets.extremes import finite_factors, overflowing_factors
 from compiled_optim.targets.trial import Trial
 from compiled_optim.targets.triton.programs import NormProgram, NormRows, UpdateProgram
 from compiled_optim.targets.triton.runtime import Queue
@@ -34,7 +35,13 @@ def try_norm(
     def pairs() -> Iterable[tuple[Tensor, Tensor]]:
         generator = torch.Generator().manual_seed(0)
         samples = [sample(dtype, BLOCK + 9, True, generator) for dtype in FLOATS]
-        samples.append(sample(torch.float32, NORM_BLOCK + 9, True, generator))
+        yield from pairs_of([*samples, sample(torch.float32, NORM_BLOCK + 9, True, generator)])
+        # One kind at a time, since the largest would hide the others.
+        limits, few = torch.finfo(torch.float32), sample(torch.float32, 99, True, generator)
+        for factor in (*finite_factors(limits), *overflowing_factors(limits)):
+            yield from pairs_of([few * factor])
+
+    def pairs_of(samples: list[Tensor]) -> Iterable[tuple[Tensor, Tensor]]:
         tensors = [*(grad.to(queue.device) for grad in samples), samples[0].to(queue.device)[1:99]]
         norm = torch.cat([grad.double() for grad in (*samples, samples[0][1:99])]).norm()
         values = [0.25 * (index + 1) for index in range(count)]

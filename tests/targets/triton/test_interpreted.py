@@ -1,6 +1,7 @@
 """The `triton` target under Triton's interpreter, against the `cpu` target."""
 
 import math
+import re
 import warnings
 
 import pytest
@@ -12,7 +13,7 @@ from compiled_optim.ir.kernel import KernelKey
 from compiled_optim.step.prepare import Planner
 from compiled_optim.targets import inductor
 from compiled_optim.targets.base import Bucket
-from compiled_optim.targets.triton import expressions, tables, target
+from compiled_optim.targets.triton import expressions, programs, tables, target
 from compiled_optim.targets.triton.source import BLOCK, LANES, NORM_BLOCK
 from tests.support.configurations import EVERY_RULE, FORMATS, FP8, label
 from tests.support.features import inductor_runs
@@ -206,6 +207,50 @@ def test_a_wrong_kernel_never_touches_a_weight(monkeypatch):
     assert (len(more), twins.report.buckets[0].target) == (
         (0, "inductor") if inductor_runs() else (1, "eager")
     )
+
+
+def _take_roots_as_gfx942_does(monkeypatch):
+    """With Triton 3.6 it refines `v_rsq_f32`, which takes a subnormal for zero."""
+    import numpy
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    def root(x):
+        return numpy.where((x > 0) & (x < 2.0**-126), numpy.float32("nan"), numpy.sqrt(x))
+
+    monkeypatch.setattr(InterpreterBuilder, "create_precise_sqrt", lambda self, x: self.unary_op(x, root))
+    monkeypatch.setattr(target, "PROGRAMS", {})
+
+
+@interpreted
+def test_roots_are_exact_on_a_device_whose_root_takes_no_subnormal(monkeypatch):
+    _take_roots_as_gfx942_does(monkeypatch)
+    bits = torch.cat([torch.arange(300), torch.arange(0, 2**31 - 1, 2**20 - 3)]).int()
+    values = torch.cat([bits.view(torch.float32), torch.tensor([-0.0, -1e-40, -1e30, math.inf])])
+    roots = values.double().sqrt().float()
+    for function, expected in ((torch.sqrt, roots), (torch.rsqrt, 1 / roots)):
+        found = _apply(function, torch.float32, values)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@interpreted
+def test_a_root_that_takes_no_subnormal_is_noticed(monkeypatch):
+    _take_roots_as_gfx942_does(monkeypatch)
+    monkeypatch.setitem(expressions._IN_FP32, "sqrt", "tl.sqrt_rn({0})")
+    with pytest.raises(RuntimeError, match="differs from eager torch at zeros, subnormals"):
+        Twins(target="triton").step()
+
+
+@interpreted
+def test_a_norm_that_overflows_is_noticed(monkeypatch):
+    printed = programs.print_norm
+    monkeypatch.setattr(
+        programs,
+        "print_norm",
+        lambda f: re.sub(r"sums \+= (part\d \* part\d)", r"sums += (\1).to(tl.float32)", printed(f)),
+    )
+    monkeypatch.setattr(target, "PROGRAMS", {})
+    with pytest.raises(RuntimeError, match="the gradient norm failed its check"):
+        Twins(target="triton", max_grad_norm=1.0).step()
 
 
 @interpreted

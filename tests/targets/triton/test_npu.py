@@ -71,7 +71,7 @@ def test_a_launch_goes_to_the_tensors_npu(monkeypatch):
     monkeypatch.setattr(npu, "_function", lambda kernel: Watched(function(kernel)))
     monkeypatch.setattr(trial, "verdicts", {})
     train(build("SGD", parameters([(5,)]), "triton"), range(1))
-    assert (npus.launches, npus.current) == (2, 0)
+    assert (npus.launches, npus.current) == (4, 0)  # The first-use check has three.
 
 
 @interpreted
