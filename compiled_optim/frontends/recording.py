@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import torch
 
-_GRAPH_TYPES = {"cuda": "CUDAGraph", "npu": "NPUGraph"}
+from compiled_optim.targets.device_graphs import GRAPH_TYPES
 
 
 def record(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """`step` runs once beforehand, since nothing may compile or load while a graph is recorded."""
-    if device.type not in _GRAPH_TYPES:
+    if device.type not in GRAPH_TYPES:
         step()
         return step
     module = torch.get_device_module(device)
@@ -19,7 +19,8 @@ def record(step: Callable[[], None], device: torch.device) -> Callable[[], None]
         with module.stream(side):
             step()
         module.current_stream().wait_stream(side)
-        graph = getattr(module, _GRAPH_TYPES[device.type])()
-        with module.graph(graph):
+        graph = getattr(module, GRAPH_TYPES[device.type])()
+        # Given no stream, torch takes one that is on the device of the process's first recording.
+        with module.graph(graph, stream=side):
             step()
     return graph.replay

@@ -26,6 +26,7 @@ from compiled_optim.targets.base import (
     is_disabled,
     summary,
 )
+from compiled_optim.targets.device_graphs import is_recording
 from compiled_optim.targets.registry import AUTOMATIC, TARGETS, VARIANTS, check_choice
 
 
@@ -167,6 +168,8 @@ class Executor:
         self, target: Target, key: KernelKey | None, device: torch.device, cause: str, error: Exception
     ) -> Target:
         """Hand the device to a successor, or else the kernel (with no key, the norm) to the fallback."""
+        if is_recording():  # Nothing else could be compiled and checked now.
+            raise RuntimeError(f"A device graph cannot record this step: {cause}") from error
         if target.successor is not None:
             if self.strict and self.target == target.name:
                 raise RuntimeError(

@@ -31,6 +31,7 @@ from compiled_optim.step.plan import Plan, next_numbers
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.targets.base import Bucket, TargetError, is_disabled
 from compiled_optim.targets.cpu.build import load_library
+from compiled_optim.targets.device_graphs import is_recording
 
 # Above this many elements per tensor, checks in Python are under 2% of a CPU step, which needs no scan.
 _LARGE = 1 << 18
@@ -183,7 +184,7 @@ class NativeScan:
             return None
         if not executor.addressable or spec.grad_name != "grad" or spec.rule_type._asks_params:
             return None
-        if type(optimizer.state) not in (dict, collections.defaultdict):
+        if type(optimizer.state) not in (dict, collections.defaultdict) or is_recording():
             return None
         devices = tuple(executor.addressable)
         samples, advances, is_queued = self._reach.get((executor, devices)) or self._learn(executor, devices)

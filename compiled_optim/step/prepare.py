@@ -22,11 +22,13 @@ from compiled_optim.step.formula import advance_of, has_stages, kernel_key
 from compiled_optim.step.overlap import Extents, OverlapCheck
 from compiled_optim.step.placement import Placement, placement_of
 from compiled_optim.step.plan import Plan
+from compiled_optim.step.recordable import require_recordable
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.selection import GroupSlice
 from compiled_optim.step.stages import needs_row_major
 from compiled_optim.storage.storage import MASTER, scale_key
 from compiled_optim.targets.base import Bucket, Target
+from compiled_optim.targets.device_graphs import is_recording
 
 
 class _Layout(NamedTuple):
@@ -86,6 +88,8 @@ class Planner:
 
         With `has_stand_ins`, the gradients only show a layout, and may share memory with anything.
         """
+        if is_recording():
+            require_recordable(slices, target_for)
         plan, extents = Plan(scaling), Extents()
         buckets: dict[int, Bucket] = {}
         for part in slices:

@@ -12,6 +12,8 @@ from torch.fx import GraphModule
 from compiled_optim.ir.kernel import Kernel, Scalar
 from compiled_optim.passes.analysis.nodes import value_of
 from compiled_optim.passes.ascend.narrow_prologue import NarrowPrologue, narrow_prologue
+from compiled_optim.targets import pinned
+from compiled_optim.targets.device_graphs import is_recording
 
 _CPU = torch.device("cpu")
 
@@ -114,5 +116,5 @@ def _prologue_on(original: GraphModule, device: torch.device) -> GraphModule:
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.is_cpu and device.type not in ("cpu", "meta"):
-        tensor = tensor.pin_memory()  # A copy from pageable memory would wait for the device.
+        tensor = pinned.MEMORY.copy_of(tensor, is_recording())
     return tensor.to(device, non_blocking=True)

@@ -14,8 +14,10 @@ from compiled_optim.passes.fusion.chain_update import update_of
 from compiled_optim.state.scalars import as_scalar
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.plan import Plan
+from compiled_optim.step.recordable import require_on_device
 from compiled_optim.step.report import BucketReport
 from compiled_optim.targets.base import Bucket
+from compiled_optim.targets.device_graphs import is_recording
 
 
 class FusedLaunch(torch.nn.Module):
@@ -29,6 +31,8 @@ class FusedLaunch(torch.nn.Module):
 
     @torch.no_grad()
     def forward(self, scalars: Sequence[Sequence[Any]], rows: Sequence[Row]) -> None:
+        if is_recording():
+            require_on_device(value for values in scalars for value in values)
         buckets: dict[tuple[KernelKey, torch.device, bool], tuple[Bucket, dict[tuple[Scalar, ...], int]]] = {}
         for index, (values, row) in enumerate(zip(scalars, rows, strict=True)):
             if index not in self._known or not self._known[index][0](*row):

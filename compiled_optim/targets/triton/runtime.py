@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiled_optim.targets import pinned
 from compiled_optim.targets.base import TargetError, summary
 from compiled_optim.targets.cpu import cache
 
@@ -64,28 +65,29 @@ class Queue:
         _require_reach(device.type)
         self.device, self.stream, self.is_recording = device, 0, False
         self._driver = None if is_interpreted() else load_triton().runtime.driver.active
-        self._previous: int | None = None
+        self._switch: Any = None
 
     def __enter__(self) -> "Queue":
         if (driver := self._driver) is not None:
-            current, index = driver.get_current_device(), self.device.index or 0
+            interface, index = driver.get_device_interface(), self.device.index or 0
+            # Going back by `set_device` would make a context, and take memory, on a device that is not used.
+            self._switch = None if driver.get_current_device() == index else interface.device(index)
+            if self._switch is not None:
+                self._switch.__enter__()
             self.stream = driver.get_current_stream(index)
-            self._previous = None if current == index else current
-            if current != index:
-                driver.set_current_device(index)
-            self.is_recording = driver.get_device_interface().is_current_stream_capturing()
+            self.is_recording = interface.is_current_stream_capturing()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._driver is not None and self._previous is not None:
-            self._driver.set_current_device(self._previous)
+        if self._switch is not None:
+            self._switch.__exit__(None, None, None)
 
-    def upload(self, data: bytes, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The source and its copy. torch reuses pinned memory only once the copy from it has been made."""
+    def upload(self, data: bytes, dtype: torch.dtype) -> Tensor:
+        """A copy on the device. torch reuses pinned memory only once the copy from it has been made."""
         source = torch.frombuffer(bytearray(data), dtype=dtype)
-        if self.device.type != "cpu":
-            source = source.pin_memory()  # A copy from pageable memory would wait for the device.
-        return source, source.to(self.device, non_blocking=True, copy=True)
+        if self._driver is not None:
+            source = pinned.MEMORY.copy_of(source, self.is_recording)
+        return source.to(self.device, non_blocking=True, copy=True)
 
     def empty(self, size: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(max(size, 1), dtype=dtype, device=self.device)

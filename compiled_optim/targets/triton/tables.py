@@ -76,15 +76,14 @@ class Tables:
         known = self._copies.get(name)
         if not queue.is_recording:
             if known is None or known[1] != queue.stream or known[0] != content:
-                known = self._copies[name] = content, queue.stream, queue.upload(data(), dtype)[1]
+                known = self._copies[name] = content, queue.stream, queue.upload(data(), dtype)
             return known[2]
         # A recording must already wait for the steps before it, whose weights it reads.
         if known is not None and known[0] == content:
             return _recorded.setdefault(id(known[2]), known[2])
         # This copy is made only by a replay, so no other step may rely on it.
-        source, copy = queue.upload(data(), dtype)
-        _recorded.update({id(source): source, id(copy): copy})
-        return copy
+        copy = queue.upload(data(), dtype)
+        return _recorded.setdefault(id(copy), copy)
 
 
 def _readable(value: Tensor, device: torch.device) -> Tensor:

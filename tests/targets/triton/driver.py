@@ -3,6 +3,7 @@
 It computes nothing, so a program's trial fails on it unless the test leaves that out.
 """
 
+import contextlib
 import types
 from typing import NamedTuple
 
@@ -29,8 +30,12 @@ class Driver:
         self.target, self.device, self.is_capturing = GPUTarget(*GPUS[gpu]), 0, False
         self.streams = {0: 100, 1: 101}
         self.calls, self.loaded = [], []
+        # The devices that have a context, which takes memory there.
+        self.contexts = set()
         self.utils = types.SimpleNamespace(
-            load_binary=self._load, get_device_properties=lambda device: {"max_shared_mem": 48 * 1024}
+            load_binary=self._load,
+            unload_module=lambda module: None,
+            get_device_properties=lambda device: {"max_shared_mem": 48 * 1024},
         )
 
     def get_current_target(self):
@@ -44,12 +49,29 @@ class Driver:
 
     def set_current_device(self, device):
         self.device = device
+        self.contexts.add(device)
+
+    @contextlib.contextmanager
+    def _on(self, device):
+        """As `torch.cuda.device`, it makes no context on the device that it returns to."""
+        previous = self.device
+        self.set_current_device(device)
+        try:
+            yield
+        finally:
+            self.device = previous
+
+    def pin(self, tensor):
+        """As with torch 2.10."""
+        if self.is_capturing:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        return tensor
 
     def get_current_stream(self, device):
         return self.streams[device]
 
     def get_device_interface(self):
-        return types.SimpleNamespace(is_current_stream_capturing=lambda: self.is_capturing)
+        return types.SimpleNamespace(device=self._on, is_current_stream_capturing=lambda: self.is_capturing)
 
     def _load(self, name, binary, shared, device):
         assert binary[:4] == b"\x7fELF" and not self.is_capturing
@@ -79,10 +101,13 @@ def stand_in(monkeypatch, gpu="sm_90", trials=False):
     """Make a new driver the active one, in a process that has loaded no kernel as far as it can tell."""
     import triton
 
+    from compiled_optim.targets import pinned
     from compiled_optim.targets.triton import runtime, target
 
     driver = Driver(gpu)
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: driver.pin(tensor))
+    monkeypatch.setattr(pinned, "MEMORY", pinned.PinnedMemory())
     monkeypatch.setattr(target, "PROGRAMS", {})
     runtime.load_source.cache_clear()
     if not trials:

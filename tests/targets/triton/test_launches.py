@@ -117,6 +117,21 @@ def test_a_recording_keeps_its_tables_and_no_later_step_relies_on_its_uploads(mo
 
 
 @compiled
+def test_a_recording_pins_no_memory(monkeypatch):
+    """Clipping's factor is made during the recording, so the scalars have to be uploaded there."""
+    driver = stand_in(monkeypatch)
+    keep_scalars_in_tensors(monkeypatch)
+    optimizer = optimizer_of(4, max_norm=1.0, capturable=True)
+    optimizer.step()
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    driver.is_capturing = True
+    for _ in range(3):
+        give_gradients(params)
+        assert driver.launches(optimizer.step) == ["squares", "finish", *UPDATE]
+        assert {param.grad.data_ptr() for param in params} <= set(driver.calls[2].arguments[0].tolist())
+
+
+@compiled
 def test_nothing_is_loaded_during_a_recording(monkeypatch):
     driver = stand_in(monkeypatch)
     driver.is_capturing = True
@@ -144,6 +159,13 @@ def test_each_device_is_made_current_and_then_left(monkeypatch):
     assert [(call.device, call.stream) for call in driver.calls] == [(1, 101)] * 2 + [(0, 100)] * 2
     target.run(launches[:1])
     assert driver.device == 0
+
+
+@compiled
+def test_a_device_that_is_not_used_gets_no_context(monkeypatch):
+    driver = stand_in(monkeypatch)
+    TritonTarget().prepare(_bucket(torch.device("cpu", 1), 5)).run()
+    assert (driver.device, driver.contexts) == (0, {1})
 
 
 @compiled
