@@ -10,6 +10,7 @@ from torch import Tensor
 from compiled_optim._torch.optimizer import mark_stepped
 from compiled_optim.frontends import method, peers
 from compiled_optim.frontends.compile_step import compile_step, executor_of
+from compiled_optim.frontends.early_state import EarlyState
 from compiled_optim.frontends.held import HeldTensors
 from compiled_optim.frontends.recording import record
 from compiled_optim.state.scalars import as_scalars
@@ -62,7 +63,7 @@ class Replay:
             held, GradScaling(), self._executor.target_for
         ).leftovers:
             raise RuntimeError(f"This step cannot be captured: {reason}")
-        self._is_released = False
+        self._is_released, self._early_state = False, EarlyState(slices)
         # Whether recording made all the state, and no replay has followed.
         self._has_blank_state = not any(
             optimizer.state.get(param) for part in slices for param in part.params
@@ -153,6 +154,7 @@ class Replay:
 
     def _write(self, slices: list[GroupSlice], launch: Callable[[], Any], closing: Plan) -> None:
         self._held.adopt(slices)
+        self._early_state.restart(slices)
         skip = launch()
         if self._graph is not None:
             torch.autograd.graph.increment_version([held.param for held in self._held.params.values()])

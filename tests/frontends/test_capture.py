@@ -122,6 +122,22 @@ def test_a_groups_count_is_not_frozen_into_the_recording(device):
     assert twins.optimizer.param_groups[0]["step"] == 52
 
 
+@pytest.mark.parametrize("name", ["ASGD", "Rprop"])
+@pytest.mark.parametrize("lr", [0.01, torch.tensor(0.01)], ids=["float", "tensor"])
+def test_state_starts_from_the_lr_of_the_first_replay(name, lr):
+    twins = captured(name, lr=copy.deepcopy(lr))
+    twins.schedule(OneCycleLR, max_lr=0.1, total_steps=5, cycle_momentum=False).step(3).check()
+
+
+@pytest.mark.parametrize("name", ["ASGD", "Rprop"])
+def test_state_that_is_loaded_before_the_first_replay_is_kept(name):
+    twins, saved = captured(name), Twins(name).step(2).reference.state_dict()
+    saved["param_groups"][0]["lr"] = 0.5
+    for optimizer in twins.both:
+        optimizer.load_state_dict(copy.deepcopy(saved))
+    twins.step(2).check()
+
+
 def test_warm_up_leaves_no_trace(device):
     twins = Twins(params=parameters(device=device), target="auto", capturable=True).step(2)
     before = snapshot(twins.optimizer)
