@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+NEWEST_TRITON ?= 3.9.0
 BIN := $(VENV)/bin
 
 # For test-versions: each release of torch with the Python to test it on, oldest first.
@@ -20,7 +21,7 @@ QUICKER := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1
 PYTEST := $(CONDA) $(QUICKER) $(BIN)/python -m pytest -q -n 2 --dist worksteal
 with_version = TORCH=torch==$${version%/*} PYTHON=python$${version\#*/} VENV=$(ENVS)/$${version%/*}
 
-.PHONY: test test-fast test-slow downloads suite quick test-versions test-oldest lint bench finetune triton triton-ascend gpu third-party test-large-scale
+.PHONY: test test-fast test-slow downloads suite quick test-versions test-oldest lint bench finetune triton triton-newest triton-ascend gpu third-party test-large-scale
 
 # Lint takes one core, and the downloads next to none.
 test: $(VENV)/.has-everything
@@ -34,7 +35,7 @@ test-fast: $(VENV)/.has-test
 
 # The suite with the cases that repeat others on more models and sizes.
 test-slow: $(VENV)/.has-everything
-	COMPILED_OPTIM_TEST_SLOW=1 $(MAKE) downloads suite
+	COMPILED_OPTIM_TEST_SLOW=1 $(MAKE) downloads suite triton-newest
 
 downloads: triton
 	-$(BIN)/python -m tests.ascend.fetch_torchair
@@ -50,10 +51,19 @@ triton: | $(BIN)/python
 triton-ascend: $(VENV)/.has-test
 	$(BIN)/python -m tests.targets.triton.lower_for_ascend
 
-# With the machine's own Python and packages. The two limits add up to under 8 minutes.
+# The triton target's tests with the newest Triton, which they install in .triton/.
+triton-newest: $(VENV)/.has-test
+	COMPILED_OPTIM_TEST_TRITON=$(NEWEST_TRITON) $(PYTEST) tests/targets/triton $(ARGS)
+
+# With the machine's own Python and packages. The limits add up to under 10 minutes.
+# One interrupt has pytest report its failures. If it hangs and is killed, -v has already named them.
+STOP_AFTER := timeout --foreground --signal INT --kill-after 15
+GPU_TESTS ?= tests/targets/test_cuda_features.py tests/targets/test_cuda.py
+TEST_SECONDS ?= 360
+BENCH_SECONDS ?= 200
 gpu:
-	timeout 290 $(PYTHON) -m pytest -q tests/targets/test_cuda.py; tests=$$?; \
-	timeout 180 $(PYTHON) -m bench.gpu $(ARGS) && exit $$tests
+	$(STOP_AFTER) $(TEST_SECONDS) $(PYTHON) -m pytest -v $(GPU_TESTS); tests=$$?; \
+	$(STOP_AFTER) $(BENCH_SECONDS) $(PYTHON) -m bench.gpu $(ARGS) && exit $$tests
 
 # Every optimizer of timm, pytorch-optimizer and schedulefree, or those in ARGS, beside its eager self.
 third-party: $(VENV)/.has-test

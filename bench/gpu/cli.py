@@ -1,13 +1,16 @@
-"""Times fp32 AdamW against fused, foreach and a device copy, and says which goals are met."""
+"""Times fp32 AdamW against its goals (fused, foreach and a device copy), and then other steps."""
 
 import argparse
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
 from bench.gpu.clipping import time_clipped_steps
+from bench.gpu.events import DeviceTimer
+from bench.gpu.variants import VARIANTS, StepTimes, time_variant
 from bench.shared.bandwidth import BUFFER_BYTES, REPEATS
 from bench.shared.case import Case
 from bench.shared.comparison import Comparison, check_fits, compare
@@ -19,7 +22,6 @@ from bench.shared.preflight import TARGETS, at_least, prepare_output_folder, req
 from bench.shared.report import write_report
 from bench.shared.table import format_table
 from compiled_optim.measure.table import align
-from compiled_optim.measure.timing import seconds_taken
 
 ROWS = ["foreach", "fused", "compiled"]
 SPEEDUP_GOALS = {"gpt2": 1.0, "llama": 1.0, "lora": 2.0, "tiny": 2.0}
@@ -44,6 +46,13 @@ def main(argv: list[str] | None = None) -> int:
         default=list(SPEEDUP_GOALS),
         help="the first is clipped",
     )
+    add(
+        "--variants",
+        choices=VARIANTS,
+        nargs="*",
+        default=list(VARIANTS),
+        help="timed on the first parameters",
+    )
     add("--rounds", type=at_least(2), default=50, help="timed steps per row")
     add("--device", choices=DEVICES, default="cuda")
     add("--target", choices=TARGETS, default="auto")
@@ -59,7 +68,8 @@ def run(arguments: argparse.Namespace) -> None:
     for case in cases:
         check_fits(case, ROWS)
     prepare_output_folder(arguments.out)
-    machine, bandwidth = describe_machine(arguments.device), copy_bandwidth(arguments.device)
+    timer = DeviceTimer(arguments.device)
+    machine, bandwidth = describe_machine(arguments.device), copy_bandwidth(arguments.device, timer)
     print(f"{machine}; a copy moves {bandwidth / 1e9:.1f} GB/s\n", flush=True)
 
     comparisons = []
@@ -67,36 +77,53 @@ def run(arguments: argparse.Namespace) -> None:
         comparisons.append(compare(case, ROWS, arguments.rounds, False, tqdm(disable=True)))
         print(f"{format_table(comparisons[-1], bandwidth)}\n", flush=True)
     clipped = time_clipped_steps(cases[0], arguments.rounds)
-    goals = [goal for comparison in comparisons for goal in goals_of(comparison, bandwidth)]
+    goals = [
+        goal
+        for comparison in comparisons
+        for goal in goals_of(comparison, bandwidth, arguments.rounds, timer)
+    ]
     speedup = clipped["fused"].median_s / clipped["compiled"].median_s
     goals.append(Goal(f"{cases[0].params}, clip and step: speed over fused", speedup, CLIPPING_GOAL))
 
     path = arguments.out / f"gpu-{arguments.device}.json"
-    write_report(
+    variants: dict[str, StepTimes] = {}
+    write = partial(
+        write_report,
         path,
+        variants=variants,
         machine=machine,
         copy_bytes_per_s=bandwidth,
         comparisons=comparisons,
         clipped=clipped,
         goals=goals,
     )
+    write()
     lines = [
         [g.what, f"{g.measured:.2f}", f"{g.wanted:.2f}", "yes" if g.measured >= g.wanted else "NO"]
         for g in goals
     ]
-    print(f"{align([['Goal', 'measured', 'wanted', 'met'], *lines])}\n\nWrote {path}")
+    print(f"{align([['Goal', 'measured', 'wanted', 'met'], *lines])}\n\nWrote {path}\n", flush=True)
+    # Each is added as it comes, so that a run that is cut off keeps the rest.
+    for name in arguments.variants:
+        times = variants[name] = time_variant(name, cases[0], arguments.rounds, DeviceTimer(arguments.device))
+        whole, on_device = times.whole.median_s * 1000, times.on_device.median_s * 1000
+        print(f"{cases[0].params}, {name}: {whole:.2f} ms, and {on_device:.2f} ms on the device", flush=True)
+        write()
 
 
-def copy_bandwidth(device: str) -> float:
+def copy_bandwidth(device: str, timer: DeviceTimer) -> float:
     """Bytes read plus bytes written per second, at best."""
     source, copy = (torch.ones(BUFFER_BYTES // 4, dtype=torch.float32, device=device) for _ in range(2))
-    return 2 * BUFFER_BYTES / min(seconds_taken(lambda: copy.copy_(source), device) for _ in range(REPEATS))
+    return 2 * BUFFER_BYTES / min(timer.seconds(lambda: copy.copy_(source)) for _ in range(REPEATS))
 
 
-def goals_of(comparison: Comparison, bandwidth: float) -> list[Goal]:
-    name, (ours,) = comparison.case.params, [row for row in comparison.rows if row.row == "compiled"]
-    figures = (
-        ("speed over fused", ours.speedup, SPEEDUP_GOALS),
-        ("share of a copy's bandwidth", ours.bytes_per_s / bandwidth, BANDWIDTH_GOALS),
-    )
-    return [Goal(f"{name}: {what}", value, wanted[name]) for what, value, wanted in figures if name in wanted]
+def goals_of(comparison: Comparison, bandwidth: float, rounds: int, timer: DeviceTimer) -> list[Goal]:
+    """A speed counts the host's time, as a user's step does. A bandwidth is the kernels' alone."""
+    case, (ours,) = comparison.case, [row for row in comparison.rows if row.row == "compiled"]
+    name, goals = case.params, []
+    if name in SPEEDUP_GOALS:
+        goals.append(Goal(f"{name}: speed over fused", ours.speedup, SPEEDUP_GOALS[name]))
+    if name in BANDWIDTH_GOALS:
+        share = case.moved_bytes / time_variant("adamw", case, rounds, timer).on_device.median_s / bandwidth
+        goals.append(Goal(f"{name}: share of a copy's bandwidth", share, BANDWIDTH_GOALS[name]))
+    return goals

@@ -7,8 +7,9 @@ import torch
 from torch.optim.lr_scheduler import OneCycleLR
 
 import compiled_optim as co
+from compiled_optim.targets.triton.source import BLOCK
 from tests.support.configurations import EVERY_RULE, FORMATS, label
-from tests.support.twins import Twins, give_gradients, parameters
+from tests.support.twins import SHAPES, Twins, give_gradients, parameters
 from tests.targets.triton.training import trained
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -17,7 +18,7 @@ assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0, che
 
 @pytest.mark.parametrize(("name", "options"), EVERY_RULE, ids=label)
 def test_equal_to_torch(name, options):
-    twins = Twins(name, parameters(device="cuda"), target="auto", **options)
+    twins = Twins(name, parameters([*SHAPES, (2 * BLOCK + 5,)], device="cuda"), target="auto", **options)
     twins.schedule(OneCycleLR, max_lr=0.1, total_steps=101, cycle_momentum=name == "SGD").step(100).check()
     assert {bucket.target for bucket in twins.report.buckets} == {"triton"}
 

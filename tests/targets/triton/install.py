@@ -3,11 +3,13 @@
 In the environment itself it would change what torch does in every other test.
 """
 
+import os
 import sys
 
 from tests.support.folders import CHECKOUT, installed
 
-VERSION = "3.6.0"
+# The oldest that is supported. `make triton-newest` names another.
+VERSION = os.environ.get("COMPILED_OPTIM_TEST_TRITON", "3.6.0")
 
 
 def triton_folder(cache=CHECKOUT / ".triton"):

@@ -1,5 +1,6 @@
 """Every kind of kernel, compiled for GPUs that are not here, with the options that a launch would use."""
 
+import itertools
 import re
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import compiled_optim as co
 from tests.support.configurations import EVERY_RULE, FORMATS
+from tests.support.slow import slow_if
 from tests.support.twins import give_gradients, parameters
 from tests.targets.triton.driver import GPUS, stand_in
 from tests.targets.triton.workers import compiled
@@ -36,8 +38,14 @@ def _kept(kernels, kernel):
     return kernel
 
 
-@pytest.mark.parametrize("gpu", GPUS)
-@pytest.mark.parametrize("kind", KINDS)
+def _kinds_on_gpus():
+    """By default each kind meets one GPU, in turn. The turns give fp8 to sm_80, which has no such type."""
+    first = list(KINDS).index("8_bytes")
+    for (index, kind), (turn, gpu) in itertools.product(enumerate(KINDS), enumerate(GPUS)):
+        yield slow_if((index - first) % len(GPUS) != turn, kind, gpu)
+
+
+@pytest.mark.parametrize(("kind", "gpu"), list(_kinds_on_gpus()))
 @compiled
 def test_code(kind, gpu, monkeypatch):
     name, dtype, options = KINDS[kind]
