@@ -134,7 +134,8 @@ class Trial:
         if self.is_exact:
             return torch.equal(found, wanted)
         if found.dtype == torch.int8:  # A block's offset may move by one too.
-            return bool((found != wanted).float().mean() < 0.1)
+            is_nan = (found & wanted & 0x7F) == 0x7F  # Processors differ on a NaN's sign.
+            return bool(((found != wanted) & ~is_nan).float().mean() < 0.1)
         if not found.is_floating_point():  # A master's low bits, which wrap, and are noise near zero.
             return bool(((found - wanted).int().abs() > 256).float().mean() < 0.02)
         bound = max(1.01 * torch.finfo(found.dtype).eps, 1e-9 if found.dtype == torch.float64 else 2e-5)

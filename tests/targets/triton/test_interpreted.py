@@ -241,6 +241,13 @@ def test_a_root_that_takes_no_subnormal_is_noticed(monkeypatch):
 
 
 @interpreted
+def test_the_sign_of_a_nan_in_int8_state_fails_no_check():
+    """On scratch values, a centered variance is often negative."""
+    options = {"momentum": 0.5, "centered": True, "weight_decay": 0.1, "maximize": True}
+    trained("triton", "RMSprop", torch.bfloat16, 1.0, steps=1, **options, **FORMATS["stochastic_int8"][1])
+
+
+@interpreted
 def test_a_norm_that_overflows_is_noticed(monkeypatch):
     printed = programs.print_norm
     monkeypatch.setattr(
