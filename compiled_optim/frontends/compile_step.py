@@ -62,7 +62,6 @@ def compile_step(
             skip_nonfinite=skip_nonfinite,
             norm_group=norm_group,
         )
-        wrappers.notice_new_step(optimizer)
         return optimizer
     earlier = vars(optimizer)[STEPPER].settings if STEPPER in vars(optimizer) else {}
     first_norm, skips = constructor_guards(optimizer)
@@ -86,6 +85,8 @@ def compile_step(
         _give_our_step(optimizer, executor, max_grad_norm, skips)
     else:
         _set_method(optimizer, "step", foreign.make_step(current, executor, max_grad_norm, skips))
+    if "step" in vars(optimizer):
+        wrappers.notice_new_step(optimizer)
     if max_grad_norm is not None:
         norm_buffer(optimizer)
     elif stepper.settings.get("max_grad_norm"):

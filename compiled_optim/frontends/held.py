@@ -46,10 +46,7 @@ class HeldTensors:
             raise ValueError(f"capture needs gradients on exactly one device, but they are on {len(devices)}")
         (self.device,) = devices
 
-    def in_place_of(
-        self,
-        part: GroupSlice,
-    ) -> GroupSlice:
+    def in_place_of(self, part: GroupSlice) -> GroupSlice:
         """The same slice over the held tensors."""
         own = [self.params[index] for index in part.indices]
         weights, grads, state = (

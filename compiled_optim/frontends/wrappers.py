@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from compiled_optim._torch.sharding import instances_of
+
 # By name: other wrappers, such as Lookahead, also have `optimizer`, and a step of their own to compile.
 _WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
 
@@ -26,7 +28,10 @@ def inside_zero_redundancy(optimizer: Any) -> Any:
     return optimizer.optim
 
 
-def notice_new_step(wrapper: Any) -> None:
+def notice_new_step(optimizer: Any) -> None:
     """With a scaler, Accelerate keeps the `step` that it first saw. It looks again when unpickled."""
-    if "_optimizer_original_step_method" in vars(wrapper):
-        wrapper.__setstate__({})
+    module = sys.modules.get("accelerate.optimizer")
+    if module is not None and sys.modules["accelerate.state"].is_initialized():
+        for wrapper in instances_of(module.AcceleratedOptimizer):
+            if vars(wrapper).get("optimizer") is optimizer:
+                wrapper.__setstate__({})

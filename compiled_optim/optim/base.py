@@ -114,6 +114,8 @@ class WithOurStep(torch.optim.Optimizer):
         guards = checked_max_norm(max_grad_norm), checked_skip(skip_nonfinite)
         for group in self.param_groups:
             refuse_guards(self, group, (*guards, norm_group))
+            if "norm_group" in group:  # ZeroRedundancyOptimizer lists its keywords here, and saves them.
+                group["norm_group"] = None
         setattr(self, STEPPER, stepper := Stepper(guards))
         stepper.norm_group = None if norm_group is None else NamedGroup(norm_group)
         stepper.make_buffers(self)

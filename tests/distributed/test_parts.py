@@ -168,6 +168,19 @@ def test_zero_redundancys_keywords_are_global(way):
 
 
 @on_two_ranks
+def test_zero_redundancy_saves_no_process_group():
+    (alone, _), model = clipped_alone(), DistributedDataParallel(network())
+    optimizer = ZeroRedundancyOptimizer(
+        model.parameters(), co.SGD, lr=0.1, max_grad_norm=LIMIT, norm_group=dist.group.WORLD
+    )
+    train(model, optimizer, range(3))
+    assert_close(model.parameters(), alone.parameters())
+    optimizer.consolidate_state_dict(to=0)
+    if dist.get_rank() == 0:
+        assert pickle.loads(pickle.dumps(optimizer.state_dict()))["param_groups"][0]["lr"] == 0.1
+
+
+@on_two_ranks
 def test_a_rank_that_zero_redundancy_gave_nothing_joins_the_norm():
     param = torch.nn.Parameter(torch.zeros(4))
     param.grad = torch.ones(4)

@@ -89,21 +89,15 @@ def test_fp16_with_a_scaler(choice, make_scaler, torchs_scaler):
     assert_same_training(second.optimizer, reference.optimizer)
 
 
-@choices("AdamW")
-def test_compiled_after_prepare(choice):
-    run = Run(choice.uncompiled)
-    co.compile_step(run.optimizer, strict=True)
-    assert_same_training(run.epochs(2).optimizer, Run(choice.reference).epochs(2).optimizer)
-
-
+@pytest.mark.parametrize("which", ["optimizer", "wrapper"])
 @pytest.mark.parametrize("scaled", [False, True], ids=["fp32", "fp16"])
 @choices("AdamW")
-def test_wrapper_is_compiled(choice, scaled):
+def test_compiled_after_prepare(choice, scaled, which):
     run, reference = (
         Run(each, scaler=torch.amp.GradScaler("cpu", init_scale=8.0) if scaled else None)
         for each in (choice.uncompiled, choice.reference)
     )
-    assert co.compile_step(run.wrapper, strict=True) is run.wrapper
+    assert co.compile_step(getattr(run, which), strict=True) is getattr(run, which)
     assert_same_training(run.epochs(2).optimizer, reference.epochs(2).optimizer)
 
 
