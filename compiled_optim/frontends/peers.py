@@ -20,7 +20,7 @@ from compiled_optim.state.spread import Cut, Spread, cut_of, reduced
 from compiled_optim.state.validate import describe
 from compiled_optim.step.begin import Step, begin
 from compiled_optim.step.formula import has_stages
-from compiled_optim.step.purity import is_elementwise
+from compiled_optim.step.purity import is_elementwise, takes_totals
 from compiled_optim.step.stand_ins import stand_ins
 from compiled_optim.step.stepper import STEPPER, stepper_of
 
@@ -132,6 +132,8 @@ class _Survey:
             return
         if (owner := owners.owner_of(optimizer)) is not None:
             self._read_owner(owner)
+        if owner is not None or _named_group(optimizer) is not None:
+            self._refuse_totals()
         for place in [place for place, param in enumerate(self.params) if is_flattened(param)]:
             self._read_flattened(place)
         if is_guarded and (named := _named_group(optimizer)) is not None:
@@ -190,6 +192,14 @@ class _Survey:
             raise self._not_whole(
                 self._describe(place), f"{owners.name_of(owner)} gives it flat or partial ones"
             )
+
+    def _refuse_totals(self) -> None:
+        for place, spec in self.reduced.items():
+            if takes_totals(spec.rule, tuple(self.params[place].shape)):
+                raise RuntimeError(
+                    f"{spec.rule.name} takes a total over all parameters, but other ranks may step some of "
+                    "them. A total spans only DTensors: use fully_shard or DistributedDataParallel"
+                )
 
     def _read_flattened(self, place: int) -> None:
         held, is_reduced = flattened(self.params[place]), place in self.reduced

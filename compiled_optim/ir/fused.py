@@ -19,7 +19,7 @@ class MultiTensorUpdate(torch.nn.Module):
         self.chain = chain
         self.signature = signature
         self.writes = writes
-        # Whether the chain reduces over its tensors, so that each shape has to be split into stages.
+        # Whether the chain reduces over its tensors, so that it has to be split into stages.
         self.reduces = reduces
 
     @torch.no_grad()

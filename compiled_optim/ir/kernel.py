@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from compiled_optim.ir.stages import Extent, Reduction
+from compiled_optim.ir.stages import Shape
 
 # Values that stay on a device are never read back, so a scalar may be a 0-d tensor.
 Scalar = float | torch.Tensor
@@ -47,14 +47,15 @@ class KernelKey:
     examples: dict[int, float] = field(default_factory=dict, compare=False)
     # Operands with one value for each block of elements.
     blocked: tuple[int, ...] = ()
-    # Set if the formula is not element-wise. It is then traced for this shape, and split into stages.
-    shape: tuple[int, ...] | None = None
-    # With a `shape`: the operands that have one of their own, by index.
-    small: tuple[tuple[int, tuple[int, ...]], ...] = ()
-    # For the kernel of a stage: what its last operands have a number for. The target broadcasts them.
-    broadcast: tuple[Extent, ...] = ()
-    # For the kernel of a stage: how the target reduces each tensor that the formula returns.
-    reductions: tuple[Reduction, ...] = ()
+    # Set if the formula is not element-wise, and has to be split into stages. From a weight's shape to one
+    # whose stages serve it too, or to None if the formula depends on the sizes.
+    stand_in: Callable[[Shape], Shape | None] | None = field(default=None, compare=False)
+    # With a `stand_in`: the operands that have another shape, by index, as functions of the weight's.
+    small: tuple[tuple[int, Callable[[Shape], Shape]], ...] = field(default=(), compare=False)
+
+    @property
+    def reduces(self) -> bool:
+        return self.stand_in is not None
 
     @property
     def unlike(self) -> tuple[int, ...]:
@@ -62,12 +63,13 @@ class KernelKey:
         return (*self.blocked, *dict(self.small))
 
     @property
-    def needs_grid(self) -> bool:
-        return bool(self.broadcast or self.reductions)
+    def keeps_0d(self) -> bool:
+        """Whether the formula can tell a 0-d weight from one with a dimension."""
+        return self.stand_in is not None and not self.stand_in(())
 
     def __post_init__(self) -> None:
         # Each step looks its keys up, and hashing a formula anew costs as much as updating a small tensor.
-        vars(self)["_hash"] = hash((self.formula, self.dtypes, self.shape))
+        vars(self)["_hash"] = hash((self.formula, self.dtypes))
 
     def __hash__(self) -> int:
         return vars(self)["_hash"]

@@ -103,6 +103,8 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "lerp": lerp,
     "square": lambda input: input * input,
     "pow": lambda input, exponent: torch.pow(input, exponent),
+    "remainder": _binary(torch.remainder),
+    "relu": lambda input: _clamp(input, min=_constant(0, input)),
     "clamp": _clamp,
     "clamp_min": lambda input, min: _clamp(input, min=min),
     "clamp_max": lambda input, max: _clamp(input, max=max),

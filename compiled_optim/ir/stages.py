@@ -1,16 +1,35 @@
-"""How a stage's kernel sees a tensor, and the values that are smaller than it."""
+"""How stages see a tensor, and the values that are smaller than it."""
 
 import enum
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 
-class Extent(enum.Enum):
-    """What a value has one number for."""
+Shape = tuple[int, ...]
+# "rows", "columns", "tensor", or a function of the weight's shape.
+StateShape = str | Callable[[Shape], Sequence[int]]
 
-    TENSOR = enum.auto()
-    ROW = enum.auto()
-    COLUMN = enum.auto()
-    ELEMENT = enum.auto()
+
+class Extent(enum.IntEnum):
+    """What a value has one number for. It can be broadcast only to a later extent."""
+
+    TENSOR = 0
+    MATRIX = 1
+    ROW = 2
+    COLUMN = 3
+    ELEMENT = 4
+
+
+# The dimensions of a grid along which a value does not change.
+REDUCED = {
+    Extent.TENSOR: (0, 1, 2),
+    Extent.MATRIX: (1, 2),
+    Extent.ROW: (2,),
+    Extent.COLUMN: (1,),
+    Extent.ELEMENT: (),
+}
 
 
 class Grid(NamedTuple):
@@ -20,19 +39,33 @@ class Grid(NamedTuple):
     rows: int
     columns: int
 
-    def shape_of(self, extent: Extent) -> tuple[int, ...]:
-        return tuple([1 if dim in REDUCED[extent] else size for dim, size in enumerate(self)])
+    def shape_of(self, extent: Extent) -> "Grid":
+        return Grid(*[1 if dim in REDUCED[extent] else size for dim, size in enumerate(self)])
+
+    def count_of(self, extent: Extent) -> int:
+        return math.prod(self.shape_of(extent))
 
 
-# The dimensions of a grid along which a value does not change.
-REDUCED = {Extent.TENSOR: (0, 1, 2), Extent.ROW: (2,), Extent.COLUMN: (1,), Extent.ELEMENT: ()}
+class Value(NamedTuple):
+    """What stages read or write for each tensor: an operand of the update, or something worked out."""
 
-
-class Reduction(NamedTuple):
-    # "sum" or "max".
-    op: str
     extent: Extent
+    dtype: torch.dtype
+
+
+class Result(NamedTuple):
+    """Where a tensor that a stage returns goes."""
+
+    # "sum", "max", or "store" to keep it as it is.
+    op: str
+    value: int
 
     @property
     def identity(self) -> float:
-        return 0.0 if self.op == "sum" else float("-inf")
+        return 0.0 if self.op == "sum" else -math.inf
+
+
+def stand_in_shape(rank: int, variant: int = 0) -> Shape | None:
+    """Sizes that are prime, so that no op can take one dimension for another. None for too high a rank."""
+    primes = (101, 103, 107, 109, 113, 127, 131, 137, 139)
+    return primes[variant : variant + rank] if rank < len(primes) else None

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -79,6 +80,19 @@ def spread_blocks(per_block: Tensor, like: Tensor) -> Tensor:
     whole, left = like.numel() // BLOCK, like.numel() % BLOCK
     parts = [per_block[:whole].unsqueeze(1).expand(whole, BLOCK).reshape(-1)] if whole or not left else []
     return torch.cat(parts + ([per_block[whole:].expand(left)] if left else [])).view(like.shape)
+
+
+@whole_op(lambda values, dims: values.new_empty((), dtype=torch.float64))
+def element_count(values: Tensor, dims: list[int]) -> Tensor:
+    """How many elements a reduction over `dims` joins. Stages take it as a scalar, and so serve any shape."""
+    count = math.prod(values.shape[dim] for dim in dims if values.dim())
+    return torch.full((), count, dtype=torch.float64, device=values.device)
+
+
+@whole_op(lambda term: torch.empty_like(term))
+def sum_over_params(term: Tensor) -> Tensor:
+    """The sum of a 0-d term over all parameters of a step. Only stages can work it out."""
+    raise RuntimeError("Rule.total needs all parameters at once, and here they are updated one by one")
 
 
 @whole_op(lambda master, weight: torch.empty_like(master))

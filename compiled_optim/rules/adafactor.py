@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
+from compiled_optim.ir.stages import StateShape
 from compiled_optim.rules.rule import WIDENED, Group, Rule
 from compiled_optim.rules.terms import shrunk
 
@@ -25,7 +26,7 @@ class AdafactorRule(Rule):
         return ("row_var", "col_var") if self.factored else ("variance",)
 
     @property
-    def state_shapes(self) -> dict[str, str]:
+    def state_shapes(self) -> dict[str, StateShape]:
         return {"row_var": "rows", "col_var": "columns"} if self.factored else {}
 
     def scalars(self, group: Group) -> dict[str, Any]:

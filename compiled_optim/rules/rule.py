@@ -9,6 +9,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 from typing_extensions import dataclass_transform
 
+from compiled_optim.ir.stages import StateShape
+from compiled_optim.ir.whole_ops import sum_over_params
+
 Group = dict[str, Any]
 # Set in the group that `Rule.scalars` sees if a precision option makes up for a 16-bit weight's rounding.
 WIDENED = "_is_widened"
@@ -31,7 +34,7 @@ class Rule:
         ...         return param - lr * velocity, velocity
     """
 
-    # `update(param, grad, *state, **scalars)` returns `(param, *state)`, and is pure.
+    # `update(param, grad, *state, **scalars)` returns `(param, *state, *group state)`, and is pure.
     # Its keywords arrive as fp64 0-d tensors: `step` (from 1), `number_keys`, and the rest from `scalars`.
     update: ClassVar[Callable[..., tuple[Tensor, ...]]]
     # `advance(**scalars)` returns the next value of each of `number_keys`.
@@ -77,9 +80,19 @@ class Rule:
         return ()
 
     @property
-    def state_shapes(self) -> dict[str, str]:
-        """For state that is smaller than the parameter: "rows", "columns" or "tensor"."""
+    def state_shapes(self) -> dict[str, StateShape]:
+        """For state of another shape: "rows", "columns", "tensor", or a function of the parameter's shape."""
         return {}
+
+    @property
+    def group_keys(self) -> tuple[str, ...]:
+        """Options that are state, one number for a group. `update` returns their next values last."""
+        return ()
+
+    @staticmethod
+    def total(values: Tensor) -> Tensor:
+        """For `update`: the sum of `values` over every parameter that the step updates, in all groups."""
+        return sum_over_params(values.sum())
 
     @property
     def number_keys(self) -> tuple[str, ...]:

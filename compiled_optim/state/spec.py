@@ -134,8 +134,11 @@ def _make_state_spec(
     wide = narrow and (torch.float64 if weight == torch.float64 else torch.float32)
     chosen = state_dtypes or [wide if key in rule.wide_keys else narrow for key in rule.state_keys]
     dtypes = dict(zip(rule.state_keys, chosen, strict=True))
-    for key in [key for key, shape in rule.state_shapes.items() if shape not in SHAPES or key not in dtypes]:
-        raise TypeError(f"state_shapes must map state_keys to one of {SHAPES}, but has {key!r}")
+    for key, shape in rule.state_shapes.items():
+        if key not in dtypes or not (callable(shape) or shape in SHAPES):
+            raise TypeError(
+                f"state_shapes must map state_keys to a function or one of {SHAPES}, but has {key!r}"
+            )
     for key in [
         key
         for key in (EMA, *NORMS)

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.kernel import Row, positions
-from compiled_optim.rules.rule import call_rule
+from compiled_optim.rules.rule import RULE_TYPES, call_rule
 from compiled_optim.state import shards
 from compiled_optim.state.init import adopt
 from compiled_optim.state.scalars import from_numpy
 from compiled_optim.state.spec import StateSpec
 from compiled_optim.state.validate import is_new
 from compiled_optim.step.formula import Scalars, new_values, store, unless_skipped
+from compiled_optim.step.purity import is_elementwise, stand_in_for
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.selection import GroupSlice
 from compiled_optim.storage.storage import new_scale_name, scale_key
@@ -46,6 +47,8 @@ def emit(part: GroupSlice, scaling: GradScaling) -> None:
 
 def emit_row(spec: StateSpec, scalars: Scalars, row: Row, numbers: Scalars, scaling: GradScaling) -> None:
     """One row's update. `numbers` are read and then written; a `step` among them replaces `steps_taken`."""
+    if spec.rule.group_keys:
+        raise RuntimeError(f"{spec.rule.name} has group_keys, and here parameters are updated one by one")
     skip = scaling.skip
     scalars = {**scalars, **{name: as_tensor(value) for name, value in scaling.scalars.items()}}
     if "step" in numbers:
@@ -56,7 +59,9 @@ def emit_row(spec: StateSpec, scalars: Scalars, row: Row, numbers: Scalars, scal
     row = shards.local_row(row)
     if row[0].is_complex():
         row = tuple(torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in row)
-    if not row[0].dim():
+    if not row[0].dim() and not _keeps_0d(
+        spec.rule._number, *[getattr(spec.rule, n) for n in spec.rule._choices]
+    ):
         row = tuple(tensor if tensor.dim() else tensor.unsqueeze(0) for tensor in row)
 
     rule, storage = spec.rule, spec.storage
@@ -71,6 +76,13 @@ def emit_row(spec: StateSpec, scalars: Scalars, row: Row, numbers: Scalars, scal
     store(spec, scalars, row, values, positions(row[0]) if storage.stochastic else None)
     for key, value in new.items():
         numbers[key].copy_(unless_skipped(skip, scalars[key], value))
+
+
+@torch.compiler.assume_constant_result
+def _keeps_0d(number: int, *choices: Any) -> bool:
+    """Whether a rule can tell a 0-d weight from one with a dimension. Dynamo passes only constants."""
+    rule = RULE_TYPES[number](**dict(zip(RULE_TYPES[number]._choices, choices, strict=True)))
+    return not is_elementwise(rule) and stand_in_for(rule, torch.float32, ()) is None
 
 
 def as_tensor(value: Any) -> Tensor:

@@ -16,7 +16,7 @@ from compiled_optim.step.leftovers import update_leftovers
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.report import BucketReport, GraphReport, Report, merged
 from compiled_optim.step.scaling import GradScaling, ScalingRequest, emit_norm, unscaled
-from compiled_optim.step.stages import StagedLaunches, needs_row_major
+from compiled_optim.step.stages import StagedLaunches, needs_row_major, spans_params
 from compiled_optim.targets.base import (
     Bucket,
     FallbackWarning,
@@ -32,6 +32,14 @@ from compiled_optim.targets.registry import AUTOMATIC, TARGETS, VARIANTS, check_
 
 class StalePlan(Exception):
     """The plan needs a target that has just been replaced. Nothing is written, and a new plan will run."""
+
+
+def _needs_row_major(bucket: Bucket) -> bool:
+    return any(needs_row_major(bucket.key, shape) for shape in set(bucket.shapes) or [()])
+
+
+def _can_be_whole(bucket: Bucket) -> bool:
+    return bucket.placement is None and not spans_params(bucket.key, bucket.shapes)
 
 
 class Executor:
@@ -74,29 +82,37 @@ class Executor:
             pair
             for bucket in plan.buckets
             if bucket.staged
-            for pair in bucket.stage(needs_row_major(bucket.key, bucket.device))
+            for pair in bucket.stage(_needs_row_major(bucket))
         ]
         for bucket in plan.scales:
+            if spans_params(bucket.key, bucket.shapes):
+                raise RuntimeError(
+                    f"{bucket.key} has a total or group_keys, so its state cannot be fp16 or fp8"
+                )
             plan.rescale(bucket, self._amax(dataclasses.replace(bucket, key=amax_key(bucket.key))))
         launches: dict[Target, list[Launch]] = {}
+        staged: dict[Bucket, Launch] = {}
         reports, in_stages = [], StagedLaunches(self._prepare_stage)
         for bucket in plan.buckets:
-            key, target = bucket.key, self.target_for(bucket.device) if bucket.key.shape else self._eager
-            if key.shape is None or (target.takes_whole_updates and bucket.placement is None):
+            target = self.target_for(bucket.device)
+            if not bucket.key.reduces or (target.takes_whole_updates and _can_be_whole(bucket)):
                 target, launch = self._prepare(bucket)
                 launches.setdefault(target, []).append(launch)
             else:
                 used, launch = in_stages.add(bucket)
-                target = used or target
+                target, staged[bucket] = used or target, launch
+            if target.takes_addresses and bucket.columns:
+                self.addressable.setdefault(bucket.device, set()).add(bucket.key)
             reports.append(BucketReport.of(bucket, target.name, launch.kernel, launch.route))
         self.last = reports
 
         def write() -> None:
             if plan.leftovers:  # First, since torch's step may still refuse them.
                 update_leftovers([part for part, _ in plan.leftovers], plan.scaling)
+            in_stages.run()
             for target, own in launches.items():
                 target.run(own)
-            in_stages.run()
+            plan.results = {bucket: staged[bucket].run() for _, _, bucket, _ in plan.group_state}
             for original, copy in write_backs:
                 original.copy_(copy)
             plan.commit()
@@ -105,12 +121,12 @@ class Executor:
             uninterrupted(write)
 
     def _amax(self, bucket: Bucket) -> Tensor:
-        if bucket.key.shape is None:
+        if not bucket.key.reduces:
             return self._prepare(bucket)[1].run()
         in_stages = StagedLaunches(self._prepare)
         launch = in_stages.add(bucket)[1]
         in_stages.run()
-        return launch.run().float()
+        return torch.stack(launch.run(), 1).float()
 
     def _prepare_stage(self, bucket: Bucket) -> tuple[Target, Launch]:
         target, launch = self._prepare(bucket)
@@ -146,6 +162,8 @@ class Executor:
         target = self.fallback if self._failed and known in self._failed else self.target_for(bucket.device)
         if target is self._eager and self.target == "auto" and bucket.device.type not in AUTOMATIC:
             self.fall_back(f"there is no target for {bucket.device.type} tensors")
+        if not (bucket.columns or target.takes_addresses):  # One of an update's launches has failed before.
+            raise StalePlan
         try:
             launch = target.prepare(bucket)
         except (Warning, MemoryError, torch.OutOfMemoryError):
@@ -160,8 +178,6 @@ class Executor:
                 return self._prepare(bucket)
             launch = target.prepare(bucket)
         self.compilations += launch.compilations
-        if target.takes_addresses and bucket.columns and bucket.grid is None:
-            self.addressable.setdefault(bucket.device, set()).add(bucket.key)
         return target, launch
 
     def _give_up(

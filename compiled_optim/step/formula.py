@@ -11,7 +11,7 @@ from compiled_optim.ir.kernel import Advance, KernelKey
 from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.rule import call_rule
 from compiled_optim.state.spec import StateSpec
-from compiled_optim.step.purity import is_elementwise, require_pure
+from compiled_optim.step.purity import is_elementwise, stand_in_for
 from compiled_optim.storage.formats import widened
 from compiled_optim.storage.noise import Noise
 from compiled_optim.storage.storage import EMA, NORMS, new_scale_name, scale_key
@@ -21,6 +21,13 @@ Scalars = dict[str, Tensor]
 
 def new_values(spec: StateSpec, scalars: Scalars, row: Sequence[Tensor]) -> Sequence[Tensor]:
     """The next parameter and state of `(weight, grad, *stored)`. `grad_factor` and `skip` are optional."""
+    return _new_values(spec, scalars, row)[0]
+
+
+def _new_values(
+    spec: StateSpec, scalars: Scalars, row: Sequence[Tensor]
+) -> tuple[list[Tensor], tuple[Tensor, ...]]:
+    """Also the next values of the rule's `group_keys`."""
     old, grad = spec.storage.load(row[0], row[2:], scalars), widened(row[1])
     if any(value.dtype == torch.float64 for value in (*old, grad)):
         old, grad = [value.double() for value in old], grad.double()
@@ -29,15 +36,20 @@ def new_values(spec: StateSpec, scalars: Scalars, row: Sequence[Tensor]) -> Sequ
     rule, watching = spec.rule, spec.storage.watching
     state = old[1 : len(old) - len(watching)]
     new = list(call_rule(rule, "update", scalars, old[0], -grad if rule.maximize else grad, *state))
+    pairs = zip(rule.group_keys, new[1 + len(state) :], strict=False)
+    shared = tuple(
+        [unless_skipped(scalars.get("skip"), scalars[key], value.double()) for key, value in pairs]
+    )
+    new = new[: len(new) - len(shared)]
     if EMA in watching:
         new.append(portable_lerp(old[len(new)], new[0], 1 - scalars["ema_decay"]))
     if NORMS[0] in watching:
         new += [(value * value).sum().sqrt() for value in (new[0] - old[0], new[0])]
     if "skip" not in scalars:
-        return new
+        return new, shared
     # Every format stores a value that it has just loaded as the same bits.
     skip = scalars["skip"] != 0
-    return [torch.where(skip, before, after) for before, after in zip(old, new, strict=True)]
+    return [torch.where(skip, before, after) for before, after in zip(old, new, strict=True)], shared
 
 
 def store(
@@ -70,8 +82,9 @@ class RuleFormula:
         if self.measures:
             return self.spec.storage.magnitudes(new_values(self.spec, scalars, row))
         position = row.pop() if self.spec.storage.stochastic else None
-        store(self.spec, scalars, row, new_values(self.spec, scalars, row), position)
-        return None
+        values, shared = _new_values(self.spec, scalars, row)
+        store(self.spec, scalars, row, values, position)
+        return shared or None
 
     def __str__(self) -> str:
         rule = self.spec.rule
@@ -93,21 +106,14 @@ def kernel_key(
     spec: StateSpec,
     shared_scalars: tuple[str, ...],
     dtypes: tuple[torch.dtype, ...],
-    shape: tuple[int, ...] | None = None,
 ) -> KernelKey:
-    """The key of a step's kernel. Its scalars are the group's, the row's own, and the row's new scales.
-
-    A spec that `has_stages` needs the weight's whole `shape`, unless the key is only for a report.
-    """
+    """The key of a step's kernel. Its scalars are the group's, the row's own, and the row's new scales."""
     storage = spec.storage
     names = (*shared_scalars, *spec.row_scalars, *map(new_scale_name, storage.scaled))
     scales = [name(key) for key in storage.scaled for name in (scale_key, new_scale_name)]
     special = {"skip": 0.0, "steps_taken": 7.0, "seed": 3.0, **dict.fromkeys(scales, 0.5)}
-    small = []
-    if shape is not None:
-        small = [(i, own.shape_for(shape)) for i, own in enumerate(storage.formats, 2) if own.shape]
-        shape = shape or (1,)
-        require_pure(spec.rule, shape)
+    small = [(index, kept.shape_for) for index, kept in enumerate(storage.formats, 2) if kept.shape]
+    dtype = torch.float64 if torch.float64 in dtypes else torch.float32
     return KernelKey(
         RuleFormula(spec, names),
         len(names),
@@ -116,7 +122,7 @@ def kernel_key(
         positioned=storage.stochastic,
         examples={index: special[name] for index, name in enumerate(names) if name in special},
         blocked=tuple(range(2 + len(storage.keys), 2 + len(storage.tensor_keys))),
-        shape=shape,
+        stand_in=functools.partial(stand_in_for, spec.rule, dtype) if has_stages(spec) else None,
         small=tuple(small),
     )
 
@@ -146,7 +152,7 @@ class AdvanceFormula:
         new = {"steps_taken": scalars["steps_taken"] + 1} if "steps_taken" in self.changed else {}
         if any(key in self.changed for key in rule.number_keys):
             new.update(zip(rule.number_keys, call_rule(rule, "advance", scalars), strict=True))
-        for (key, kept), amax in zip(scaled.items(), inputs[len(scalars) :], strict=True):
+        for (key, kept), amax in zip(scaled.items(), inputs[len(scalars) :], strict=False):
             new[scale_key(key)] = kept.scale_for(amax).double()
         new = {name: unless_skipped(scalars.get("skip"), scalars[name], new[name]) for name in self.changed}
         return (*new.values(), *(new[scale_key(key)] for key in scaled))

@@ -16,6 +16,7 @@ from compiled_optim.step.emit import as_tensor
 from compiled_optim.step.formula import amax_key, unless_skipped
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.scaling import GradScaling
+from compiled_optim.step.stages import spans_params
 from compiled_optim.storage.formats import Format
 from compiled_optim.targets.base import Bucket
 from compiled_optim.targets.coefficients import upload
@@ -51,10 +52,12 @@ def describe(plan: Plan, inputs: Inputs, kernel_for: Callable[[Bucket], Kernel])
     def places(column: list[Tensor]) -> tuple[int, ...]:
         return tuple(map(inputs.place, column))
 
+    for bucket in (bucket for bucket in plan.buckets if spans_params(bucket.key, bucket.shapes)):
+        raise NotImplementedError(f"{bucket.key} has a total or state for a group, which a graph cannot hold")
     return tuple(
         PlacedBucket(
             bucket.key,
-            kernel_for(bucket) if bucket.key.shape is None else None,
+            kernel_for(bucket) if not bucket.key.reduces else None,
             inputs.place(_scalar_table(bucket)),
             tuple(map(places, (bucket.columns[0], *bucket.columns[2:]))),
             tuple((kept, places(column)) for kept, column in plan.scales.get(bucket, ())),
@@ -82,7 +85,7 @@ def emit_update(
     """Update a bucket's rows with torch ops. `grads` has each gradient by the place of its weight."""
     key, kernel, count = bucket.key, bucket.kernel, len(bucket.columns[0])
     rows = [
-        _real((inputs[weight], grads[weight], *(inputs[place] for place in state)))
+        _real((inputs[weight], grads[weight], *(inputs[place] for place in state)), key)
         for weight, *state in zip(*bucket.columns, strict=True)
     ]
     # The plan was made before the graph had found the clip factor and the skip flag.
@@ -124,7 +127,7 @@ def _by_row(scalars: Sequence[Tensor], count: int) -> list[Row]:
     return list(zip(*columns, strict=True)) or [()] * count
 
 
-def _real(row: Row) -> Row:
+def _real(row: Row, key: KernelKey) -> Row:
     """As a kernel takes it: real, and with a dimension, by which the passes tell a tensor from a scalar."""
     row = tuple(torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in row)
-    return row if row[0].dim() else tuple(t if t.dim() else t.unsqueeze(0) for t in row)
+    return row if row[0].dim() or key.keeps_0d else tuple(t if t.dim() else t.unsqueeze(0) for t in row)

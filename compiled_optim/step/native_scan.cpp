@@ -32,6 +32,8 @@ struct Shape {
   int64_t alike, blocked, numbers;
   // The numbers are on the weight's device, for the kernel. Or else they are on the host, and may start with a count.
   int64_t in_kernel, counted;
+  // Whether the update has stages. Two bits for each tensor like the weight then say if it is smaller: see SHAPES.
+  int64_t has_stages, smaller;
   // The type of a DTensor, if the optimizer has any.
   PyObject* sharded;
 };
@@ -42,12 +44,16 @@ struct Run {
   int64_t *sizes, *ends;
   double* indices;
   void** addresses;
+  // With stages: for each row its rank, 1 if it is contiguous or else 0, and its sizes. Then how many numbers that is.
+  int64_t *shapes, shape_numbers;
 };
 struct Row {
   int64_t group, device, dtypes;
   // The first is the count.
   std::array<double, NUMBERS> numbers;
   int64_t size, first, width, index;
+  // Null without stages.
+  c10::TensorImpl* shaped;
 };
 struct Span {
   uintptr_t start, end;
@@ -69,7 +75,7 @@ struct Scan {
   std::vector<Count> counts;
   std::vector<c10::TensorImpl*> written;
   std::vector<Run> runs;
-  std::vector<int64_t> sizes, ends;
+  std::vector<int64_t> sizes, ends, shapes;
   std::vector<double> indices;
   std::vector<void*> addresses;
 };
@@ -123,6 +129,15 @@ bool lies_like(c10::TensorImpl* tensor, c10::TensorImpl* model) {
   if (own_sizes.size() != sizes.size()) return false;
   for (size_t d = 0; d < sizes.size(); ++d)
     if (own_sizes[d] != sizes[d] || (sizes[d] > 1 && own_strides[d] != strides[d])) return false;
+  return true;
+}
+
+// `kind` is 1 for rows, 2 for columns and 3 for one number, as `Format.shape_for` has them.
+bool is_smaller(c10::TensorImpl* tensor, c10::TensorImpl* model, int kind) {
+  const int64_t rank = model->dim();
+  if (!tensor->is_contiguous() || tensor->dim() != (kind == 3 ? 0 : rank)) return false;
+  for (int64_t d = 0; d < tensor->dim(); ++d)
+    if (tensor->sizes()[d] != (d == rank - kind ? 1 : model->sizes()[d])) return false;
   return true;
 }
 
@@ -189,11 +204,13 @@ bool add_row(Scan& scan, int64_t group, int64_t index, PyObject** objects, const
   size_t device = 0;
   while (device < scan.samples.size() && !is_like(param, scan.samples[device])) ++device;
   if (device == scan.samples.size() || (shape.blocked && !param->is_contiguous())) return false;
-  Row row = {group, int64_t(device), 0, {1}, param->numel(), int64_t(scan.spans.size()), 0, index};
+  Row row = {group, int64_t(device), 0, {1}, param->numel(), int64_t(scan.spans.size()), 0, index, shape.has_stages ? param : nullptr};
   const int64_t alike = 2 + shape.alike, tensors = alike + shape.blocked, blocks = (row.size + BLOCK - 1) / BLOCK;
   for (int64_t k = 0; k < tensors; ++k) {
     c10::TensorImpl* tensor = plain(objects[k], scan.samples[device]);
-    if (!tensor || !(k < alike ? lies_like(tensor, param) : tensor->dim() == 1 && tensor->numel() == blocks)) return false;
+    const int kind = shape.smaller >> 2 * k & 3;
+    if (!tensor || !(kind ? is_smaller(tensor, param, kind) : k < alike ? lies_like(tensor, param) : tensor->dim() == 1 && tensor->numel() == blocks))
+      return false;
     if (!add_operand(scan, row, tensor, k != 1)) return false;
   }
   if (!add_numbers(scan, row, objects + tensors, shape)) return false;
@@ -265,13 +282,22 @@ void make_runs(Scan& scan) {
   scan.sizes.resize(rows.size()), scan.ends.resize(rows.size()), scan.indices.resize(rows.size());
   scan.addresses.resize(scan.spans.size());
   void** addresses = scan.addresses.data();
+  size_t shape_numbers = 0;
+  for (const Row& row : rows) shape_numbers += row.shaped ? 2 + row.shaped->dim() : 0;
+  scan.shapes.resize(shape_numbers);
+  int64_t* shapes = scan.shapes.data();
   for (size_t first = 0, last = 0; first < rows.size(); first = last) {
     int64_t elements = 0;
     for (; last < rows.size() && !before(rows[first], rows[last]); ++last)
       scan.ends[last] = elements += scan.sizes[last] = rows[last].size, scan.indices[last] = rows[last].index;
     const Row& row = rows[first];
     scan.runs.push_back({row.group, row.device, row.dtypes, int64_t(last - first), row.numbers,
-                         &scan.sizes[first], &scan.ends[first], &scan.indices[first], addresses});
+                         &scan.sizes[first], &scan.ends[first], &scan.indices[first], addresses, shapes, 0});
+    for (size_t r = first; r < last && row.shaped; ++r) {
+      *shapes++ = rows[r].shaped->dim(), *shapes++ = rows[r].shaped->is_contiguous();
+      for (const int64_t size : rows[r].shaped->sizes()) *shapes++ = size;
+    }
+    scan.runs.back().shape_numbers = shapes - scan.runs.back().shapes;
     for (int64_t column = 0; column < row.width; ++column)
       for (size_t r = first; r < last; ++r) *addresses++ = (void*)scan.spans[rows[r].first + column].start;
   }

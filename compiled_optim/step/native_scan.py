@@ -8,8 +8,10 @@ import ctypes
 import functools
 import os
 from array import array
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import resources
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +22,20 @@ from compiled_optim._torch.tensors import impl_offset, version_of
 from compiled_optim.ir.kernel import KernelKey, Scalar
 from compiled_optim.ir.layout import PLAIN
 from compiled_optim.ir.ops import FLOATS
+from compiled_optim.ir.stages import Shape
 from compiled_optim.ir.whole_ops import BLOCK
+from compiled_optim.passes.kernel.split_stages import split_stages
 from compiled_optim.state.bookkeeping import Bookkeeping
 from compiled_optim.state.empty_master import holds_master
 from compiled_optim.state.scalars import as_scalar, as_scalars, host_value
+from compiled_optim.state.shards import FLAT_PARTS
 from compiled_optim.state.spec import OptimizerSpec, StateSpec
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.formula import advance_of, has_stages, kernel_key
 from compiled_optim.step.plan import Plan, next_numbers
 from compiled_optim.step.scaling import GradScaling
+from compiled_optim.step.stages import is_one_launch, needs_row_major
+from compiled_optim.storage.formats import SHAPES
 from compiled_optim.targets.base import Bucket, TargetError, is_disabled
 from compiled_optim.targets.cpu.build import load_library
 from compiled_optim.targets.device_graphs import is_recording
@@ -43,6 +50,7 @@ _constants: list[Any] = [None, "grad", dict, torch.Tensor, torch.nn.Parameter, s
 class _Shape(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("alike", "blocked", "numbers", "in_kernel", "counted")),
+        *((name, ctypes.c_int64) for name in ("has_stages", "smaller")),
         ("sharded", ctypes.py_object),
     )
 
@@ -51,7 +59,8 @@ class _Run(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("group", "device", "dtypes", "rows")),
         ("numbers", ctypes.c_double * 4),
-        *((name, ctypes.c_void_p) for name in ("sizes", "ends", "indices", "addresses")),
+        *((name, ctypes.c_void_p) for name in ("sizes", "ends", "indices", "addresses", "shapes")),
+        ("shape_numbers", ctypes.c_int64),
     )
 
     def dtypes_of(self, columns: int) -> tuple[torch.dtype, ...]:
@@ -72,6 +81,9 @@ class _Form:
         self.spec, self.keys, self.has_stages = spec, list(spec.keys), has_stages(spec)
         self.has_master, self.is_scaled = storage.master is not None, bool(storage.scaled)
         self.sizes = len(storage.keys), len(storage.blocked), len(spec.number_keys)
+        shapes = {index: kept.shape for index, kept in enumerate(storage.formats, 2) if kept.shape}
+        self.has_other_shapes = any(shape not in SHAPES for shape in shapes.values())
+        self.smaller = sum(SHAPES.index(shape) + 1 << 2 * i for i, shape in shapes.items() if shape in SHAPES)
         # The weight, the gradient and the state that is not one number.
         self.width = 2 + len(storage.tensor_keys)
         # By a run's `dtypes` and the names of its scalars: its kernel, and the dtypes of its columns.
@@ -80,7 +92,7 @@ class _Form:
     def kernel(self, run: _Run, names: tuple[str, ...]) -> tuple[KernelKey, tuple[torch.dtype, ...]]:
         if (known := self.kernels.get((run.dtypes, names))) is None:
             dtypes = run.dtypes_of(2 + len(self.keys))
-            key = kernel_key(self.spec, names, dtypes[: self.width], None)
+            key = kernel_key(self.spec, names, dtypes[: self.width])
             known = self.kernels[run.dtypes, names] = key, dtypes
         return known
 
@@ -182,27 +194,31 @@ class NativeScan:
         """The step's plan, or None if anything is unusual. Either way, `release` must follow."""
         if is_disabled() or (self._library is None and not self._load(optimizer, executor)):
             return None
-        if not executor.addressable or spec.grad_name != "grad" or spec.rule_type._asks_params:
+        if not executor.addressable or spec.grad_name != "grad":
             return None
         if type(optimizer.state) not in (dict, collections.defaultdict) or is_recording():
             return None
         devices = tuple(executor.addressable)
         samples, advances, is_queued = self._reach.get((executor, devices)) or self._learn(executor, devices)
         groups: list[tuple[Any, dict[str, Any], _Form]] = []
-        params, keys, shapes = [], [], (_Shape * len(optimizer.param_groups))()
-        for group in optimizer.param_groups:
-            if not (own := list(group["params"])):
-                continue
-            options = spec.options(group)
+        lists = list(_alike(optimizer.param_groups, spec))
+        params, keys, shapes = [], [], (_Shape * len(lists))()
+        for group, options, own, _ in lists:
             kept = spec.state_spec_from(options, own[0].dtype)
             form = self._forms.get(id(kept)) or self._forms.setdefault(id(kept), _Form(kept))
             has_stale_master = not form.has_master and holds_master(optimizer.state.get(own[0], {}))
             # Either the kernel advances all scalar state, or it is all on the host and holds no scale.
             in_kernel = advances and 0 < kept.device_numbers(options) == len(kept.number_keys)
-            if form.has_stages or has_stale_master or (form.is_scaled and not in_kernel):
+            if has_stale_master or form.has_other_shapes or (form.is_scaled and not in_kernel):
                 return None
-            counted = kept.counted and not in_kernel
-            shapes[len(groups)] = _Shape(*form.sizes, in_kernel, counted, self._sharded)
+            if form.has_stages and (form.is_scaled or options.get("process_group") is not None):
+                return None
+            if form.has_stages and FLAT_PARTS and any(param in FLAT_PARTS for param in own):
+                return None
+            counted, sharded = kept.counted and not in_kernel, None if form.has_stages else self._sharded
+            shapes[len(groups)] = _Shape(
+                *form.sizes, in_kernel, counted, form.has_stages, form.smaller, sharded
+            )
             groups.append((group, options, form))
             params.append(own)
             keys.append(form.keys)
@@ -231,10 +247,19 @@ class NativeScan:
                 if (new := _next_on_host(kept, scalars, taken, own_numbers)) is None:
                     return None
                 fills += [(run, column, value) for column, value in enumerate(new, width)]
-            bucket = _bucket_of(run, key, device, (*scalars.values(), taken, *own_numbers))
+            bucket = _bucket_of(
+                run, key, device, (*scalars.values(), taken, *own_numbers), lists[run.group][3]
+            )
+            if form.has_stages:
+                table = ctypes.string_at(run.shapes, 8 * run.shape_numbers)
+                if (found := _shapes_of(key, table, bool(shape.in_kernel))) is None:
+                    return None
+                bucket.shapes += found
             if shape.in_kernel:
                 bucket.advance = advance_of(key, dtypes[width:])
                 bucket.cells = _table("Q", run.addresses + 8 * run.rows * width, run.rows * shape.numbers)
+            if kept.rule.group_keys:
+                plan.group_state.append((group, kept.rule.group_keys, bucket, 0))
             plan.buckets.append(bucket)
 
         def commit(skip: torch.Tensor | None) -> None:
@@ -243,7 +268,7 @@ class NativeScan:
                 library.fill(*arguments)
 
         plan.counts.append(commit)
-        if count > 1 and is_queued:
+        if count > 1 and is_queued and not plan.group_state:
             plan.buckets = _by_kernel(plan.buckets)
         return plan
 
@@ -279,10 +304,53 @@ class NativeScan:
         return self._library is not None
 
 
-def _bucket_of(run: _Run, key: KernelKey, device: torch.device, values: tuple[Scalar, ...]) -> Bucket:
+def _alike(
+    groups: list[Any], spec: OptimizerSpec
+) -> Iterator[tuple[Any, Any, list[Any], dict[float, float]]]:
+    """Each group's parameters that make the same choices, with its options for them.
+
+    Last comes the place in the optimizer of each that has another place in all these lists, by the latter.
+    """
+    first = 0
+    for group in groups:
+        options, params = spec.options(group), list(group["params"])
+        if params and not spec.rule_type._asks_params:
+            yield group, options, params, {}
+        elif params:
+            places: dict[tuple[Any, ...], list[int]] = collections.defaultdict(list)
+            for place, choices in enumerate(map(spec.rule_type.param_choices, params)):
+                places[tuple(choices.items())].append(place)
+            moved = (
+                {float(new): float(first + old) for new, old in enumerate(chain(*places.values()), first)}
+                if len(places) > 1
+                else {}
+            )
+            for chosen, alike in places.items():
+                yield group, {**options, **dict(chosen)}, [params[place] for place in alike], moved
+        first += len(params)
+
+
+@functools.lru_cache(256)
+def _shapes_of(key: KernelKey, table: bytes, in_kernel: bool) -> tuple[Shape, ...] | None:
+    """A run's shapes. None if the stages of one need copies, tensors, or counts on the host."""
+    numbers, shapes = iter(array("q", table)), []
+    for rank in numbers:
+        is_contiguous, shape = next(numbers), tuple(islice(numbers, rank))
+        if split_stages(key, shape).state or (in_kernel and not is_one_launch(key, shape)):
+            return None
+        if not is_contiguous and needs_row_major(key, shape):
+            return None
+        shapes.append(shape)
+    return tuple(shapes)
+
+
+def _bucket_of(
+    run: _Run, key: KernelKey, device: torch.device, values: tuple[Scalar, ...], moved: dict[float, float]
+) -> Bucket:
     rows, sets, set_of_row = run.rows, [values], array("i", bytes(4 * run.rows))
     if key.positioned:  # Each row's place in the optimizer seeds its stochastic rounding.
-        sets = list(map(values.__add__, zip(_table("d", run.indices, rows))))
+        places = _table("d", run.indices, rows)
+        sets = list(map(values.__add__, zip(map(moved.__getitem__, places) if moved else places)))
         set_of_row = array("i", range(rows))
     bucket = Bucket(key, device, [], _table("q", run.sizes, rows), sets, set_of_row)
     bucket.ends = _table("q", run.ends, rows)
@@ -311,6 +379,7 @@ def _by_kernel(runs: list[Bucket]) -> list[Bucket]:
         for part in parts:
             first, rows = len(bucket.scalar_sets), len(part.sizes)
             bucket.sizes += part.sizes
+            bucket.shapes += part.shapes
             bucket.scalar_sets += part.scalar_sets
             bucket.set_of_row += (
                 array("i", range(first, first + rows)) if key.positioned else array("i", [first]) * rows

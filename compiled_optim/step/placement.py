@@ -23,6 +23,8 @@ class Placement(NamedTuple):
     # The dimension that `workers` have cut into chunks, if that is all that was done to the tensor.
     chunked: int | None = None
     placements: Any = None
+    # With it, all ranks sort their tensors into the same buckets, however unevenly they are cut.
+    shape: tuple[int, ...] = ()
 
     def own(self, stack: Tensor) -> Tensor:
         """This rank's part of a stack of values, each of whose dimensions has the whole size or 1."""
@@ -94,7 +96,14 @@ def placement_of(param: Any, replicas: Any) -> Placement | None:
     if replicas is None or not shape:
         return None
     chunked = cuts[0][1].dim % len(shape) if len(cuts) == 1 and type(cuts[0][1]) is Shard else None
-    return Placement(tuple(zip(start, shape, strict=True)), tuple(groups), replicas, chunked, tuple(cuts))
+    return Placement(
+        tuple(zip(start, shape, strict=True)),
+        tuple(groups),
+        replicas,
+        chunked,
+        tuple(cuts),
+        tuple(param.shape),
+    )
 
 
 def reduce_together(requests: Iterable[tuple[str, Tensor, tuple[Any, ...]]]) -> None:

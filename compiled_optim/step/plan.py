@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.kernel import Scalar
-from compiled_optim.rules.rule import Rule, advance_reads, call_rule
+from compiled_optim.rules.rule import Group, Rule, advance_reads, call_rule
 from compiled_optim.state.init import State, adopt
 from compiled_optim.state.scalars import ScalarState
 from compiled_optim.step.formula import unless_skipped
@@ -34,6 +34,10 @@ class Plan:
     counts: list[Callable[[Tensor | None], None]] = field(default_factory=list)
     # Scales. The kernels have used them, so a skip is already taken into account.
     new_scalars: list[tuple[ScalarState, Tensor]] = field(default_factory=list)
+    # A group, its rule's `group_keys`, and a bucket with the index of a row that works their values out.
+    group_state: list[tuple[Group, tuple[str, ...], Bucket, int]] = field(default_factory=list)
+    # What the updates of those buckets have returned: for each key, a vector with an element for each row.
+    results: dict[Bucket, list[Tensor]] = field(default_factory=dict)
     # DTensors, whose version counters are not those of their local tensors.
     sharded: list[Tensor] = field(default_factory=list)
     # Whether `commit` reads the skip flag back, so that a skipped step does not even make state.
@@ -85,6 +89,9 @@ class Plan:
             adopt(states, param, state)
         for scalars, new in self.new_scalars:
             scalars.write(new)
+        for group, keys, bucket, row in self.group_state:
+            for key, values in zip(keys, self.results[bucket], strict=True):
+                group[key] = values[row].item() if values.is_cpu else values[row].clone()
         written = [b.columns[index] for b in self.buckets if b.columns for index in b.key.writes]
         for tensors in [*written, self.sharded]:
             if tensors:

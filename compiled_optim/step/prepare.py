@@ -14,6 +14,7 @@ from compiled_optim._torch.tensors import guard
 from compiled_optim.ir import layout
 from compiled_optim.ir.kernel import Advance, KernelKey, Row, Scalar
 from compiled_optim.ir.spans import extent
+from compiled_optim.ir.stages import Shape
 from compiled_optim.state import shards
 from compiled_optim.state.empty_master import holds_master
 from compiled_optim.state.scalars import ScalarState, as_scalar, as_scalars, cell_type
@@ -25,7 +26,7 @@ from compiled_optim.step.plan import Plan
 from compiled_optim.step.recordable import require_recordable
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.selection import GroupSlice
-from compiled_optim.step.stages import needs_row_major
+from compiled_optim.step.stages import is_one_launch, needs_row_major, spans_params
 from compiled_optim.storage.storage import MASTER, scale_key
 from compiled_optim.targets.base import Bucket, Target
 from compiled_optim.targets.device_graphs import is_recording
@@ -43,6 +44,8 @@ class _Layout(NamedTuple):
     # By this, a weight that has been cast since is told from one whose state was made narrow on purpose.
     weight: torch.dtype | None = None
     staged: bool = False
+    # For a key that reduces: that of the whole weight.
+    shape: Shape = ()
 
 
 class CheckedRows(NamedTuple):
@@ -94,6 +97,11 @@ class Planner:
         buckets: dict[int, Bucket] = {}
         for part in slices:
             target = target_for(part.params[0].device)
+            if part.spec.rule.group_keys and part.optimizer is None:
+                raise RuntimeError(
+                    f"{part.spec.rule.name} has group_keys, which a step that is captured, or traced inside "
+                    "a graph, cannot write"
+                )
             scalars = as_scalars({**part.scalars, **scaling.scalars})
             rows = self.check(
                 part, tuple(scalars), plan, shared, target_for if target.advances_scalars else None
@@ -122,7 +130,9 @@ class Planner:
         """
         spec, params = part.spec, part.params
         width, in_stages = 2 + len(spec.storage.tensor_keys), has_stages(spec)
-        cells = spec.device_numbers(part.options) if target_for and not in_stages else 0
+        cells = (
+            spec.device_numbers(part.options) if target_for and not (in_stages and spec.storage.scaled) else 0
+        )
         group = part.options.get("process_group")
         known = self._layouts.setdefault((spec, cells, group, *scalar_names), {})
         states = list(map(part.state.get, params, repeat(_NO_STATE)))
@@ -162,6 +172,15 @@ class Planner:
                 raise RuntimeError(
                     f"{part.describe(param)}: {spec.rule.name} does not support {what} in a reduction"
                 )
+            dtypes = tuple(map(layout.real_dtype, row))
+            if (
+                reason
+                and in_stages
+                and spans_params(kernel_key(spec, scalar_names, dtypes), [tuple(param.shape)])
+            ):
+                raise RuntimeError(
+                    f"{part.describe(param)}: {spec.rule.name} needs all parameters at once, but {reason}"
+                )
             fit[index] = reason is None
             if reason is not None:
                 plan.leftovers.append((part.only([index]), reason))
@@ -172,23 +191,31 @@ class Planner:
             numbers = tuple(map(state.__getitem__, spec.number_keys))
             for column, tensor in zip(columns, (*row, *numbers), strict=True):
                 column[index] = tensor
-            shape = whole if in_stages and 0 not in (whole := shards.whole_shape(param)) else None
-            key = kernel_key(spec, scalar_names, tuple(map(layout.real_dtype, row)), shape)
-            placement = None if shape is None else placement_of(param, group)
+            key, shape = kernel_key(spec, scalar_names, dtypes), shards.whole_shape(param)
+            placement = placement_of(param, group) if in_stages else None
             advances = cells and target_for and target_for(row[0].device).advances_scalars
+            advances = advances and param.numel() and not placement and is_one_launch(key, shape)
             advance = _advance(key, row[0].device, numbers[-cells:]) if advances else None
-            layouts[index] = known[part.indices[index]] = self._layout(key, row, numbers, advance, placement)
+            layouts[index] = known[part.indices[index]] = self._layout(
+                key, shape, row, numbers, advance, placement
+            )
 
         rows = CheckedRows(columns, layouts, part.indices, has_stepped)
         return rows if all(fit) else rows.only(fit)
 
     def _layout(
-        self, key: KernelKey, row: Row, numbers: Row, advance: Advance | None, placement: Placement | None
+        self,
+        key: KernelKey,
+        shape: Shape,
+        row: Row,
+        numbers: Row,
+        advance: Advance | None,
+        placement: Placement | None,
     ) -> _Layout:
-        has_work = bool(row[0].numel() or key.shape)
-        staged = has_work and not layout.is_uniform(row, key.unlike, needs_row_major(key, row[0].device))
+        has_work = 0 not in shape if key.reduces else bool(row[0].numel())
+        staged = has_work and not layout.is_uniform(row, key.unlike, needs_row_major(key, shape))
         # Stages exchange values between ranks, whose buckets must therefore hold the same rows.
-        bucket_key = key, row[0].device, staged and key.shape is None, advance, placement
+        bucket_key = key, row[0].device, staged and placement is None, advance, placement
         if bucket_key not in self._bucket_keys:
             self._bucket_keys.append(bucket_key)
         return _Layout(
@@ -199,6 +226,7 @@ class Planner:
             tuple(map(cell_type, numbers)),
             row[0].dtype,
             staged,
+            shape,
         )
 
     def _sort(
@@ -222,7 +250,10 @@ class Planner:
             bucket = buckets.get(number) or buckets.setdefault(
                 number, Bucket.empty(*self._bucket_keys[number])
             )
-            if bucket.key.shape is not None:
+            if part.spec.rule.group_keys:
+                plan.group_state.append((part.group, part.spec.rule.group_keys, bucket, len(bucket.sizes)))
+            if bucket.key.reduces:
+                bucket.shapes += [own.shape for own in layouts]
                 bucket.staged |= any(own.staged for own in layouts)
             cells = len(bucket.cell_columns)
             own_scalars = _row_scalars(part, scalars, chosen, plan, cells)

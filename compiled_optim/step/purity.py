@@ -3,22 +3,26 @@
 Targets cut and join the tensors of an element-wise rule. Any other rule is split into stages.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from compiled_optim._torch.tracing import TorchDispatchMode, is_mutating, isolated, tree_leaves
+from compiled_optim.ir.stages import Shape, stand_in_shape
+from compiled_optim.ir.whole_ops import kept_whole, sum_over_params
 from compiled_optim.passes.analysis.nodes import is_pointwise
 from compiled_optim.rules.rule import Rule
 from compiled_optim.storage.formats import Format
 
-_SHAPE_READERS = (
-    *(Tensor.shape.__get__, Tensor.ndim.__get__, Tensor.size, Tensor.dim, Tensor.ndimension),  # type: ignore[attr-defined]
-    *(Tensor.numel, Tensor.nelement, Tensor.__len__, torch.numel),
+_RANK_READERS = (Tensor.ndim.__get__, Tensor.dim, Tensor.ndimension)  # type: ignore[attr-defined]
+_SIZE_READERS = (
+    *(Tensor.shape.__get__, Tensor.nbytes.__get__, Tensor.size, Tensor.stride, Tensor.__len__),  # type: ignore[attr-defined]
+    *(Tensor.numel, Tensor.nelement, torch.numel, Tensor.squeeze, torch.squeeze),
 )
 
 
@@ -29,52 +33,107 @@ class _NotElementwise(BaseException):
 @functools.cache
 def is_elementwise(rule: Rule) -> bool:
     """Raises `TypeError` for an element-wise rule that is not pure."""
+    if rule.state_shapes or rule.group_keys:
+        return False
     try:
-        if not rule.state_shapes:
-            _try_out(rule, (3,), "cpu", only_elementwise=True)
+        _try_out(rule, (3,), torch.float32, only_elementwise=True)
+        with contextlib.suppress(Exception):  # It may branch on its dtype, and need not suit this one.
+            _try_out(rule, (3,), torch.float64, only_elementwise=True)
     except (_NotElementwise, RuntimeError, IndexError):  # It may need a matrix. A real fault shows again.
         return False
-    return not rule.state_shapes
+    return True
 
 
 @functools.cache
-def require_pure(rule: Rule, shape: tuple[int, ...]) -> None:
-    _try_out(rule, shape, "meta", only_elementwise=False)
+def stand_in_for(rule: Rule, dtype: torch.dtype, shape: Shape) -> Shape | None:
+    """A shape on which the rule does what it does on this one, or None. Raises if it is not pure."""
+    reads = _reads(rule, dtype, len(shape) or 1)
+    if reads is not None and "sizes" not in reads and (shape or "rank" not in reads):
+        return stand_in_shape(len(shape) or 1)
+    _try_out(rule, shape, dtype, only_elementwise=False)
+    return None
 
 
-def _try_out(rule: Rule, shape: Sequence[int], device: str, only_elementwise: bool) -> None:
+@functools.cache
+def takes_totals(rule: Rule, shape: Shape) -> bool:
+    if is_elementwise(rule) or 0 in shape:
+        return False
+    return _try_out(rule, shape, torch.float32, only_elementwise=False).takes_totals
+
+
+@functools.cache
+def _reads(rule: Rule, dtype: torch.dtype, rank: int) -> set[str] | None:
+    """What the rule asks of its tensors' shapes. None if it suits only some shapes of this rank."""
+    shapes: Any = stand_in_shape(rank), stand_in_shape(rank, 1)
+    if None in shapes or any(map(callable, rule.state_shapes.values())):
+        return None
+    try:
+        first, second = (_try_out(rule, shape, dtype, only_elementwise=False) for shape in shapes)
+    except (Warning, MemoryError):
+        raise
+    except Exception:  # A real fault shows again on the real shape.
+        return None
+    # A function of torch's may read a size where no mode sees it.
+    return first.reads | second.reads | ({"sizes"} if first.numbers != second.numbers else set())
+
+
+class _Seen(NamedTuple):
+    # "rank" and "sizes".
+    reads: set[str]
+    # The Python numbers that the rule has computed with.
+    numbers: list[str]
+    takes_totals: bool
+
+
+def _try_out(rule: Rule, shape: Sequence[int], dtype: torch.dtype, only_elementwise: bool) -> _Seen:
     name = f"{type(rule).__name__}.update"
     shapes = [
         tuple(shape),
         *(Format(shape=rule.state_shapes.get(k)).shape_for(shape) for k in rule.state_keys),
     ]
-    with isolated():
-        tensors = [torch.ones(own, device=device) for own in (shape, *shapes)]
+    with isolated(), kept_whole():
         scalars = {key: torch.full((), 0.5, dtype=torch.float64) for key in rule._keywords["update"]}
-        inputs = [*tensors, *scalars.values()]
-        with _OnlyPure(name, inputs, only_elementwise), _NoShapes(only_elementwise):
-            results = rule.update(*tensors, **scalars)
+        with torch.device("cpu" if only_elementwise else "meta"):
+            tensors = [torch.ones(own, dtype=dtype) for own in (shape, *shapes)]
+            inputs = [*tensors, *scalars.values()]
+            varying = [*tensors, *(scalars[key] for key in ("step", *rule.number_keys) if key in scalars)]
+            with (
+                _OnlyPure(name, inputs, varying, only_elementwise) as ops,
+                _ShapeReads(only_elementwise) as mode,
+            ):
+                results = rule.update(*tensors, **scalars)
+    shapes += [()] * len(rule.group_keys)
     if not isinstance(results, tuple | list) or [getattr(own, "shape", None) for own in results] != shapes:
         raise TypeError(
             f"{name} must return a tuple of {len(shapes)} tensors, each in the shape that it came in: "
-            "the parameter, then each of state_keys"
+            "the parameter, then each of state_keys" + ", then each of group_keys" * bool(rule.group_keys)
         )
+    for key, value in zip(reversed(rule.group_keys), reversed(results), strict=False):
+        if any(value is tensor for tensor in varying):
+            raise TypeError(f"{name} must make {key!r} of options and totals, which all parameters share")
+    return _Seen(mode.reads, ops.numbers, ops.takes_totals)
 
 
-class _NoShapes(TorchFunctionMode):
-    def __init__(self, is_active: bool) -> None:
+class _ShapeReads(TorchFunctionMode):
+    def __init__(self, only_elementwise: bool) -> None:
         super().__init__()
-        self._is_active = is_active
+        self._only_elementwise, self.reads = only_elementwise, set[str]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._is_active and func in _SHAPE_READERS and args[0].dim():
-            raise _NotElementwise
+        if (func in _RANK_READERS or func in _SIZE_READERS) and args[0].dim():
+            if self._only_elementwise:
+                raise _NotElementwise
+            self.reads.add("rank" if func in _RANK_READERS else "sizes")
         return func(*args, **(kwargs or {}))
 
 
 class _OnlyPure(TorchDispatchMode):
-    def __init__(self, name: str, inputs: list[Tensor], only_elementwise: bool) -> None:
+    def __init__(
+        self, name: str, inputs: list[Tensor], varying: list[Tensor], only_elementwise: bool
+    ) -> None:
+        """`varying` has what differs between parameters, and receives all that is worked out from it."""
         super().__init__()
+        self._varying, self.numbers, self.takes_totals = varying, list[str](), False
         self._name, self._inputs, self._only_elementwise = name, inputs, only_elementwise
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -84,11 +143,18 @@ class _OnlyPure(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise TypeError(f"{self._name} must not draw random numbers, but calls {name}")
         has_dims = any(isinstance(own, Tensor) and own.dim() for own in tree_leaves(args))
-        if self._only_elementwise and has_dims and not is_pointwise(func):
+        if self._only_elementwise and (func is sum_over_params.op or (has_dims and not is_pointwise(func))):
             raise _NotElementwise
-        result = func(*args, **(kwargs or {}))
+        self.takes_totals |= func is sum_over_params.op
+        result = torch.empty_like(args[0]) if func is sum_over_params.op else func(*args, **(kwargs or {}))
         if is_mutating(func) and any(result is tensor for tensor in self._inputs):
             raise TypeError(f"{self._name} must not change its arguments, but calls {name}")
         if self._only_elementwise and not has_dims and isinstance(result, Tensor) and result.dim():
             raise _NotElementwise
+        if is_pointwise(func) or not has_dims:
+            self.numbers += [
+                repr(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, int | float)
+            ]
+        if func is not sum_over_params.op and set(map(id, self._varying)) & set(map(id, tree_leaves(args))):
+            self._varying += [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         return result

@@ -36,6 +36,8 @@ def _why_not(part: GroupSlice, param: Tensor, target: Target) -> str | None:
         return "it is on the host, so no replay would update it"
     if not target.can_be_recorded:
         return f"the {target.name} target's launches cannot be replayed. Use compiled_optim.capture"
+    if part.spec.rule.group_keys:
+        return "its rule has group_keys, which no replay would write to the group"
     state = part.usable_state(param)
     for key in part.spec.number_keys:
         if state[key].is_cpu:

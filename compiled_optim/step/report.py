@@ -24,9 +24,15 @@ class BucketReport:
 
     @classmethod
     def of(cls, bucket: Bucket, target: str, kernel: Kernel | None = None, route: str = "") -> "BucketReport":
-        key = bucket.key if bucket.key.shape is None else replace(bucket.key, shape=None, small=())
         return cls(
-            key, bucket.device, target, len(bucket.sizes), bucket.ends[-1], bucket.staged, kernel, route
+            bucket.key,
+            bucket.device,
+            target,
+            len(bucket.sizes),
+            bucket.ends[-1],
+            bucket.staged,
+            kernel,
+            route,
         )
 
     @property

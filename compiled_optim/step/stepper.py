@@ -16,6 +16,7 @@ from compiled_optim.step.plan import Plan
 from compiled_optim.step.prepare import Planner
 from compiled_optim.step.scaling import GradScaling, norm_buffer, skip_counter
 from compiled_optim.step.selection import GroupSlice
+from compiled_optim.step.stages import spans_params
 
 # The only attribute of ours on an optimizer.
 STEPPER = "_compiled_optim_stepper"
@@ -82,6 +83,11 @@ class Stepper:
             return None if closing is None else closing.commit()
         with named_range("check"):
             plan = self.planner.prepare(slices, scaling, executor.target_for)
+        if self.steps_in_backward:
+            for bucket in (bucket for bucket in plan.buckets if spans_params(bucket.key, bucket.shapes)):
+                raise ValueError(
+                    f"step_in_backward cannot serve {bucket.key}, which needs all gradients first"
+                )
         if closing is not None:
             plan.include(closing)
         try:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from compiled_optim.ir.stages import StateShape
 from compiled_optim.storage import blocks
 from compiled_optim.storage.bits import power_above
 from compiled_optim.storage.rounding import round_root_stochastically, round_stochastically
@@ -31,8 +32,8 @@ class Format:
     dtype: torch.dtype | None = None
     stochastic: bool = False
     second_moment: bool = False
-    # One of `SHAPES`, or None for the weight's own.
-    shape: str | None = None
+    # One of `SHAPES`, a function of the weight's shape, or None for that shape itself.
+    shape: StateShape | None = None
 
     @property
     def blocked(self) -> bool:
@@ -40,6 +41,8 @@ class Format:
         return self.dtype == torch.int8
 
     def shape_for(self, weight: Sequence[int]) -> tuple[int, ...]:
+        if callable(self.shape):
+            return tuple(self.shape(tuple(weight)))
         sizes = list(weight)
         if self.shape == "tensor" or not sizes:
             return ()

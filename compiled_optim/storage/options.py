@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from compiled_optim.ir.stages import StateShape
 from compiled_optim.storage.formats import FP8, Format
 from compiled_optim.storage.storage import EMA, MASTER, NORMS, REMAINDER, Storage
 
@@ -62,7 +63,7 @@ def storage_for(
     weight: torch.dtype,
     dtypes: dict[str, torch.dtype | None],
     second_moments: tuple[str, ...],
-    shapes: dict[str, str],
+    shapes: dict[str, StateShape],
     guards_fp16: bool,
 ) -> Storage:
     """`dtypes` has what was asked for each key of the rule's state. None leaves it to the weight."""

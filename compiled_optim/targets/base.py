@@ -1,11 +1,12 @@
 """What a target is, what it is given, and what it returns."""
 
+import copy
 import os
 import re
 import textwrap
 import warnings
 from array import array
-from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -17,7 +18,7 @@ from torch import Tensor
 from compiled_optim._torch.inductor import inductor_backend
 from compiled_optim.ir import layout
 from compiled_optim.ir.kernel import Advance, Kernel, KernelKey, Row, Scalar
-from compiled_optim.ir.stages import Grid
+from compiled_optim.ir.stages import Grid, Shape
 
 
 class TargetError(RuntimeError):
@@ -57,12 +58,12 @@ class Bucket:
     # Only for a target that `advances_scalars`. A set's values for its cells mean nothing.
     advance: Advance | None = None
     cell_columns: Sequence[list[Tensor]] = ()
-    # Only for a key with a `shape`: the `Placement` of tensors that other ranks have a part in.
+    # Only for a key that `reduces`: the `Placement` of tensors that other ranks have a part in.
     placement: Any = None
-    # Only for the kernel of a stage, whose rows have one shape. For each of the key's `broadcast` operands
-    # there is a stack with an entry per row, and no column. It is filled just before the launch runs.
-    grid: Grid | None = None
-    broadcast: Sequence[Tensor] = ()
+    # Likewise: each weight's shape, which for a DTensor is that of the whole.
+    shapes: MutableSequence[Shape] = field(default_factory=list)
+    # Only for a key whose formula is a sequence of stages. Operands have an element for each of their extent.
+    grids: tuple[Grid, ...] = ()
 
     @classmethod
     def empty(
@@ -99,7 +100,17 @@ class Bucket:
         """A bucket of some of these rows, with all the sets of scalars."""
         lists: tuple[Any, ...] = self.sizes, self.set_of_row, *self.columns
         sizes, set_of_row, *columns = ([own[row] for row in rows] for own in lists)
-        return replace(self, columns=columns, sizes=sizes, set_of_row=set_of_row)
+        part, count = replace(self, columns=columns, sizes=sizes, set_of_row=set_of_row), len(self.sizes)
+        for name in ("cells",) if columns else ("cells", "addresses"):
+            table = getattr(self, name)
+            picked = [table[first + row] for first in range(0, len(table), count) for row in rows]
+            setattr(part, name, array("Q", picked))
+        return part
+
+    def with_scalars(self, sets: list[tuple[Scalar, ...]], set_of_row: MutableSequence[int]) -> "Bucket":
+        bucket = copy.copy(self)
+        bucket.scalar_sets, bucket.set_of_row = sets, set_of_row
+        return bucket
 
     def stage(self, row_major: bool) -> list[tuple[Tensor, Tensor]]:
         """Put in real, dense copies where needed. Returns (original, copy) pairs to write back."""
@@ -126,7 +137,6 @@ class Launch:
     """A bucket's kernel, compiled and ready. Only `run` writes.
 
     If the key asks for amax, `run` returns each tensor's largest magnitudes, shape (tensors, outputs).
-    If it has reductions, `run` returns a stack for each, with an entry per tensor.
     """
 
     run: Callable[[], Any]
@@ -228,13 +238,10 @@ def flat(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride() == (1,) else tensor.as_strided((tensor.numel(),), (1,))
 
 
-def stack_addresses(stacks: Iterable[Tensor]) -> "array[int]":
-    """The address of each entry of each contiguous stack."""
-    addresses = array("Q")
-    for stack in stacks:
-        first, step = stack.data_ptr(), stack.nbytes // len(stack)
-        addresses.extend(range(first, first + stack.nbytes, step))
-    return addresses
+def stack_addresses(stack: Tensor) -> "array[int]":
+    """The address of each entry of a contiguous stack."""
+    first = stack.data_ptr()
+    return array("Q", range(first, first + stack.nbytes, stack.nbytes // len(stack)))
 
 
 def _addresses(columns: Sequence[list[Tensor]]) -> "array[int]":

@@ -9,9 +9,11 @@ import torch
 from compiled_optim._torch.dynamo import private_copy, set_callback
 from compiled_optim._torch.tracing import isolated
 from compiled_optim.ir.kernel import KernelKey, Row, positions
+from compiled_optim.ir.stages import Shape
 from compiled_optim.ir.whole_ops import kept_whole, spelled_out
 from compiled_optim.passes.build import build_kernel
 from compiled_optim.passes.kernel.split_stages import trace_update
+from compiled_optim.passes.kernel.stage_formula import stages_of
 from compiled_optim.targets import eager
 from compiled_optim.targets.base import Bucket, Launch, Target
 
@@ -27,14 +29,29 @@ def _as_they_are(*scalars: torch.Tensor) -> Row:
     return scalars
 
 
-def _at_least_1d(row: Row) -> Row:
-    return row if row[0].dim() else tuple([tensor.view(-1) for tensor in row])
-
-
 @functools.cache
-def _whole_update(key: KernelKey) -> Callable[..., Any]:
+def _traced(key: KernelKey, shape: Shape) -> Callable[..., Any]:
     with isolated(), kept_whole():
-        return spelled_out(trace_update(key))
+        return spelled_out(trace_update(key, shape))
+
+
+def _whole_updates(bucket: Bucket) -> list[Any]:
+    key, work = bucket.key, []
+    for scalars, rows in bucket.by_scalars():
+        by_shape: dict[Shape, list[Row]] = {}
+        for row in rows:
+            row = row if row[0].dim() or key.keeps_0d else _with_a_dimension(key, row)
+            by_shape.setdefault(tuple(row[0].shape), []).append(row)
+        work += [
+            (_as_they_are, _traced(key, shape), key.positioned, scalars, alike)
+            for shape, alike in by_shape.items()
+        ]
+    return work
+
+
+def _with_a_dimension(key: KernelKey, row: Row) -> Row:
+    small = dict(key.small)
+    return tuple([t.view(small[index]((1,)) if index in small else -1) for index, t in enumerate(row)])
 
 
 def _nothing(tensor: torch.Tensor) -> torch.Tensor:
@@ -55,12 +72,11 @@ class CallerTarget(Target):
 
     def prepare(self, bucket: Bucket) -> Launch:
         """The launch's `run` only lists the work. Scalars enter as tensors, so schedules compile nothing."""
-        if bucket.key.amax or bucket.grid:  # Its result is needed before the graph can be called.
+        if bucket.key.amax or stages_of(bucket.key):  # Its result is needed before the graph can be called.
             return eager.prepare(bucket)
-        if bucket.key.shape is not None:
-            whole, positioned = _whole_update(bucket.key), bucket.key.positioned
-            rows = [(own, [_at_least_1d(row) for row in rows]) for own, rows in bucket.by_scalars()]
-            return Launch(lambda: [(_as_they_are, whole, positioned, *own) for own in rows])
+        if bucket.key.reduces:
+            whole = _whole_updates(bucket)
+            return Launch(lambda: whole)
         kernel = build_kernel(bucket.key)
         work = [
             (

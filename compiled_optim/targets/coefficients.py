@@ -14,22 +14,26 @@ from compiled_optim.passes.analysis.nodes import value_of
 from compiled_optim.passes.ascend.narrow_prologue import NarrowPrologue, narrow_prologue
 from compiled_optim.targets import pinned
 from compiled_optim.targets.device_graphs import is_recording
+from compiled_optim.targets.reductions import Chained
 
 _CPU = torch.device("cpu")
 
 
-def table_dtype(kernel: Kernel) -> torch.dtype:
+def table_dtype(kernel: Kernel | Chained) -> torch.dtype:
     exact = any(value_of(node).dtype == torch.float64 for node in kernel.coefficient_nodes)
     return torch.float64 if exact else torch.float32
 
 
-def table_width(kernel: Kernel) -> int:
+def table_width(kernel: Kernel | Chained) -> int:
     """Padded, so that every row of the table starts at an address that devices accept as aligned."""
     return (len(kernel.coefficient_nodes) // 8 + 1) * 8
 
 
 def coefficient_table(
-    kernel: Kernel, scalars: Sequence[Sequence[Scalar]], device: torch.device, avoids_fp64: bool = False
+    kernel: Kernel | Chained,
+    scalars: Sequence[Sequence[Scalar]],
+    device: torch.device,
+    avoids_fp64: bool = False,
 ) -> torch.Tensor:
     """One row of coefficients per row of scalars, on `device`, with one upload and no read back."""
     if not kernel.coefficient_nodes:

@@ -12,9 +12,10 @@ import torch
 
 from compiled_optim.ir.kernel import KernelKey, Row, positions
 from compiled_optim.ir.whole_ops import BLOCK
+from compiled_optim.passes.kernel.stage_formula import stages_of
 from compiled_optim.targets.base import Bucket, Launch, Target, flat, is_disabled
 from compiled_optim.targets.in_place import InPlace, rewrite
-from compiled_optim.targets.reductions import on_grid, reduced, stacked
+from compiled_optim.targets.reductions import on_grid
 
 # In elements. On a CPU each thread's temporaries should stay in cache; elsewhere only their memory matters.
 _THREAD_PIECE = 1 << 17
@@ -25,8 +26,8 @@ _WORTH_REWRITING = 1 << 19
 
 
 def prepare(bucket: Bucket) -> Launch:
-    if bucket.key.needs_grid:
-        return Launch(lambda: _run_stage(bucket))
+    if stages_of(bucket.key):
+        return Launch(lambda: _run_stages(bucket))
     key, on_cpu = bucket.key, bucket.device.type == "cpu"
     piece = _THREAD_PIECE * min(torch.get_num_threads(), _MOST_THREADS) if on_cpu else _DEVICE_PIECE
     large = on_cpu and not (key.amax or key.blocked) and sum(bucket.sizes) >= _WORTH_REWRITING
@@ -64,14 +65,11 @@ class EagerTarget(Target):
     prepare = staticmethod(prepare)
 
 
-def _run_stage(bucket: Bucket) -> Row:
-    key, results = bucket.key, []
-    assert bucket.grid is not None
+def _run_stages(bucket: Bucket) -> None:
     scalars = {index: bucket.scalar_tensors(index) for index in set(bucket.set_of_row)}
-    for index, *row in zip(bucket.set_of_row, *on_grid(bucket), *bucket.broadcast, strict=True):
-        values = key.formula(*scalars[index], *row, *([positions(row[0])] if key.positioned else []))
-        results.append(reduced(key, bucket.grid, values, is_eager=True))
-    return stacked(results)
+    shared: dict[int, dict[int, torch.Tensor]] = {index: {} for index in scalars}
+    for index, *row in zip(bucket.set_of_row, *on_grid(bucket), strict=True):
+        bucket.key.formula(*scalars[index], *row, shared=shared[index])
 
 
 @functools.cache

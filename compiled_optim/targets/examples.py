@@ -11,6 +11,7 @@ from torch import Tensor
 from compiled_optim._torch.tracing import TorchDispatchMode
 from compiled_optim.ir.kernel import KernelKey, positions
 from compiled_optim.ir.whole_ops import block_count, kept_whole, reconciled
+from compiled_optim.passes.kernel.stage_formula import stages_of
 
 # With it, the bytes that `sample` gives stand for values near 1.
 _OFFSET_OF_ONE = 815
@@ -28,7 +29,7 @@ def example_buffers(key: KernelKey, size: int) -> list[Tensor]:
     buffers = [sample(dtype, size, index < 2, generator) for index, dtype in enumerate(key.dtypes)]
     for index in key.blocked:
         buffers[index].remainder_(8).add_(_OFFSET_OF_ONE)
-    if key.dtypes[0].itemsize == 2:
+    if key.dtypes[0].itemsize == 2 and not stages_of(key):
         _plant_weights(key, buffers)
     return buffers
 

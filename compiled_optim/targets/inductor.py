@@ -14,12 +14,12 @@ from compiled_optim._torch.inductor import compile_aten_graph
 from compiled_optim._torch.tracing import FakeTensorMode, ShapeEnv, isolated, make_fx, symbolic_size
 from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
 from compiled_optim.ir.ops import keep_rounding
-from compiled_optim.ir.whole_ops import spelled_out
 from compiled_optim.passes.analysis.nodes import op_name, value_of
 from compiled_optim.passes.build import build_kernel
+from compiled_optim.passes.kernel.stage_formula import stages_of
 from compiled_optim.targets.base import Bucket, Launch, Target, flat
 from compiled_optim.targets.coefficients import coefficient_table, table_dtype, table_width
-from compiled_optim.targets.reductions import on_grid, reduced, stacked
+from compiled_optim.targets.reductions import Chained, bodies_of, chained, on_grid, update_of
 from compiled_optim.targets.trial import NPU_OUTLIERS, Trial
 
 # Few enough for the arguments of one CUDA kernel, and for a compile of seconds.
@@ -65,8 +65,11 @@ class InductorTarget(Target):
         return launch
 
     def _launch(self, bucket: Bucket) -> Launch:
+        if stages := stages_of(bucket.key):
+            kernels = tuple([build_kernel(stages.broadcasting_key(stage)) for stage in stages.stages])
+            return _by_shape(chained(stages, kernels), bucket)
         kernel = build_kernel(bucket.key)
-        if bucket.key.needs_grid or bucket.key.blocked:
+        if bucket.key.blocked:
             return _by_shape(kernel, bucket)
         key = (bucket.key, bucket.device, SLOTS)
         is_new = key not in _programs
@@ -107,8 +110,8 @@ class InductorTarget(Target):
         return Launch(run, kernel, int(is_new))
 
 
-def _by_shape(kernel: Kernel, bucket: Bucket) -> Launch:
-    """For rows or blocks: a static graph over one tensor, since symbolic sizes would need guards."""
+def _by_shape(kernel: Kernel | Chained, bucket: Bucket) -> Launch:
+    """For stages or blocks: a static graph over one tensor, since symbolic sizes would need guards."""
     key, known, calls = bucket.key, len(_programs), []
     table = coefficient_table(kernel, bucket.scalar_sets, bucket.device).unbind()
     dtypes = [value_of(node).dtype for node in kernel.coefficient_nodes]
@@ -116,12 +119,13 @@ def _by_shape(kernel: Kernel, bucket: Bucket) -> Launch:
     def update(coefficients: torch.Tensor, *row: torch.Tensor) -> list[torch.Tensor]:
         own = [coefficients[index].to(dtype) for index, dtype in enumerate(dtypes)]
         where = [positions(row[0])] if kernel.positioned else []
-        values = spelled_out(kernel.body)(*own, *(row[index] for index in kernel.operands), *where)
-        return reduced(key, bucket.grid, values) if bucket.grid else [value.max() for value in values or ()]
+        values = update_of(kernel)(*own, *(row[index] for index in kernel.operands), *where)
+        return [value.max() for value in values or ()]
 
-    for index, *row in zip(bucket.set_of_row, *on_grid(bucket), *bucket.broadcast, strict=True):
+    columns = on_grid(bucket) if bucket.grids else [list(map(flat, column)) for column in bucket.columns]
+    for index, *row in zip(bucket.set_of_row, *columns, strict=True):
         inputs = table[index], *row
-        if (signature := (key, bucket.device, row[0].shape)) not in _programs:
+        if (signature := (key, bucket.device, tuple([tensor.shape for tensor in row]))) not in _programs:
             with isolated():
                 with FakeTensorMode(shape_env=ShapeEnv()):
                     fakes = [torch.empty(own.shape, dtype=own.dtype, device=own.device) for own in inputs]
@@ -130,10 +134,10 @@ def _by_shape(kernel: Kernel, bucket: Bucket) -> Launch:
         calls.append((_programs[signature], inputs))
 
     def run() -> Any:
-        results = stacked([program(*inputs) for program, inputs in calls])
-        return torch.stack(results, 1) if key.amax else results
+        results = [program(*inputs) for program, inputs in calls]
+        return torch.stack(list(map(torch.stack, results))) if key.amax else None
 
-    return Launch(run, kernel, len(_programs) - known)
+    return Launch(run, bodies_of(kernel)[-1], len(_programs) - known)
 
 
 def multi_tensor_graph(kernel: Kernel, device: torch.device) -> tuple[GraphModule, list[torch.Tensor]]:
@@ -183,16 +187,17 @@ def _compile(kernel: Kernel, device: torch.device) -> Callable[..., Any]:
         return compile_aten_graph(gm, inputs, _options(kernel))
 
 
-def _options(kernel: Kernel) -> dict[str, Any]:
+def _options(kernel: Kernel | Chained) -> dict[str, Any]:
+    bodies = bodies_of(kernel)
     return {
-        "emulate_precision_casts": any(map(_rounds_midway, kernel.body.graph.nodes)),
+        "emulate_precision_casts": any(_rounds_midway(n) for k in bodies for n in k.body.graph.nodes),
         "combo_kernel_foreach_dynamic_shapes": True,
         "cpp.dynamic_threads": True,
         "triton.cudagraphs": False,
         # torch 2.7's scheduler fails while it looks for a temporary to overwrite in a block-wise kernel.
-        **({"inplace_buffers": False} if kernel.blocked_nodes else {}),
+        **({"inplace_buffers": False} if any(k.blocked for k in bodies) else {}),
         # Stochastic rounding's noise feeds so many ops that inlining it all would not end.
-        **({} if kernel.positioned else _NO_TEMPORARIES),
+        **({} if any(k.positioned for k in bodies) else _NO_TEMPORARIES),
     }
 
 

@@ -22,6 +22,7 @@ EXPRESSIONS = {
     **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX.items()},
     **{name: f"each_{name}({{0}})" for name in ("exp", "expm1", "log", "log1p", "tanh")},
     "sign": "sign({0})",
+    "remainder": "each_remainder({0}, {1})",
     "pow": "each_pow({0}, {1})",
     "maximum": "maximum({0}, {1})",
     "minimum": "minimum({0}, {1})",

@@ -3,7 +3,7 @@
 The eager side runs on the CPU.
 """
 
-import math
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor
 from compiled_optim._torch.tracing import isolated
 from compiled_optim.ir.kernel import Advance, KernelKey, Scalar
 from compiled_optim.ir.stages import Grid
+from compiled_optim.passes.kernel.stage_formula import stages_of
 from compiled_optim.targets import eager
 from compiled_optim.targets.base import Bucket, MismatchError, TargetError, summary
 from compiled_optim.targets.examples import as_tensors, cut, example_buffers, example_scalars
@@ -26,13 +27,17 @@ from compiled_optim.targets.extremes import (
     overflowing_factors,
     planted,
 )
+from compiled_optim.targets.reductions import needs_whole_blocks
 
 SIZE = 1027
 # Where terms cancel, an NPU's own division and roots can move an element further than any fixed bound.
 NPU_OUTLIERS = 0.005
-_GRID = Grid(2, 35, 96)
 # Huge terms cancel with more error than the absolute part of a bound allows for.
 _BOUND_AT_EXTREMES = 1e-3
+# Whole tiles and parts of them, rows that are not aligned, and many small matrices.
+_GRIDS = Grid(2, 35, 96), Grid(1, 5, 67), Grid(37, 3, 3)
+# Where the terms of a sum cancel, its error is large beside it, and every element may depend on it.
+_BOUND_AFTER_SUMS = 2e-4
 # Elements after the last row, which must not change.
 _MARGIN = 10
 _CPU = torch.device("cpu")
@@ -76,11 +81,11 @@ class Trial:
     ) -> None:
         """Raise `MismatchError` if a bucket of `key` comes out wrong, and `TargetError` if it cannot run.
 
-        `rows` are places in one buffer for each operand. A stage has one row, of a fixed grid.
+        `rows` are places in one buffer for each operand. Stages have rows of fixed grids instead.
         """
 
         def pairs() -> Iterable[tuple[Tensor, Tensor]]:
-            places = [slice(0, math.prod(_GRID))] if key.needs_grid else rows
+            places = _places(_grids(key)) or rows
             buffers = example_buffers(key, places[-1].stop + _MARGIN)
             tried = _runner(key, bind, self.device, buffers, places, advance)
             eagerly = _runner(key, _bind_eagerly, _CPU, buffers, places, advance)
@@ -88,7 +93,7 @@ class Trial:
             for factors in () if self.is_exact else (finite_factors, overflowing_factors):
                 self._try_extremes(planted(buffers, key.blocked, factors), factors, tried, eagerly)
 
-        self.compare(pairs)
+        self.compare(pairs, _BOUND_AFTER_SUMS if stages_of(key) else 0.0)
 
     def _try_extremes(self, extremes: Extremes, factors: Factors, tried: Runner, eagerly: Runner) -> None:
         """A device may keep subnormals or flush them."""
@@ -107,19 +112,19 @@ class Trial:
                     f"{self.name} failed its check on {self.device}: it differs from eager torch at {values}"
                 )
 
-    def compare(self, pairs: Callable[[], Iterable[tuple[Tensor, Tensor]]]) -> None:
+    def compare(self, pairs: Callable[[], Iterable[tuple[Tensor, Tensor]]], least_bound: float = 0.0) -> None:
         """The same for work that is not a bucket. `pairs` returns each result beside eager torch's."""
         # Meta tensors have no values to get wrong.
         if self.is_new and self.device.type != "meta":
-            verdicts[self.code, self.device] = self._verdict(pairs)
+            verdicts[self.code, self.device] = self._verdict(pairs, least_bound)
         if verdict := verdicts.get((self.code, self.device)):
             raise verdict[0](verdict[1])
 
-    def _verdict(self, pairs: Callable[[], Any]) -> tuple[type[TargetError], str] | None:
+    def _verdict(self, pairs: Callable[[], Any], least_bound: float) -> tuple[type[TargetError], str] | None:
         failed = f"{self.name} failed its check on {self.device}"
         try:
             with isolated():
-                agrees = all(self._agree(found.cpu(), wanted) for found, wanted in pairs())
+                agrees = all(self._agree(found.cpu(), wanted, least_bound) for found, wanted in pairs())
         except (Warning, MemoryError, torch.OutOfMemoryError):
             raise
         except TargetError as error:
@@ -129,7 +134,7 @@ class Trial:
         fault = "it is inexact" if self.is_exact else "it differs from eager torch"
         return None if agrees else (MismatchError, f"{failed}: {fault}")
 
-    def _agree(self, found: Tensor, wanted: Tensor) -> bool:
+    def _agree(self, found: Tensor, wanted: Tensor, least_bound: float) -> bool:
         """Eager torch rounds in other places, which can move a narrow value to its neighbour."""
         if self.is_exact:
             return torch.equal(found, wanted)
@@ -138,9 +143,22 @@ class Trial:
             return bool(((found != wanted) & ~is_nan).float().mean() < 0.1)
         if not found.is_floating_point():  # A master's low bits, which wrap, and are noise near zero.
             return bool(((found - wanted).int().abs() > 256).float().mean() < 0.02)
-        bound = max(1.01 * torch.finfo(found.dtype).eps, 1e-9 if found.dtype == torch.float64 else 2e-5)
+        bound = max(
+            1.01 * torch.finfo(found.dtype).eps,
+            1e-9 if found.dtype == torch.float64 else max(2e-5, least_bound),
+        )
         close = torch.isclose(found.double(), wanted.double(), bound, bound / 2, equal_nan=True)
         return bool((~close).sum() <= self.outliers * close.numel())
+
+
+def _grids(key: KernelKey) -> tuple[Grid, ...]:
+    stages = stages_of(key)
+    return () if stages is None else _GRIDS[:1] if needs_whole_blocks(stages) else _GRIDS
+
+
+def _places(grids: Sequence[Grid]) -> list[slice]:
+    ends = itertools.accumulate([grid.matrices * grid.rows * grid.columns for grid in grids], initial=0)
+    return list(itertools.starmap(slice, itertools.pairwise(ends)))
 
 
 def _runner(
@@ -171,12 +189,7 @@ def _outcome(bucket: Bucket, buffers: list[Tensor], rows: Sequence[slice], resul
     for index in key.blocked if len(rows) == 1 else ():
         buffers.append(bucket.columns[index][0])
     written = [*buffers, *(cell for column in bucket.cell_columns for cell in column)]
-    if key.amax:
-        return [*written, results]
-    pairs = zip(results if key.reductions else (), key.reductions, strict=True)
-    # A sum's error grows with its terms.
-    means = [found / (bucket.sizes[0] // found.numel()) if how.op == "sum" else found for found, how in pairs]
-    return [*written, *means]
+    return [*written, results] if key.amax else written
 
 
 def _bucket(
@@ -190,16 +203,17 @@ def _bucket(
     # The first row takes its scalars by value, and any other by address.
     sets: list[Any] = [tuple(as_tensors(values, device) if index else values) for index in range(len(rows))]
     columns = list(map(list, zip(*(cut(key, buffers, row) for row in rows), strict=True)))
-    first_stack, sizes = len(columns) - len(key.broadcast), [row.stop - row.start for row in rows]
-    bucket = Bucket(key, device, columns[:first_stack], sizes, sets, list(range(len(rows))), advance=advance)
+    sizes, grids = [row.stop - row.start for row in rows], _grids(key)
+    bucket = Bucket(key, device, columns, sizes, sets, list(range(len(rows))), advance=advance, grids=grids)
     bucket.cell_columns = [
         list(torch.full((len(rows),), values[position], dtype=dtype, device=device).unbind())
         for position, dtype in (advance.cells if advance else ())
     ]
-    if key.needs_grid:
-        stacks = zip(buffers[first_stack:], map(_GRID.shape_of, key.broadcast), strict=True)
-        bucket.grid = _GRID
-        bucket.broadcast = [buffer[: math.prod(shape)].view(1, *shape) for buffer, shape in stacks]
+    if stages := stages_of(key):
+        for column, value in zip(columns, stages.values, strict=False):
+            column[:] = [
+                tensor[: grid.count_of(value.extent)] for tensor, grid in zip(column, grids, strict=True)
+            ]
     return bucket
 
 

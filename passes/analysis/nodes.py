@@ -27,7 +27,7 @@ _IN_PLACE_OPERATORS = {
 }
 _ALSO_POINTWISE = (
     *("_to_copy", "clone", "detach", "alias", "zeros_like", "ones_like", "full_like", "masked_fill"),
-    *("__and__", "__or__", "__rshift__", "fma"),
+    *("__and__", "__or__", "__rshift__", "fma", "relu"),
 )
 _POINTWISE_OVERLOADS = (torch.ops.aten.view.dtype, reconciled.op)
 _CONSTANTS = {"ones": 1.0, "zeros": 0.0}

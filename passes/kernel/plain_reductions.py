@@ -13,32 +13,47 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from compiled_optim.ir.whole_ops import element_count
+from compiled_optim.passes.analysis.extents import MAX, SUM
 from compiled_optim.passes.splice import expand
 
 aten = torch.ops.aten
-SUM, MAX = aten.sum.dim_IntList, aten.amax.default
 
 
 def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     return SUM(x if dtype is None else x.to(dtype), list(dim or range(x.dim())), keepdim)
 
 
-def _count(x: Tensor, dim: Any) -> int:
-    return math.prod(x.shape[axis] for axis in dim or range(x.dim()))
+def _widened(x: Tensor, result: torch.dtype) -> Tensor:
+    """As in torch, only the result is rounded to 16 bits."""
+    return x.to(torch.promote_types(result, torch.float32))
+
+
+def _count(x: Tensor, dim: Any) -> Tensor:
+    return element_count(x, list(dim or range(x.dim())))
 
 
 def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    return _sum(x, dim, keepdim, dtype=dtype) / _count(x, dim)
+    total = _sum(_widened(x, dtype or x.dtype), dim, keepdim)
+    return (total / _count(x, dim).to(total.dtype)).to(dtype or x.dtype)
 
 
-def _variance(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
-    deviation, degrees = x - _mean(x, dim, True), _count(x, dim) - (1 if correction is None else correction)
-    return _sum(deviation * deviation, dim, keepdim) / max(degrees, 0)
+def _wide_variance(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
+    x, degrees = _widened(x, x.dtype), _count(x, dim) - (1 if correction is None else correction)
+    deviation = x - _mean(x, dim, True)
+    return _sum(deviation * deviation, dim, keepdim) / degrees.clamp(min=0).to(x.dtype)
+
+
+def _sum_as_given(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    result = dtype or x.dtype
+    if not result.is_floating_point:
+        return _sum(x, dim, keepdim, dtype=dtype)
+    return _sum(_widened(x.to(result), result), dim, keepdim).to(result)
 
 
 def _norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     result = dtype or x.dtype
-    x = x.to(torch.promote_types(result, torch.float32))  # torch does not round the squares either.
+    x = _widened(x, result)
     if math.isinf(ord):
         norm = (_min if ord < 0 else MAX)(x.abs(), dim or [], keepdim)
     elif ord == 2:
@@ -59,10 +74,10 @@ def _min(x: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
 
 
 _SPELLINGS: dict[Any, Callable[..., Tensor]] = {
-    aten.sum.default: _sum,
+    **dict.fromkeys((aten.sum.default, SUM), _sum_as_given),
     **dict.fromkeys((aten.mean.default, aten.mean.dim), _mean),
-    aten.var.correction: _variance,
-    aten.std.correction: lambda *args, **kwargs: _variance(*args, **kwargs).sqrt(),
+    aten.var.correction: lambda x, *args, **kwargs: _wide_variance(x, *args, **kwargs).to(x.dtype),
+    aten.std.correction: lambda x, *args, **kwargs: _wide_variance(x, *args, **kwargs).sqrt().to(x.dtype),
     aten.linalg_vector_norm.default: _norm,
     aten.max.default: MAX,
     **dict.fromkeys((aten.min.default, aten.amin.default), _min),

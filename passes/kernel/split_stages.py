@@ -1,351 +1,325 @@
-"""Split an update that is not element-wise into kernels, with the work on smaller values between them.
+"""Split an update that is not element-wise into stages, which serve tensors of all shapes.
 
     u = f(p, g); p -= u * (norm(p) / norm(u))
-        kernel 0:  sum(p * p), sum(u * u)     between:  r = sqrt(.) / sqrt(.)     kernel 1:  p -= f(p, g) * r
+        stage 0:  sum(p * p), sum(u * u)      stage 1:  r = sqrt(.) / sqrt(.), once;  p -= f(p, g) * r
 
-Only the last kernel writes, so each works out again what it needs. An op that is neither element-wise nor a
-sum or a maximum, such as a matrix product, gets its operand whole and also runs between kernels.
+An operand is written only by the last stage that reads it, so each works out again what it needs. Work on
+rows or columns is a stage over those. An op that is neither element-wise nor a sum or a maximum, such as a
+matrix product, is left to torch. Such an update is split for each shape.
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
 from compiled_optim._torch.tracing import FakeTensorMode, isolated
 from compiled_optim.ir.kernel import KernelKey
-from compiled_optim.ir.stages import REDUCED, Extent, Grid, Reduction
-from compiled_optim.ir.whole_ops import block_count, block_max, kept_whole, spread_blocks
-from compiled_optim.passes.analysis.nodes import is_pointwise, is_scalar, value_of
+from compiled_optim.ir.stages import Extent, Result, Shape, Value
+from compiled_optim.ir.whole_ops import block_count, element_count, kept_whole, sum_over_params
+from compiled_optim.passes.analysis.extents import MAX, SUM, Extents, is_view, reduced_dims
+from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar, op_name, value_of
 from compiled_optim.passes.build import build_scalar_graph
-from compiled_optim.passes.kernel.plain_reductions import MAX, SUM, plain_reductions
+from compiled_optim.passes.kernel.periodic_work import periodic_conditions, take_branches
+from compiled_optim.passes.kernel.plain_reductions import plain_reductions
+from compiled_optim.passes.kernel.stage_formula import Op, Place, Stage, StageFormula
+from compiled_optim.passes.kernel.staged_update import Between, Decisions, Size, StagedUpdate, Total
 from compiled_optim.passes.pipeline import run_passes
 from compiled_optim.passes.splice import ancestors, extract, trace
 
 aten = torch.ops.aten
-_RUN = 128
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
+_FILLS = {"zeros_like": 0, "ones_like": 1}
 
 
-class Between(NamedTuple):
-    """Work on the small values of one tensor. It is run on a whole bucket's at once, under `vmap`."""
-
-    function: GraphModule
-    inputs: list[Node]
-    outputs: list[Node]
-
-
-class Stage(NamedTuple):
-    """Its kernel's operands are the update's own, then `given`, `kept` and `broadcast`."""
-
-    key: KernelKey
-    # Whole tensors that it reads from the work before it, and that it writes for the work after it.
-    given: list[Node]
-    kept: list[Node]
-    broadcast: list[Node]
-    reduced: list[Node]
-    after: Between
-
-
-@dataclass(frozen=True, eq=False)
-class StagedKernel:
-    # From the update's scalars to `coefficients`.
-    prologue: GraphModule
-    coefficients: list[Node]
-    # By their index: the update's operands that kernels take, and the nodes of the others.
-    operands: list[int]
-    small: dict[int, Node]
-    before: Between
-    stages: list[Stage]
-    # The new values of small operands, by index, and what the update returns.
-    writes: dict[int, Node]
-    results: list[Node]
-    # The tensor's dimensions that make up each dimension of its grid.
-    dims: tuple[range, ...]
-    # Of all small values.
-    dtype: torch.dtype
-
-    def grid(self, shape: Sequence[int]) -> Grid:
-        return Grid(*[math.prod([shape[dim] for dim in own]) for own in self.dims])
-
-    def shape_of(self, extent: Extent, shape: Sequence[int]) -> tuple[int, ...]:
-        return _shape_of(extent, shape, self.dims)
-
-    @functools.cached_property
-    def takes_whole_tensors(self) -> bool:
-        return any(stage.given or stage.kept for stage in self.stages)
-
-    @functools.cached_property
-    def needs_row_major(self) -> bool:
-        extents = {e for s in self.stages for e in (*s.key.broadcast, *(r.extent for r in s.key.reductions))}
-        return self.takes_whole_tensors or not extents <= {Extent.TENSOR}
-
-
-@dataclass(frozen=True)
-class _StageFormula:
-    """Stages of different shapes share a kernel if they print alike."""
-
-    code: str
-    module: GraphModule = field(compare=False)
-    # The dtype that each input is given back, if it is not passed in its own.
-    casts: tuple[torch.dtype | None, ...]
-    kept: int
-    broadcast: int
-    positioned: bool
-    dtype: torch.dtype
-
-    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...] | None:
-        end = len(inputs) - self.positioned - self.broadcast
-        targets, given = inputs[end - self.kept : end], (*inputs[: end - self.kept], *inputs[end:])
-        values = self.module(
-            *(x if to is None else x.to(to) for x, to in zip(given, self.casts, strict=True))
-        )
-        for target, value in zip(targets, values, strict=False):
-            target.copy_(value)
-        return tuple([value.to(self.dtype) for value in values[self.kept :]]) or None
-
-    def __str__(self) -> str:
-        return f"stage of {len(self.module.graph.nodes)} nodes"
-
-
-def trace_update(key: KernelKey) -> GraphModule:
-    """The whole update of one tensor of `key.shape`. Call it `isolated`."""
-    assert key.shape is not None
-    shapes = {**dict(key.small), **dict.fromkeys(key.blocked, (block_count(math.prod(key.shape)),))}
+def trace_update(key: KernelKey, shape: Shape) -> GraphModule:
+    """The whole update of one tensor. Call it `isolated`."""
+    shapes = {index: shape_for(shape) for index, shape_for in key.small}
+    shapes.update(dict.fromkeys(key.blocked, (block_count(math.prod(shape)),)))
 
     def update(*inputs: Tensor) -> list[Tensor]:
-        results = key.formula(*inputs)
-        return [magnitudes.max() for magnitudes in results] if key.amax else []
+        results = key.formula(*inputs) or ()
+        return [result.max() if key.amax else result for result in results]
 
     with FakeTensorMode():
         inputs = [torch.empty((), dtype=torch.float64) for _ in range(key.scalar_count)]
         dtypes = enumerate((*key.dtypes, *[torch.int32] * key.positioned))
-        inputs += [torch.empty(shapes.get(index, key.shape), dtype=dtype) for index, dtype in dtypes]
+        inputs += [torch.empty(shapes.get(index, shape), dtype=dtype) for index, dtype in dtypes]
         return trace(update, inputs)
 
 
 @functools.cache
-def split_stages(key: KernelKey, device: torch.device) -> StagedKernel:
+def split_stages(key: KernelKey, shape: Shape, decisions: Decisions = None) -> StagedUpdate:
+    """The stages of a key that `reduces`, for a weight of this shape."""
+    assert key.stand_in is not None
+    stand_in = key.stand_in(shape)
+    is_general = stand_in is not None and not _split(key, stand_in, False, None).needs_torch
+    return _split(key, stand_in if is_general else shape, not is_general, decisions)
+
+
+@functools.cache
+def _split(key: KernelKey, shape: Shape, is_real: bool, decisions: Decisions) -> StagedUpdate:
     with isolated(), kept_whole():
-        gm = trace_update(key)
+        gm = trace_update(key, shape)
         run_passes(gm, (plain_reductions,))
-        gm.graph.eliminate_dead_code()
-        return _Splitter(key, gm, device).split()
+        conditions = periodic_conditions(gm, key.scalar_count)
+        if decisions is not None:
+            take_branches(gm, key.scalar_count, decisions)
+        return _Splitter(key, gm, shape, is_real).split(conditions)
+
+
+@dataclass
+class _Work:
+    """What one stage has to return, and each operand that it writes with its new value."""
+
+    results: dict[Result, Node] = field(default_factory=dict)
+    writes: list[tuple[Node, Node]] = field(default_factory=list)
 
 
 class _Splitter:
-    """Each node is `scalar` (from the update's scalars alone), `full` (in a kernel), or else small."""
-
-    def __init__(self, key: KernelKey, gm: GraphModule, device: torch.device) -> None:
-        self.key, self.gm, self.device, self.shape = key, gm, device, tuple(key.shape or ())
-        self.dtype = torch.float64 if torch.float64 in key.dtypes else torch.float32
+    def __init__(self, key: KernelKey, gm: GraphModule, shape: Shape, is_real: bool) -> None:
+        self.key, self.gm, self.shape = key, gm, shape
         inputs = gm.graph.find_nodes(op="placeholder")
-        self.scalar_inputs, self.tensors = inputs[: key.scalar_count], inputs[key.scalar_count :]
-        self.small_inputs = {index: self.tensors[index] for index, _ in key.small}
-        self.scalar, self.full = set(self.scalar_inputs), set(self.tensors) - set(self.small_inputs.values())
-        self.calls: list[Any] = [node for node in gm.graph.nodes if node.op in ("call_function", "get_attr")]
-        # How many kernels must have run before a node can.
+        self.scalar_inputs, tensors = inputs[: key.scalar_count], inputs[key.scalar_count :]
+        self.operands, self.position = tensors[: len(key.dtypes)], tensors[len(key.dtypes) :]
+        self.writes = self._take_writes()
+        self.outputs: list[Node] = list(gm.graph.output_node().args[0])  # type: ignore[arg-type]
+        self.totals = gm.graph.find_nodes(op="call_function", target=sum_over_params.op)
+        needed = ancestors([*self.writes.values(), *self.outputs, *self.totals])
+        self.calls: list[Any] = [n for n in gm.graph.nodes if n in needed and n.op != "placeholder"]
+        small, blocked = ([tensors[index] for index in indices] for indices in (dict(key.small), key.blocked))
+        whole = [node for node in tensors if node not in small]
+        self.extents = Extents(self.calls, shape, self.scalar_inputs, whole, blocked, small)
+        self.extent, self.scalars = self.extents.extent, self.extents.scalars
+        # How many rounds of stages must have run before a node can.
         self.level = dict.fromkeys(inputs, 0)
         for node in self.calls:
-            self._classify(node)
-        writes = gm.graph.find_nodes(op="call_function", target=aten.copy_.default)
-        self.full_writes = [node for node in writes if node in self.full]
-        self.small_writes: list[Any] = [node for node in writes if node not in self.full]
-        self.work = [n for n in self.calls if n not in self.full and n not in self.scalar and n not in writes]
+            self.level[node] = max((self._level_for(node, a) for a in node.all_input_nodes), default=0)
+            if node in self.totals[1:]:  # Every parameter takes them in the rule's order.
+                self.level[node] = max(self.level[node], self.level[self.totals[self.totals.index(node) - 1]])
+        self.values = [Value(self.extent.get(n, Extent.ELEMENT), value_of(n).dtype) for n in self.operands]
+        self.slots: dict[Node, int] = {}
+        self.work: dict[tuple[int, Extent], _Work] = defaultdict(_Work)
+        self.sizes = {node: self._size(node) for node in self.calls if node.target is element_count.op}
+        # Numbers that may have come from the shape are inputs too, so that the code does not depend on them.
+        self.constants = {
+            node: Size((), node.args[1])
+            for node in self.calls
+            if is_real and op_name(node) in _ARITHMETIC and type(node.args[1]) in (int, float)
+            if not self._is_torchs(node) and value_of(node).is_floating_point()
+        }
 
-    def _classify(self, node: Any) -> None:
-        inputs, shape = node.all_input_nodes, getattr(value_of(node), "shape", None)
-        if node.target in (aten.copy_.default, aten.copy.default):
-            is_full = node.args[0] in self.full
-        elif node.target in (block_max.op, spread_blocks.op):
-            is_full = True
-        elif any(argument in self.full for argument in inputs):
-            is_full = is_pointwise(node.target) and (shape == self.shape or bool(self.key.blocked))
-        else:  # An outer product.
-            grows = all(getattr(value_of(argument), "shape", None) != shape for argument in inputs)
-            is_full = is_pointwise(node.target) and shape == self.shape and grows
-        if is_full:
-            self.full.add(node)
-        elif self.scalar.issuperset(inputs) and is_scalar(node) and node.target is not aten.copy_.default:
-            self.scalar.add(node)
-        self.level[node] = max((self.level[a] + (a in self.full and not is_full) for a in inputs), default=0)
+    def _take_writes(self) -> dict[Node, Node]:
+        writes = {}
+        write: Any
+        for write in self.gm.graph.find_nodes(op="call_function", target=aten.copy_.default):
+            target, value = write.args
+            is_plain = value.target is aten.copy.default and value.args[0] is target
+            writes[target] = value.args[1] if is_plain else value
+        return {target: value for target, value in writes.items() if value is not target}
+
+    def _is_torchs(self, node: Node) -> bool:
+        return node not in self.extent and node not in self.scalars
 
     def _is_reduction(self, node: Any) -> bool:
-        return node.target in (SUM, MAX) and node.args[0] in self.full
+        """One over dimensions of size 1 only changes the dtype."""
+        is_ours = node.target in (SUM, MAX) and node in self.extent
+        return is_ours and self.extent[node] is not self.extent[node.args[0]]
 
-    def _is_small(self, node: Node) -> bool:
-        return node not in self.full and node not in self.scalar
+    def _is_handed_over(self, node: Node) -> bool:
+        """Whether stages can only read it, and not work it out."""
+        return self._is_reduction(node) or node.target is sum_over_params.op or self._is_torchs(node)
 
-    def split(self) -> StagedKernel:
-        reductions = list(filter(self._is_reduction, self.work))
-        others = [node for node in (*self.work, *self.small_writes) if node not in reductions]
-        kept = _inputs_of(others, self.full.__contains__)
-        read = _inputs_of([node for node in self.calls if node in self.full], self._is_small)
-        self.dims, self.extent = self._choose_grid(reductions, read, bool(kept))
-        last = max(self.level[n] for n in (*self.full_writes, *kept, *(own.args[0] for own in reductions)))
-        results: Any = self.gm.graph.output_node().args[0]
-        writes = {self.tensors.index(node.args[0]): node.args[1] for node in self.small_writes}
-        self.needed = {*read, *writes.values(), *results}
-        coefficients = _inputs_of([*self.work, *self.small_writes], self.scalar.__contains__)
-        stages = [
-            self._stage(
-                [node for node in kept if self.level[node] == level],
-                [node for node in reductions if self.level[node] == level + 1],
-                self.full_writes if level == last else [],
-                self._between(level + 1),
-            )
-            for level in range(last + 1)
-        ]
-        operands = [index for index in range(len(self.key.dtypes)) if index not in self.small_inputs]
-        parts = (
-            self._prologue(coefficients),
+    def _source(self, node: Any) -> Node:
+        while is_view(node) and not self._is_torchs(node):
+            node = node.args[0]
+        return node
+
+    def _level_for(self, node: Node, argument: Node) -> int:
+        if node.target is element_count.op:
+            return 0
+        waits = self._is_reduction(node)
+        if node.target is sum_over_params.op or (self._is_torchs(node) and argument in self.extent):
+            waits = not self._is_reduction(self._source(argument))
+        return self.level[argument] + waits
+
+    def _size(self, count: Any) -> Size:
+        counted, dims = count.args[0], reduced_dims(count)
+        if counted in self.extent:
+            return Size(tuple([dim for index in dims for dim in self.extents.axes[counted][index]]), 1)
+        return Size((), math.prod(value_of(counted).shape[dim] for dim in dims))
+
+    def _slot(self, node: Node) -> int:
+        """The index of the value that holds a node. Whatever has to fill it is asked to."""
+        node = self._source(node)
+        if node not in self.slots:
+            extent = self.extent[node] if node in self.extent else self.extents.extent_of_given(node)
+            is_count = dtype_of(node) == torch.int64 and torch.float64 in self.key.dtypes
+            is_wide = is_count or dtype_of(node) in (torch.float64, torch.int32)
+            index = self.slots[node] = len(self.values)
+            self.values.append(Value(extent, torch.float64 if is_wide else torch.float32))
+            if self._is_reduction(node):
+                reduced: Any = node.args[0]
+                work = self.work[self.level[reduced], self.extent[reduced]]
+                work.results[Result("sum" if node.target is SUM else "max", index)] = reduced
+            elif not self._is_handed_over(node):
+                self.work[self.level[node], extent].results[Result("store", index)] = node
+        return self.slots[node]
+
+    def split(self, conditions: GraphModule | None) -> StagedUpdate:
+        torchs = [node for node in self.calls if self._is_torchs(node)]
+        totals = self.totals
+        state = {index: node for index, node in enumerate(self.operands) if self._is_torchs(node)}
+        finals = [*(self.writes[node] for node in state.values() if node in self.writes), *self.outputs]
+        read = _inputs_of(torchs) + finals
+        for node in (*filter(self._is_reduction, self.calls), *totals, *_inputs_of(totals)):
+            self._slot(node)
+        kept = {node: self._slot(node) for node in read if node in self.extent}
+        stages = self._stages()
+        given = {node: index for node, index in self.slots.items() if self._is_torchs(node)}
+
+        steps: list[Stage | Between | Total] = []
+        for level in range(max([*(level for level, _ in stages), *self.level.values()]) + 1):
+            steps += [Total(self._slot(n.args[0]), self._slot(n)) for n in totals if self.level[n] == level]
+            calls = [node for node in torchs if self.level[node] == level]
+            gives = {node: index for node, index in given.items() if self.level[node] == level}
+            if calls or gives:
+                steps.append(self._between(calls, gives, finals))
+            steps += [stage for (own_level, _), stage in sorted(stages.items()) if own_level == level]
+        coefficients = [node for node in dict.fromkeys(read) if node in self.scalars]
+        is_wide = any(dtype_of(node) == torch.float64 and not is_scalar(node) for node in self.level)
+        dtype = torch.float64 if is_wide or (self.outputs and not self.key.amax) else torch.float32
+        return StagedUpdate(
+            self.key,
+            tuple(steps),
+            tuple(self.values),
+            self.extents.dims,
+            (*self.sizes.values(), *self.constants.values()),
+            self._prologue(coefficients, dtype) if coefficients else None,
             coefficients,
-            operands,
-            self.small_inputs,
-            self._between(0),
-            stages,
+            dtype,
+            kept,
+            {index: (node, self.writes.get(node)) for index, node in state.items()},
+            self.outputs,
+            conditions,
         )
-        return StagedKernel(*parts, writes, list(results), self.dims, self.dtype)
 
-    def _choose_grid(
-        self, reductions: list[Any], read: list[Node], has_whole: bool
-    ) -> tuple[Any, dict[Node, Extent]]:
-        """The grid on which the values that enter and leave kernels are smallest, and their extents."""
-        shape, rank = self.shape, len(self.shape)
-        varies = {}
-        for node in reductions:
-            dims = {dim % rank for dim in (node.args[1] if len(node.args) > 1 else ()) or range(rank)}
-            varies[node] = {dim for dim in range(rank) if dim not in dims and shape[dim] > 1}
-        wanted = [*varies.values()]
-        for node in read:
-            own = value_of(node).shape
-            wanted.append({rank - len(own) + dim for dim, size in enumerate(own) if size > 1})
+    def _stages(self) -> dict[tuple[int, Extent], Stage]:
+        """The weight is written after all has been read, and smaller state after all that is larger."""
+        writes = [(target, value) for target, value in self.writes.items() if target in self.extent]
+        whole = [pair for pair in writes if self.extent[pair[0]] is Extent.ELEMENT]
+        levels = [level for level, extent in self.work if extent is Extent.ELEMENT]
+        last = max([*levels, *(self.level[value] for _, value in whole)], default=0)
+        end = max([last, *self.level.values()]) + 1
+        for target, value in writes:
+            extent = self.extent[target]
+            level = last if extent is Extent.ELEMENT else end + Extent.COLUMN - extent
+            self.work[level, extent].writes.append((target, value))
+        stages: dict[tuple[int, Extent], Stage] = {}
+        # A stage asks those before it for what it reads.
+        while waiting := self.work.keys() - stages.keys():
+            place = max(waiting)
+            stages[place] = self._stage(place[1], self.work[place])
+        return stages
 
-        def extents_on(dims: tuple[range, ...]) -> list[Extent]:
-            def size(extent: Extent) -> tuple[int, bool]:
-                return math.prod(_shape_of(extent, shape, dims)), (extent is Extent.ELEMENT) != has_whole
+    def _stage(self, domain: Extent, work: _Work) -> Stage:
+        roots = [*work.results.values(), *(value for _, value in work.writes)]
+        reads = {target: self.operands.index(target) for target, _ in work.writes}
+        inside, pending = set[Node](), list(roots)
+        while pending:
+            if (node := self._source(pending.pop())) in inside or node in reads:
+                continue
+            extent, is_operand = self.extent.get(node), node in self.operands
+            if is_operand and extent is domain:
+                reads[node] = self.operands.index(node)
+            elif is_operand or self._is_handed_over(node) or extent not in (None, domain, Extent.TENSOR):
+                reads[node] = self._slot(node)
+            else:
+                inside.add(node)
+                pending += () if node in self.sizes else node.all_input_nodes
 
-            constant = {e: {dim for own in REDUCED[e] for dim in dims[own]} for e in Extent}
-            fitting = [[e for e in Extent if constant[e].isdisjoint(own)] for own in wanted]
-            # Each is the smallest that fits. A reduction cannot have `ELEMENT`, which comes last.
-            return [
-                own[0]
-                if own[0] is Extent.TENSOR
-                else min(own[: -1 if i < len(varies) else None] or own, key=size)
-                for i, own in enumerate(fitting)
-            ]
-
-        def cost(dims: tuple[range, ...]) -> tuple[bool, int]:
-            extents = extents_on(dims)
-            total = sum(math.prod(_shape_of(extent, shape, dims)) for extent in extents)
-            return Extent.ELEMENT in extents[: len(varies)], total
-
-        cuts = itertools.combinations_with_replacement(range(rank + 1), 2)
-        best = min(((range(i), range(i, j), range(j, rank)) for i, j in cuts), key=cost)
-        extents = extents_on(best)
-        self.reduced_to = dict(zip(reductions, extents, strict=False))
-        return best, dict(zip(read, extents[len(varies) :], strict=True))
-
-    def _stage(self, kept: list[Node], reduced: list[Any], writes: list[Node], after: Between) -> Stage:
-        key, outputs = self.key, [*kept, *(node.args[0] for node in reduced)]
-        found = ancestors([*outputs, *writes], stop=filter(self._is_small, self.gm.graph.nodes))
-        calls = [node for node in self.calls if node in found]
-        read = _inputs_of(calls, self._is_small)
-        given = [node for node in read if self.extent[node] is Extent.ELEMENT]
-        broadcast = [node for node in read if node not in given]
-        operands = [node for node in self.tensors[: len(key.dtypes)] if node in self.full]
-        position = [node for node in self.tensors[len(key.dtypes) :] if node in found]
-        inputs = [*self.scalar_inputs, *operands, *given, *broadcast, *position]
-        module = extract(inputs, calls, tuple(outputs), root=self.gm)
-        casts = tuple([self._own_dtype(node) if node in read else None for node in inputs])
-        formula = _StageFormula(
-            module.code, module, casts, len(kept), len(broadcast), bool(position), self.dtype
+        ordered = sorted(reads, key=reads.__getitem__)
+        numbers = [n for n in ordered if self.values[reads[n]].extent is Extent.TENSOR is not domain]
+        operands = [node for node in ordered if node not in numbers]
+        position = [node for node in self.position if node in inside]
+        scalars = [*self.scalar_inputs, *self.sizes, *((node,) for node in self.constants), *numbers]
+        places = {node: index for index, node in enumerate([*scalars, *operands, *position])}
+        ops, first = list[Op](), len(places)
+        writes = [places[target] for target, _ in work.writes]
+        for node in (node for node in ordered if reads[node] >= len(self.operands)):
+            # Kernels lack int64, so a count stays the float that it was summed in.
+            dtype = self.values[reads[node]].dtype if dtype_of(node) == torch.int64 else dtype_of(node)
+            if node in numbers or dtype != self.values[reads[node]].dtype:
+                ops.append(Op(Tensor.to, (Place(places[node]), dtype), {}, None, None, False))
+                places[node] = first + len(ops) - 1
+        for node in (node for node in self.calls if node in inside and node not in self.sizes):
+            ops.append(self._op(node, places))
+            places[node] = first + len(ops) - 1
+        new = tuple(zip(writes, [places[self._source(value)] for _, value in work.writes], strict=True))
+        results = tuple(
+            [(places[self._source(n)], self.values[r.value].dtype) for r, n in work.results.items()]
         )
-        first_kept = len(operands) + len(given)
-        stage_key = KernelKey(
-            formula,
-            key.scalar_count,
-            (*(value_of(node).dtype for node in operands), *[self.dtype] * (len(read) + len(kept))),
-            (*(operands.index(node.args[0]) for node in writes), *range(first_kept, first_kept + len(kept))),
+        sizes = enumerate([*self.sizes.values(), *self.constants.values()], self.key.scalar_count)
+        key = KernelKey(
+            StageFormula(repr((ops, new, results)), tuple(ops), new, results),
+            len(scalars),
+            tuple([self.values[reads[node]].dtype for node in operands]),
+            tuple([index - len(scalars) for index in writes]),
             bool(position),
-            examples=key.examples,
-            blocked=tuple([operands.index(self.tensors[index]) for index in key.blocked]),
-            broadcast=tuple(map(self.extent.__getitem__, broadcast)),
-            reductions=tuple(
-                [Reduction("sum" if n.target is SUM else "max", self.reduced_to[n]) for n in reduced]
-            ),
+            examples={**self.key.examples, **{index: size.example for index, size in sizes}},
+            blocked=tuple([k for k, node in enumerate(operands) if reads[node] in self.key.blocked]),
         )
-        return Stage(stage_key, given, kept, broadcast, reduced, after)
+        indices = (tuple([reads[node] for node in nodes]) for nodes in (numbers, operands))
+        return Stage(key, domain, *indices, tuple(work.results))  # type: ignore[call-arg, arg-type]
 
-    def _own_dtype(self, node: Node) -> torch.dtype | None:
-        """A 0-d float does not promote a tensor, so as a tensor itself it must not be wider."""
-        value = value_of(node)
-        is_count = value.dtype == torch.int64  # Kernels lack that type.
-        return None if is_count or (is_scalar(node) and value.is_floating_point()) else value.dtype
+    def _op(self, node: Any, places: dict[Any, int]) -> Op:
+        value, target = value_of(node), node.target
+        dtype = value.dtype if value.is_floating_point() else None
+        if node.op == "get_attr":
+            constant = getattr(self.gm, target)
+            return Op(torch.scalar_tensor, (constant.item(),), {"dtype": value.dtype}, None, None, True)
+        args, kwargs = map_arg((node.args, node.kwargs), lambda a: Place(places[self._source(a)]))
+        if target in (SUM, MAX):
+            summed = torch.float32 if value.dtype == torch.int64 else value.dtype
+            return Op(Tensor.to, (args[0], summed), {}, None, None, False)
+        if op_name(node) in _FILLS:
+            target, args = aten.full_like.default, (args[0], _FILLS[str(op_name(node))])
+        if node in self.constants:
+            target, args = target.overloadpacket, (args[0], Place(places[node,]))
+        floats = [value_of(a) for a in node.all_input_nodes if value_of(a).is_floating_point()]
+        deciding = [tensor.dtype for tensor in [tensor for tensor in floats if tensor.dim()] or floats]
+        promotes = len(floats) > 1 and op_name(node) is not None  # Ours take their operands as stored.
+        common = functools.reduce(torch.promote_types, deciding) if promotes else None
+        is_mixed = any(common is not None and tensor.itemsize < common.itemsize for tensor in floats)
+        # The formula runs on the tensors' device, and scalars stay where they are.
+        kwargs = {
+            name: given for name, given in kwargs.items() if name != "device" or not node.all_input_nodes
+        }
+        is_shared = node in self.scalars
+        is_0d = is_scalar(node) and not is_shared
+        return Op(target, tuple(args), kwargs, common if is_mixed else None, dtype, is_0d, is_shared)
 
-    def _between(self, level: int) -> Between:
-        """A reduction takes its kernel's partial result, under its own node, and finishes it."""
-        own = [node for node in self.work if self.level[node] == level]
-        partial = list(filter(self._is_reduction, own))
-        outside = _inputs_of([node for node in own if node not in partial], lambda node: node not in own)
-        outputs = [
-            n for n in own if n in self.needed or any(self.level.get(u, level) > level for u in n.users)
-        ]
-        graph = torch.fx.Graph()
-        new = {node: graph.placeholder(node.name) for node in (*partial, *outside)}
-        for node in own:
-            finishes = node in partial
-            copy = graph.node_copy(node, lambda a, node=node, finishes=finishes: new[node if finishes else a])  # type: ignore[misc]
-            new[node] = copy
-            if copy.target is aten.copy.default:  # `vmap` has no rule for it.
-                copy.target = _converted_like
-            if copy.target is SUM and self.device.type == "cpu":
-                copy.target, copy.kwargs = ordered_sum, {}
-            if copy.kwargs.get("dtype") == torch.float64:
-                copy.update_kwarg("dtype", self.dtype)
-            if "device" in copy.kwargs:
-                copy.update_kwarg("device", self.device)
-        graph.output(tuple(map(new.__getitem__, outputs)))
-        return Between(GraphModule(self.gm, graph), [*partial, *outside], outputs)
+    def _between(self, calls: list[Node], gives: dict[Node, int], finals: list[Node]) -> Between:
+        inputs = [node for node in _inputs_of(calls) if node not in calls]
+        outputs = [n for n in calls if n in finals or any(user not in calls for user in n.users)]
+        return Between(extract(inputs, calls, tuple(outputs), root=self.gm), inputs, outputs, gives)
 
-    def _prologue(self, coefficients: list[Node]) -> GraphModule:
-        found = ancestors(coefficients)
-        module = extract(
-            self.scalar_inputs, [n for n in self.calls if n in found], coefficients, root=self.gm
-        )
+    def _prologue(self, coefficients: list[Node], dtype: torch.dtype) -> GraphModule:
+        found = ancestors(coefficients, stop=self.sizes)
+        inputs = [*self.scalar_inputs, *self.sizes]
+        module = extract(inputs, [n for n in self.calls if n in found], coefficients, root=self.gm)
         return build_scalar_graph(
-            lambda *scalars: tuple([value.to(self.dtype) for value in module(*scalars)]),
-            (torch.float64,) * self.key.scalar_count,
+            lambda *scalars: tuple([value.to(dtype) for value in module(*scalars[: len(inputs)])]),
+            (torch.float64,) * (len(inputs) + len(self.constants)),
         )
 
 
-def _converted_like(old: Tensor, new: Tensor) -> Tensor:
-    return new.to(old.dtype).expand(old.shape)
-
-
-def ordered_sum(values: Tensor, dims: Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
-    """A sum on the CPU that does not depend on the number of threads, as `Tensor.sum` does."""
-    total, dims = values, list(dims or range(values.dim()))
-    if values.dim() and values.dim() - 1 in dims and values.shape[-1] >= 2 * _RUN:
-        # torch gives each of several sums to one thread, and is faster than `cumsum`.
-        whole = values.shape[-1] // _RUN * _RUN
-        total = torch.cat([values[..., :whole].unflatten(-1, (-1, _RUN)).sum(-1), values[..., whole:]], -1)
-    for dim in (dim for dim in dims if values.shape[dim] > 1):
-        total = total.double().cumsum(dim).narrow(dim, -1, 1)
-    return (total if keepdim else total.squeeze(dims)).to(
-        values.dtype if values.is_floating_point() else torch.long
-    )
-
-
-def _shape_of(extent: Extent, shape: Sequence[int], dims: tuple[range, ...]) -> tuple[int, ...]:
-    constant = {dim for own in REDUCED[extent] for dim in dims[own]}
-    return tuple([1 if dim in constant else size for dim, size in enumerate(shape)])
-
-
-def _inputs_of(nodes: Iterable[Node], is_wanted: Any) -> list[Node]:
-    return list(dict.fromkeys(a for node in nodes for a in node.all_input_nodes if is_wanted(a)))
+def _inputs_of(nodes: Iterable[Node]) -> list[Node]:
+    return list(dict.fromkeys(argument for node in nodes for argument in node.all_input_nodes))

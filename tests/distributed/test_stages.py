@@ -7,13 +7,17 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import compiled_optim as co
 from compiled_optim.rules import newton_schulz
 from tests.distributed.ranks import on_two_ranks
 from tests.distributed.test_dtensor import LAYOUTS, spread
 from tests.distributed.training import whole
+from tests.support.slow import slow_if
 from tests.support.staged import STAGED
+from tests.support.twins import give_gradients, parameters
+from tests.support.wider_rules import CASES, PlainSteps, Total, make
 
 MATRICES = [layout for name, layout in LAYOUTS.items() if name != "scalar"]
 
@@ -110,3 +114,36 @@ def test_a_bad_shard_skips_the_step_on_all_ranks_and_stepping_in_backward_is_ref
     assert ours.skipped_steps == 1 and torch.equal(whole(param.detach()), before)
     with pytest.raises(ValueError, match="DistributedDataParallel or FSDP"):
         co.step_in_backward(co.SGD([before.requires_grad_()]))
+
+
+@pytest.mark.parametrize("case", [slow_if(case == "total", case) for case in CASES])
+@on_two_ranks
+def test_totals_and_state_of_any_shape_are_those_of_one_process(case):
+    layouts = [LAYOUTS[name] for name in ("even", "uneven", "empty", "columns", "plain")]
+    starts = [torch.randn(shape, dtype=torch.float64) for shape, *_ in layouts]
+    params = [
+        torch.nn.Parameter(spread(start.clone(), *layout[1:3]))
+        for start, layout in zip(starts, layouts, strict=True)
+    ]
+    ours, plain = make(case, params, fused=True), PlainSteps(make(case, starts))
+    for _ in range(4):
+        for param, start, (_, mesh, _, placements) in zip(params, starts, layouts, strict=True):
+            start.grad = torch.randn_like(start)
+            param.grad = spread(start.grad, mesh, placements)
+        ours.step()
+        plain.step()
+    torch.testing.assert_close([whole(param) for param in params], starts, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("sharing", ["zero", "norm_group"])
+@on_two_ranks
+def test_a_total_is_refused_where_other_ranks_step_other_parameters(sharing):
+    give_gradients(params := parameters([(3,), (3,)]))
+    before = [param.detach().clone() for param in params]
+    if sharing == "zero":
+        optimizer = ZeroRedundancyOptimizer(params, lambda groups, lr: Total(groups, {"lr": lr}), lr=0.1)
+    else:
+        optimizer = co.compile_step(Total(params, {"lr": 0.1}), norm_group=dist.group.WORLD)
+    with pytest.raises(RuntimeError, match="other ranks may step some of them"):
+        optimizer.step()
+    torch.testing.assert_close(params, before, rtol=0, atol=0)

@@ -15,6 +15,7 @@ from compiled_optim.targets.base import TargetError
 from compiled_optim.targets.registry import TARGETS
 from tests.support.configurations import WITH_A_RULE, build
 from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
+from tests.support.wider_rules import make
 
 
 @contextlib.contextmanager
@@ -74,6 +75,13 @@ def test_counts_of_a_group_that_became_capturable_later():
     optimizer = on_device("Lamb")
     optimizer.param_groups[0]["capturable"] = True
     with recording(), pytest.raises(RuntimeError, match="'step' is on the host"):
+        optimizer.step()
+
+
+def test_state_for_a_group_is_not_frozen():
+    give_gradients(params := parameters([(3,), (3,)], device="meta"))
+    optimizer = co.compile_step(make("group", params, capturable=True), "eager")
+    with recording(), pytest.raises(RuntimeError, match="group_keys, which no replay would write"):
         optimizer.step()
 
 

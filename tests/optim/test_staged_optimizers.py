@@ -6,7 +6,8 @@ import torch
 
 import compiled_optim as co
 from tests.support.mid_graph import mid_graph
-from tests.support.staged import STAGED, assert_like_eager, run, staged
+from tests.support.slow import slow_if
+from tests.support.staged import STAGED, assert_like_the_rule, run, staged
 from tests.support.twins import Twins, clones, give_gradients, parameters, snapshot, through_a_file, train
 from tests.third_party.catalogue import libraries
 
@@ -102,7 +103,9 @@ def test_the_thread_count_changes_no_bit(case, target):
     try:
         for count in (1, 3):
             torch.set_num_threads(count)
-            runs.append(run(co.compile_step(staged(case, [(300, 4200), (70_001,)]), target), steps=2))
+            runs.append(
+                run(co.compile_step(staged(case, [(300, 4200), (70_001,), (16_000, 3, 3)]), target), steps=2)
+            )
     finally:
         torch.set_num_threads(threads)
     torch.testing.assert_close(*runs, rtol=0, atol=0)
@@ -114,7 +117,7 @@ def test_clipping_and_capture(case, multiply_in):
     multiply_in(torch.float32)
     optimizer = co.compile_step(staged(case, capturable=True), "cpu", 5.0, strict=True)
     give_gradients(optimizer.param_groups[0]["params"])
-    assert_like_eager(case, run(optimizer, co.capture(optimizer)), max_grad_norm=5.0)
+    assert_like_the_rule(case, run(optimizer, co.capture(optimizer)), max_grad_norm=5.0)
 
 
 @pytest.mark.parametrize("case", STAGED)
@@ -129,16 +132,22 @@ def test_an_overflow_changes_nothing(case):
 @pytest.mark.parametrize("case", ["adafactor", "lars_int8"])
 def test_the_inductor_target(case):
     optimizer = co.compile_step(staged(case, [(5, 9)]), "inductor", strict=True)
-    assert_like_eager(case, run(optimizer), [(5, 9)])
+    assert_like_the_rule(case, run(optimizer), [(5, 9)])
 
 
-@pytest.mark.parametrize("case", STAGED)
-@pytest.mark.parametrize("way", ["op", "foreign backend", "foreign backend, traced"])
+@pytest.mark.parametrize(
+    ("case", "way"),
+    [
+        slow_if(way != "foreign backend" and case in ("lars_int8", "watched"), case, way)
+        for case in STAGED
+        for way in ("op", "foreign backend", "foreign backend, traced")
+    ],
+)
 def test_under_torch_compile(case, way):
     optimizer = staged(case, shapes := [(6, 8), (2, 3, 4)])
     backend = "aot_eager" if way == "op" else lambda gm, inputs: gm.forward
     step = optimizer.step if way == "foreign backend" else mid_graph(optimizer)
-    assert_like_eager(case, run(optimizer, torch.compile(step, backend=backend, fullgraph=True)), shapes)
+    assert_like_the_rule(case, run(optimizer, torch.compile(step, backend=backend, fullgraph=True)), shapes)
 
 
 @pytest.mark.parametrize("case", STAGED)
@@ -152,7 +161,7 @@ def test_the_layout_of_memory_changes_nothing(case):
         param.grad.copy_(torch.randn(param.shape))
         optimizer.step()
 
-    assert_like_eager(case, run(optimizer, step), shapes)
+    assert_like_the_rule(case, run(optimizer, step), shapes)
     assert co.explain(optimizer).buckets[0].staged == (case not in ("lamb", "watched"))
 
 

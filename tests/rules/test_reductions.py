@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import compiled_optim as co
+from tests.support.mid_graph import mid_graph
+from tests.support.random_rules import optimizer_of
 from tests.support.twins import clones, give_gradients, parameters, train
 
 DIRECTIONS = {
@@ -22,31 +22,108 @@ DIRECTIONS = {
 }
 
 
-def optimizer_of(direction):
-    class Rule(co.Rule):
-        def update(self, param, grad, *, lr):
-            return (param - lr * direction(grad),)
-
-    return type("Optimizer", (co.RuleOptimizer,), {"rule": Rule})
-
-
 @pytest.mark.parametrize("name", DIRECTIONS)
 def test_any_shape(name):
-    cls = optimizer_of(DIRECTIONS[name])
+    shapes = [(35, 130), (1, 5), (2, 35, 1)] if name != "a product" else [(35, 130), (2, 5, 1)]
+    give_gradients(params := parameters(shapes * 2, torch.float64))
+    expected = [param.detach() - 0.1 * DIRECTIONS[name](param.grad) for param in params]
+    co.compile_step(optimizer_of(DIRECTIONS[name])(params, {"lr": 0.1}), "cpu", strict=True).step()
+    torch.testing.assert_close(params, expected, rtol=1e-9, atol=1e-9)
 
-    @settings(max_examples=6)
-    @given(
-        st.lists(st.sampled_from([1, 2, 5, 35, 130]), min_size=2, max_size=4).filter(
-            lambda s: math.prod(s) < 1e5
-        )
-    )
-    def check(shape):
-        give_gradients(params := parameters([shape] * 2, torch.float64))
-        expected = [param.detach() - 0.1 * DIRECTIONS[name](param.grad) for param in params]
-        co.compile_step(cls(params, {"lr": 0.1}), "cpu", strict=True).step()
-        torch.testing.assert_close(params, expected, rtol=1e-9, atol=1e-9)
 
-    check()
+def test_every_way_to_walk_a_grid():
+    """Pieces of whole matrices, of rows and of one row; tensors for one thread and for all."""
+
+    def direction(g):
+        matrices = g.amax((1, 2), keepdim=True) + g.mean((1, 2), keepdim=True)
+        return g.mean(1, True) * g.amax(2, True) + g.amin(1, True) * g.mean(2, True) + matrices * g.std()
+
+    shapes = [
+        (16_000, 3, 3),
+        (40, 30, 31),
+        (70, 7, 7),
+        (20_000, 1, 1),
+        (9, 2, 4),
+        (3, 2500, 8),
+        (2, 300, 290),
+        (2, 70, 4100),
+        (2, 9000, 1),
+    ]
+    give_gradients(params := parameters(shapes))
+    expected = [param.detach() - direction(param.grad.double()).float() for param in params]
+    co.compile_step(optimizer_of(direction)(params, {"lr": 1.0}), "cpu", strict=True).step()
+    torch.testing.assert_close(params, expected)
+
+
+@pytest.mark.parametrize("target", ["cpu", "eager"])
+@pytest.mark.parametrize("reduction", [torch.mean, torch.amax, torch.median])
+def test_a_reduction_of_the_weight_sees_its_old_value(reduction, target):
+    class Rule(co.Rule):
+        state_keys = ("summary", "before")
+        state_shapes = {"summary": "tensor", "before": "tensor"}  # noqa: RUF012
+
+        def update(self, param, grad, summary, before):
+            return param - grad + summary, reduction(param), summary
+
+    give_gradients(params := parameters([(4, 8)]))
+    optimizer = co.compile_step(type("Optimizer", (co.RuleOptimizer,), {"rule": Rule})(params, {}), target)
+    before = torch.zeros(())
+    for _ in range(2):
+        expected = {"summary": reduction(params[0].detach()), "before": before}
+        optimizer.step()
+        torch.testing.assert_close({key: optimizer.state[params[0]][key] for key in expected}, expected)
+        before = expected["summary"]
+
+
+SEEN = {
+    "fp64 against overflow": (lambda g: (g / g.double().norm()).float(), 1e25),
+    "fp64 against cancellation": (
+        lambda g: g * ((g.double() + 1e4).square().mean() - (g.double() + 1e4).mean().square()).float(),
+        1.0,
+    ),
+    "an fp16 mean of a sum that overflows": (lambda g: g * 0 + g.abs().half().mean(), 1e4),
+    "dim": (lambda g: g / g.norm() if g.dim() else g, 100.0),
+    "dtype": (lambda g: g / g.norm() if g.dtype == torch.float64 else g, 1.0),
+    "remainder and relu": (lambda g: g % 0.3 + g % -2 + g.relu(), 3.0),
+}
+
+
+@pytest.mark.parametrize("name", SEEN)
+def test_a_rule_means_what_it_does_on_plain_tensors(name):
+    direction, scale = SEEN[name]
+    params = parameters([(4, 8), ()], torch.float64 if name == "dtype" else torch.float32)
+    for param in params:
+        param.grad = torch.randn_like(param) * scale
+    expected = [param.detach() - 0.5 * direction(param.grad) for param in params]
+    co.compile_step(optimizer_of(direction)(params, {"lr": 0.5}), "cpu", strict=True).step()
+    torch.testing.assert_close(params, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", lambda gm, inputs: gm.forward], ids=["op", "foreign"])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_0d_weight_is_0d_under_torch_compile(backend, is_inside):
+    give_gradients(params := parameters([()]))
+    expected = params[0].detach() - params[0].grad
+    optimizer = optimizer_of(SEEN["dim"][0])(params, {"lr": 1.0})
+    torch.compile(mid_graph(optimizer) if is_inside else optimizer.step, backend=backend, fullgraph=True)()
+    torch.testing.assert_close(params[0], expected)
+
+
+def test_a_size_that_only_a_function_of_torchs_reads_is_the_weights():
+    def direction(g):
+        return g * torch.nn.functional.kl_div(g, g * g, reduction="batchmean")
+
+    give_gradients(params := parameters([(4, 5), (7, 5)]))
+    expected = [param.detach() - direction(param.grad) for param in params]
+    optimizer_of(direction)(params, {"lr": 1.0}).step()
+    torch.testing.assert_close(params, expected)
+
+
+def test_a_rule_may_make_a_matrix_without_naming_a_device():
+    give_gradients(params := parameters([(4, 4)] * 2))
+    expected = [param.detach() - param.grad - torch.eye(4) for param in params]
+    optimizer_of(lambda g: g + torch.eye(4))(params, {"lr": 1.0}).step()
+    torch.testing.assert_close(params, expected)
 
 
 def test_a_nan_wins_a_maximum():

@@ -3,6 +3,9 @@
 import torch
 
 import compiled_optim as co
+from compiled_optim.step.begin import begin
+from compiled_optim.step.emit import emit
+from compiled_optim.step.scaling import GradScaling
 from tests.support.twins import give_gradients, parameters, snapshot
 
 MATRICES = [(40, 70), (40, 70), (2, 3, 5), (1, 7)]
@@ -33,8 +36,18 @@ def run(optimizer, step=None, steps=3):
     return weights, [{key: value for key, value in own.items() if key in wide} for own in state.values()]
 
 
-def assert_like_eager(case, found, shapes=MATRICES, steps=3, max_grad_norm=None):
-    expected = run(co.compile_step(staged(case, shapes), "eager", max_grad_norm), steps=steps)
+@torch.no_grad()
+def step_by_the_rule(optimizer, max_grad_norm=None):
+    """`Rule.update` on each plain tensor in turn, between its format's load and store. Nothing is traced."""
+    if max_grad_norm is not None:
+        torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_grad_norm)
+    for part in begin(optimizer).select():
+        emit(part, GradScaling())
+
+
+def assert_like_the_rule(case, found, shapes=MATRICES, steps=3, max_grad_norm=None):
+    plain = staged(case, shapes)
+    expected = run(plain, lambda: step_by_the_rule(plain, max_grad_norm), steps)
     # Narrow state that rounds the other way moves its weight by a part of one step.
     bound = 1e-2 if case == "lars_int8" else 1e-4 if case == "watched" else 1e-5
     torch.testing.assert_close(found, expected, rtol=bound, atol=bound, check_device=False)

@@ -1,7 +1,6 @@
 """Runs a graph's multi-tensor nodes on the targets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -40,8 +39,7 @@ class FusedLaunch(torch.nn.Module):
                     self._executor.fall_back(reason)
                     self.last.clear()
                     return self._fused(scalars, rows)
-                own_key = replace(self._key, shape=tuple(row[0].shape)) if self._fused.reduces else self._key
-                self._known[index] = guard(row), own_key, row[0].device, not layout.is_uniform(row)
+                self._known[index] = guard(row), self._key, row[0].device, not layout.is_uniform(row)
             if not (size := row[0].numel()):
                 continue
             key = self._known[index][1:]
@@ -51,6 +49,7 @@ class FusedLaunch(torch.nn.Module):
             for column, tensor in zip(bucket.columns, row, strict=True):
                 column.append(tensor)
             bucket.sizes.append(size)
+            bucket.shapes += [tuple(row[0].shape)] * self._key.reduces
             own = tuple([as_scalar("a chain's scalar", value) for value in values])
             bucket.set_of_row.append(sets.setdefault(own, len(sets)))
         for bucket, sets in buckets.values():

@@ -15,6 +15,8 @@ from compiled_optim._torch.tracing import FakeTensorMode, isolated, static_examp
 from compiled_optim.ir.cann_ops import APPLY_ADAM_W, APPLY_MOMENTUM, COPY_AFTER
 from compiled_optim.passes.analysis.nodes import value_of
 from compiled_optim.passes.ascend.decompose_for_torchair import decompose_for_torchair
+from compiled_optim.passes.ascend.order_writes import order_writes
+from compiled_optim.passes.ascend.separate_writes import separate_writes
 from compiled_optim.passes.splice import trace
 from compiled_optim.targets.ascend.reduce_max import register_reduce_max
 
@@ -55,13 +57,21 @@ def check_config(config: Any) -> None:
         )
 
 
-def lower(function: Callable[..., Any], inputs: Sequence[torch.Tensor], config: Any) -> Callable[..., Any]:
-    """`function` as a GE graph for tensors like `inputs`. It has no guards, and loads when first called."""
+def lower(
+    function: Callable[..., Any], inputs: Sequence[torch.Tensor], config: Any, orders_writes: bool = False
+) -> Callable[..., Any]:
+    """`function` as a GE graph for tensors like `inputs`. It has no guards, and loads when first called.
+
+    A kernel's own reads come before its writes. `orders_writes` is for kernels that share operands.
+    """
     with isolated(), FakeTensorMode():
         fakes = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in inputs]
         gm: GraphModule = trace(lambda *args: function(*args) or (), fakes, functionalise=False)
-        if decompose_for_torchair(gm):  # Maxima over blocks and rows join a kernel's body only in this trace.
-            gm.recompile()
+        decompose_for_torchair(gm)  # Maxima over blocks and rows join a kernel's body only in this trace.
+        if orders_writes:
+            separate_writes(gm)
+            order_writes(gm)
+        gm.recompile()
         gm.meta[LOWERED] = True
         return load_torchair().get_compiler(config)(gm, fakes)
 

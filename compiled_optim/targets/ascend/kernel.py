@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.cann_ops import APPLY_ADAM_W, APPLY_MOMENTUM
-from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
-from compiled_optim.ir.stages import Extent, Reduction
+from compiled_optim.ir.kernel import Kernel, KernelKey, positions
 from compiled_optim.ir.whole_ops import spelled_out
 from compiled_optim.passes import recognise_adam, recognise_momentum, reconcile_by_cast
 from compiled_optim.passes.analysis.nodes import dtype_of, value_of
@@ -21,7 +20,6 @@ from compiled_optim.targets.ascend.bridge import lower
 from compiled_optim.targets.ascend.device import on_graph_device
 from compiled_optim.targets.base import Bucket, TargetError, warn_of_failed_check
 from compiled_optim.targets.examples import as_tensors
-from compiled_optim.targets.reductions import on_grid, reduced, stacked
 from compiled_optim.targets.trial import NPU_OUTLIERS, Trial
 
 _CANN_NAMES = {APPLY_ADAM_W: "ApplyAdamW", APPLY_MOMENTUM: "ApplyMomentumD"}
@@ -76,10 +74,26 @@ def _build(update: KernelKey, left_out: tuple[Pass, ...]) -> Kernel:
     return build_kernel(update, tuple(apply for apply in ASCEND_KERNEL_PASSES if apply not in left_out))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Storing:
+    """A formula that stores what it would return in further operands."""
+
+    key: KernelKey
+
+    def __call__(self, *inputs: Tensor) -> None:
+        first, end = self.key.scalar_count + len(self.key.dtypes), len(inputs) - self.key.positioned
+        for target, result in zip(
+            inputs[first:end], self.key.formula(*inputs[:first], *inputs[end:]), strict=True
+        ):
+            target.copy_(result)
+
+
 def _check(trial: Trial, update: KernelKey, kernel: Kernel, config: Any) -> None:
     # A wrong element could hide in a sum or below a maximum, so results are compared before they are reduced.
-    if count := len(kernel.result_nodes) if trial.is_new else 0:
-        update = dataclasses.replace(update, amax=0, reductions=(Reduction("max", Extent.ELEMENT),) * count)
+    if trial.is_new and (results := [value_of(node).dtype for node in kernel.result_nodes]):
+        dtypes = (*update.dtypes, *results)
+        writes = (*update.writes, *range(len(update.dtypes), len(dtypes)))
+        update = dataclasses.replace(update, formula=_Storing(update), dtypes=dtypes, writes=writes, amax=0)
     trial.check(update, functools.partial(_bind, kernel, config))
     if _has_integers(kernel):
         shifts = _build(_SHIFTS, _RECOGNISERS)
@@ -101,21 +115,25 @@ def _shift(value: Tensor, low: Tensor, middle: Tensor, high: Tensor) -> None:
 _SHIFTS = KernelKey(_shift, 0, (torch.float32, *[torch.int16] * 3), (1, 2, 3))
 
 
-def _bind(kernel: Kernel, config: Any, bucket: Bucket) -> Callable[[], Row]:
+def _bind(kernel: Kernel, config: Any, bucket: Bucket) -> Callable[[], None]:
     """The kernel as a graph for a bucket of one row."""
-    scalars, grid = as_tensors(list(map(float, bucket.scalar_sets[0]))), bucket.grid
+    scalars = as_tensors(list(map(float, bucket.scalar_sets[0])))
     values = zip(
         kernel.prologue(*(scalars[i] for i in kernel.scalars)), kernel.coefficient_nodes, strict=True
     )
-    row = [column[0] for column in (on_grid(bucket) if grid else bucket.columns)]
-    row += [stack[0] for stack in bucket.broadcast]
+    row = [column[0] for column in bucket.columns]
     inputs = [value.to(bucket.device, value_of(node).dtype) for value, node in values]
     inputs += [row[index] for index in kernel.operands]
 
     def body(*tensors: Tensor) -> list[Tensor]:
         where = [positions(max(tensors, key=Tensor.numel))] if kernel.positioned else []
-        results = spelled_out(kernel.body)(*tensors, *where)
-        return reduced(bucket.key, grid, results) if grid else []
+        return spelled_out(kernel.body)(*tensors, *where)
 
     graph = lower(body, inputs, config)
-    return lambda: stacked([graph(*inputs)[: len(kernel.result_nodes)]])
+
+    def run() -> None:
+        results = graph(*inputs)
+        for target, result in zip(row[len(row) - len(kernel.result_nodes) :], results or (), strict=False):
+            target.copy_(result)
+
+    return run

@@ -13,15 +13,16 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
-from compiled_optim.ir.whole_ops import spelled_out
+from compiled_optim.ir.stages import Shape
 from compiled_optim.passes.analysis.nodes import value_of
+from compiled_optim.passes.kernel.stage_formula import stages_of
 from compiled_optim.targets.ascend import bridge, fused_op
 from compiled_optim.targets.ascend.device import on_graph_device
 from compiled_optim.targets.ascend.graph_passes import torchair_backend
 from compiled_optim.targets.ascend.kernel import ascend_kernel
 from compiled_optim.targets.base import Bucket, Launch, Target, TargetError, flat
 from compiled_optim.targets.coefficients import coefficient_table, table_dtype, table_width
-from compiled_optim.targets.reductions import on_grid, reduced, stacked
+from compiled_optim.targets.reductions import Chained, bodies_of, chained, on_grid, update_of
 
 SLOTS = 8
 # A kernel's first set of tensors gets a whole graph at once, and another after this many recent steps.
@@ -34,9 +35,9 @@ Formats = tuple[int | None, ...]
 
 
 class _Signature(NamedTuple):
-    kernel: Kernel
+    kernel: Kernel | Chained
     device: torch.device
-    shapes: tuple[torch.Size, ...]
+    shapes: tuple[Shape, ...]
     # For each tensor, its row of the table of coefficients. Last, the number of rows.
     sets: tuple[int, ...]
     config_id: int
@@ -104,17 +105,15 @@ class AscendTarget(Target):
     def _in_graphs(self, bucket: Bucket, private: dict[Formats, Any]) -> Launch:
         known = len(_graphs)
         key, calls, order = bucket.key, list[Any](), list[int]()
-        if private and (key.needs_grid or key.blocked):
+        if private and (bucket.grids or key.blocked):
             raise TargetError("a tensor in a private format cannot be viewed as rows or blocks")
         for formats, rows in (private or {(): range(len(bucket.sizes))}).items():
-            kernel = ascend_kernel(key, bucket.device, self.compiler_config, not (formats or key.needs_grid))
+            kernel = self._kernel(bucket, formats)
             calls += self._calls(bucket.only(rows) if private else bucket, kernel, formats, rows, order)
 
         def run() -> Any:
             with on_graph_device(bucket.device):
                 results = [graph(*inputs) for graph, inputs in calls]
-            if key.reductions:
-                return results[0] if len(results) == 1 else list(map(torch.cat, zip(*results, strict=True)))
             if not bucket.key.amax:
                 return None
             amax = torch.cat([result[0] for result in results]).view(len(order), -1)
@@ -122,7 +121,15 @@ class AscendTarget(Target):
             return amax if places == order == sorted(order) else torch.stack([amax[i] for i in places])
 
         route = f"{len(calls)} GE graph call{'s' * (len(calls) > 1)}"
-        return Launch(run, kernel, len(_graphs) - known, route)
+        return Launch(run, bodies_of(kernel)[-1], len(_graphs) - known, route)
+
+    def _kernel(self, bucket: Bucket, formats: Formats) -> Kernel | Chained:
+        if (stages := stages_of(bucket.key)) is None:
+            return ascend_kernel(bucket.key, bucket.device, self.compiler_config, not formats)
+        keys = map(stages.broadcasting_key, stages.stages)
+        return chained(
+            stages, tuple([ascend_kernel(k, bucket.device, self.compiler_config, False) for k in keys])
+        )
 
     def _by_private_formats(self, bucket: Bucket) -> dict[Formats, Any]:
         """The rows by their tensors' formats, with () for all plain. Empty if no row has a private one."""
@@ -138,17 +145,23 @@ class AscendTarget(Target):
         return {} if is_plain else rows
 
     def _calls(
-        self, bucket: Bucket, kernel: Kernel, formats: Formats, rows: Sequence[int], order: list[int]
+        self,
+        bucket: Bucket,
+        kernel: Kernel | Chained,
+        formats: Formats,
+        rows: Sequence[int],
+        order: list[int],
     ) -> Iterator[tuple[Callable[..., Any], list[Tensor]]]:
         """Each graph with its inputs. `order` receives `rows` as the calls take them."""
         config, device, stream = self.compiler_config, bucket.device, bridge.current_stream(bucket.device)
-        key, sets = bucket.key, bucket.set_of_row
-        columns = on_grid(bucket) if key.needs_grid else bucket.columns
-        shapes = tuple([tensor.shape for tensor in columns[0]])
+        sets, columns = bucket.set_of_row, on_grid(bucket)
+        shapes: tuple[Shape, ...] = bucket.grids or tuple([tensor.shape for tensor in columns[0]])
         pattern = shapes, tuple(sets), stream
-        is_steady = self._patterns[bucket.key, device, bucket.staged, formats, bucket.grid].is_steady(pattern)
+        is_steady = self._patterns[bucket.key, device, bucket.staged, formats, bucket.grids[:1]].is_steady(
+            pattern
+        )
         # A private format is tied to its shape, so such a tensor cannot be viewed as flat.
-        if not (formats or key.needs_grid) and not (
+        if not (formats or bucket.grids) and not (
             is_steady and () not in shapes and all(map(Tensor.is_contiguous, columns[0]))
         ):
             columns = [list(map(flat, column)) for column in columns]
@@ -156,7 +169,7 @@ class AscendTarget(Target):
         taken = [columns[index] for index in kernel.operands if index < len(columns)]
         operands, chunks = list(zip(*taken, strict=True)) or [()] * len(rows), list[Sequence[int]]()
         if is_steady:
-            most = max(1, _MOST_NODES // len(kernel.body.graph.nodes))
+            most = max(1, _MOST_NODES // sum(len(k.body.graph.nodes) for k in bodies_of(kernel)))
             chunks += [range(len(rows))[start : start + most] for start in range(0, len(rows), most)]
             tables = [coefficient_table(kernel, bucket.scalar_sets, device, avoids_fp64=True)] * len(chunks)
         else:
@@ -170,15 +183,14 @@ class AscendTarget(Target):
             signature = _Signature(
                 kernel, device, own_shapes, (*own_sets, len(table)), id(config), formats, stream
             )
-            stacks = [stack[chunk[0] : chunk[-1] + 1] for stack in bucket.broadcast]
             if (found := _graphs.get(signature)) is None:
-                graph = _compile(signature, bucket, stacks, [operands[index] for index in chunk], config)
+                graph = _compile(signature, bucket.key, [operands[index] for index in chunk], config)
                 found = _graphs[signature] = graph, config
             order += map(rows.__getitem__, chunk)
-            yield found[0], [table.view(-1), *stacks, *chain.from_iterable(map(operands.__getitem__, chunk))]
+            yield found[0], [table.view(-1), *chain.from_iterable(map(operands.__getitem__, chunk))]
 
 
-def _by_shape(shapes: Sequence[torch.Size]) -> Iterator[list[int]]:
+def _by_shape(shapes: Sequence[Shape]) -> Iterator[list[int]]:
     by_shape = defaultdict(list)
     for index, shape in enumerate(shapes):
         by_shape[shape].append(index)
@@ -188,35 +200,26 @@ def _by_shape(shapes: Sequence[torch.Size]) -> Iterator[list[int]]:
         yield from ([index] for index in indices[full:])
 
 
-def _compile(
-    signature: _Signature, bucket: Bucket, stacks: list[Tensor], rows: list[Row], config: Any
-) -> Callable[..., Any]:
+def _compile(signature: _Signature, key: KernelKey, rows: list[Row], config: Any) -> Callable[..., Any]:
     kernel, width, (*sets, set_count) = signature.kernel, table_width(signature.kernel), signature.sets
-    dtypes, body = [value_of(node).dtype for node in kernel.coefficient_nodes], spelled_out(kernel.body)
-    key, first_stack = bucket.key, len(bucket.columns)
+    dtypes, body = [value_of(node).dtype for node in kernel.coefficient_nodes], update_of(kernel)
 
     def step(table: Tensor, *inputs: Tensor) -> Row:
-        values, tensors, results = table.unbind() if dtypes else (), iter(inputs[len(stacks) :]), []
+        values, tensors, results = table.unbind() if dtypes else (), iter(inputs), []
         coefficients = {
             own: [values[own * width + index].to(dtype) for index, dtype in enumerate(dtypes)]
             for own in dict.fromkeys(sets)
         }
-        entries = [stack.unbind() for stack in inputs[: len(stacks)]]
-        for slot, own in enumerate(sets):
-            row = [
-                next(tensors) if i < first_stack else entries[i - first_stack][slot] for i in kernel.operands
-            ]
+        for own in sets:
+            row = [next(tensors) for _ in kernel.operands]
             where = [positions(max(row, key=Tensor.numel))] if kernel.positioned else []
-            found = body(*coefficients[own], *row, *where)
-            results.append(
-                reduced(key, bucket.grid, found) if bucket.grid else [m.max() for m in found or ()]
-            )
-        return (torch.stack(list(chain(*results))),) if key.amax else stacked(results)
+            results += [magnitudes.max() for magnitudes in body(*coefficients[own], *row, *where) or ()]
+        return (torch.stack(results),) if key.amax else ()
 
     table = torch.zeros(set_count * width, dtype=table_dtype(kernel), device=signature.device)
-    scratch = [table, *map(torch.zeros_like, stacks), *chain(*_scratch(rows, signature.formats))]
+    scratch = [table, *chain(*_scratch(rows, signature.formats))]
     with on_graph_device(signature.device):
-        graph = bridge.lower(step, scratch, config)
+        graph = bridge.lower(step, scratch, config, orders_writes=isinstance(kernel, Chained))
         # CANN compiles on the first call. If that fails, it must be before any weight has been written.
         graph(*scratch)
     return graph

@@ -48,6 +48,11 @@ INLINE Doubles magnitude(Doubles x) { return (Doubles)((Longs)x & INT64_MAX); }
 BY_LANE(exp) BY_LANE(expm1) BY_LANE(log) BY_LANE(log1p) BY_LANE(tanh) BY_LANE(floor) BY_LANE(sqrt)
 INLINE Floats each_pow(Floats x, Floats y) { EACH_LANE x[lane] = __builtin_powf(x[lane], y[lane]); return x; }
 INLINE Doubles each_pow(Doubles x, Doubles y) { EACH_LANE x[lane] = __builtin_pow(x[lane], y[lane]); return x; }
+// As in torch, it has the sign of the divisor.
+template <class V> INLINE V each_remainder(V x, V y) {
+  EACH_LANE x[lane] = __builtin_fmod(x[lane], y[lane]);
+  return (x != 0) & ((x < 0) != (y < 0)) ? x + y : x;
+}
 
 template <class V> INLINE V root(V x) {
 #if X86

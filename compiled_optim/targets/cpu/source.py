@@ -62,23 +62,26 @@ _FROM_BITS = {
     torch.float16: "from_float16({0})",
     torch.float8_e4m3fn: "from_float8({0})",
 }
+_SIGNATURE = (
+    "void update(const double* sets, int set, Row tensors, int64_t begin, int64_t end, int32_t* amax)"
+)
 
 
-def with_runtime(header: str, widest: int) -> str:
-    """`header`, after `one::` for scalars and `many::` for a register of values of `widest` bytes."""
-    parts = [_text("runtime.h")]
+def with_runtime(name: str, widest: int) -> str:
+    """A header, after `one::` for scalars and `many::` for a register of values of `widest` bytes."""
+    parts = [header("runtime.h")]
     for namespace, lanes in (("one", "1"), ("many", f"(REGISTER_BYTES / {widest})")):
         parts += [
             "#undef LANES",
             f"#define LANES {lanes}",
             f"namespace {namespace} {{",
-            _text("lanes.h"),
+            header("lanes.h"),
             "}",
         ]
-    return "\n".join([*parts, _text(header), ""])
+    return "\n".join([*parts, header(name), ""])
 
 
-def _text(name: str) -> str:
+def header(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
@@ -94,11 +97,6 @@ def type_of(node: Node) -> _Type:
 
 class Printer:
     """Prints an element-wise kernel, as `update` for step.h."""
-
-    header = "step.h"
-    signature = (
-        "void update(const double* sets, int set, Row tensors, int64_t begin, int64_t end, int32_t* amax)"
-    )
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self._operands = kernel, kernel.operand_nodes
@@ -118,26 +116,21 @@ class Printer:
         self._parts = ["part"] if self._per_block else ["0", "1"]
         # The operands that the loop walks, by their number.
         self._walked = {k: node for k, node in enumerate(self._operands) if node not in self._per_block}
+        nodes = [node for node in kernel.body.graph.nodes if node.op != "output" and not is_scalar(node)]
+        self.widest = max(4, *(value_of(node).dtype.itemsize for node in nodes))
+        self.blocks = f"const int BLOCK = {BLOCK}, IS_BLOCKED = {int(bool(self._per_block))};"
 
     def source(self) -> str:
-        nodes = [
-            node for node in self._kernel.body.graph.nodes if node.op != "output" and not is_scalar(node)
-        ]
-        widest = max(4, *(value_of(node).dtype.itemsize for node in nodes))
-        blocks = f"const int BLOCK = {BLOCK}, IS_BLOCKED = {int(bool(self._per_block))};"
-        update = code_block(self.signature, [*self._coefficients(), "using namespace many;", *self._lines()])
-        return "\n".join(
-            [blocks, with_runtime("operands.h", widest), _text(self.header), _text("pairs.h"), *update, ""]
-        )
-
-    def _lines(self) -> list[str]:
         amax = range(len(self._kernel.result_nodes))
-        lines = [f"Ints amax{k} = {{}};" for k in amax]
-        lines += [
-            f"Operand<{type_of(n).memory}> o{k}(tensors[{k}], begin, end);" for k, n in self._walked.items()
-        ]
-        lines += self._piece()
-        return lines + [f"raise_amax(amax + tensors.index * {len(amax)} + {k}, amax{k});" for k in amax]
+        lines = [f"const double* scalars = sets + {len(self._kernel.scalars)} * set;", *self._coefficients()]
+        lines += ["using namespace many;", *(f"Ints amax{k} = {{}};" for k in amax)]
+        lines += self._open(self._walked) + self._piece()
+        lines += [f"raise_amax(amax + tensors.index * {len(amax)} + {k}, amax{k});" for k in amax]
+        headers = with_runtime("operands.h", self.widest), header("step.h"), header("pairs.h")
+        return "\n".join([self.blocks, *headers, *code_block(_SIGNATURE, lines), ""])
+
+    def _open(self, nodes: dict[int, Node]) -> list[str]:
+        return [f"Operand<{type_of(n).memory}> o{k}(tensors[{k}], begin, end);" for k, n in nodes.items()]
 
     def _results(self, part: str, names: dict[Node, str]) -> list[str]:
         amax = enumerate(self._kernel.result_nodes)
@@ -146,7 +139,7 @@ class Printer:
     def _coefficients(self) -> list[str]:
         """Works out the scalars, and then spreads those that the loop reads over all lanes."""
         graph = self._kernel.prologue.graph
-        lines = ["using namespace one;", f"const double* scalars = sets + {len(self._kernel.scalars)} * set;"]
+        lines = ["using namespace one;"]
         lines += [
             self._define(n, f"{{scalars[{i}]}}") for i, n in enumerate(graph.find_nodes(op="placeholder"))
         ]

@@ -1,103 +1,69 @@
-"""The `cpu` target's kernel for a stage: it walks rows, broadcasts to them, and reduces along or across."""
+"""The `cpu` target's code for a sequence of stages: a flat kernel for each, and tables for walk.h."""
 
-from typing import NamedTuple
+import ctypes
+import functools
+from array import array
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from typing import Any
 
-import torch
-from torch import Tensor
 from torch.fx import Node
 
 from compiled_optim.ir.kernel import Kernel, KernelKey
-from compiled_optim.ir.stages import Extent, Grid, Reduction
-from compiled_optim.targets.cpu.source import Printer, code_block, type_of
+from compiled_optim.ir.stages import Extent, Grid
+from compiled_optim.passes.build import build_kernel
+from compiled_optim.passes.kernel.stage_formula import Stage, Stages
+from compiled_optim.targets.cpu.build import load_library
+from compiled_optim.targets.cpu.source import Printer, code_block, header, type_of, with_runtime
+from compiled_optim.targets.reductions import require_whole_blocks
 
-# A lane sums at most a few hundred terms in a tile, and tiles are added up in fp64.
-_TILE_COLUMNS = 4096
-_TILE_ROWS = 128
-
-
-class Tiling(NamedTuple):
-    """As in stage.h."""
-
-    matrices: int
-    rows: int
-    columns: int
-    tile_matrices: int
-    tile_rows: int
-    tile_columns: int
-    row_tiles: int
-    column_tiles: int
-
-    @classmethod
-    def of(cls, grid: Grid) -> "Tiling":
-        rows, columns = min(grid.rows, _TILE_ROWS), min(grid.columns, _TILE_COLUMNS)
-        matrices = min(grid.matrices, max(1, _TILE_COLUMNS // (rows * columns))) if rows == grid.rows else 1
-        return cls(*grid, matrices, rows, columns, -(-grid.rows // rows), -(-grid.columns // columns))
-
-    def partial(self, reduction: Reduction, tensors: int, dtype: torch.dtype) -> Tensor:
-        """Room for what the tiles find, laid out as a stack of grids."""
-        if reduction.extent is Extent.COLUMN:
-            shape = tensors, self.matrices, self.row_tiles, self.columns
-            return torch.full(shape, reduction.identity, dtype=dtype, device="cpu")
-        return torch.empty(tensors, self.matrices, self.rows, self.column_tiles, dtype=dtype, device="cpu")
+# `Op` in stage.h.
+_DIRECT, _SPREAD = 0, 1
+_OPS = {"store": _DIRECT, "sum": 2, "max": 3}
 
 
-class StagePrinter(Printer):
-    """The table has the kernel's operands, and then each reduction's partial results."""
+class _StagePrinter(Printer):
+    """It stores what the kernel returns, as if to further operands. Towards one number, it reduces itself."""
 
-    header = "stage.h"
-    signature = "void update(const double* sets, int set, Row tensors, const Tiling& grid, const Tile& tile)"
-
-    def __init__(self, key: KernelKey, kernel: Kernel) -> None:
+    def __init__(self, stages: Stages, stage: Stage, kernel: Kernel) -> None:
         super().__init__(kernel)
-        extents = dict(enumerate(key.broadcast, len(key.dtypes) - len(key.broadcast)))
-        self._extents = [extents.get(index, Extent.ELEMENT) for index in kernel.operands]
-        self._walked = {
-            k: n for k, n in self._walked.items() if self._extents[k] in (Extent.ELEMENT, Extent.COLUMN)
+        results = dict(enumerate(zip(stage.results, kernel.result_nodes, strict=True), len(self._operands)))
+        self._folded = {
+            k: (result, node)
+            for k, (result, node) in results.items()
+            if result.op != "store" and stages.values[result.value].extent is Extent.TENSOR
         }
-        pairs = zip(key.reductions, kernel.result_nodes, strict=True)
-        self._reductions = dict(enumerate(pairs, len(self._operands)))
-        self._paired = False
+        self._stored = {k: node for k, (_, node) in results.items() if k not in self._folded}
+        self._paired &= not results
 
-    def _lines(self) -> list[str]:
+    def function(self, name: str) -> list[str]:
+        coefficients = self._coefficients()
         lines = [
-            "const int64_t length = tile.last_column - tile.first_column, matrix = line / grid.rows;",
-            "const int64_t begin = line * grid.columns + tile.first_column, end = begin + length;",
+            "void* const* tensors = walk->tensors;",
+            "const int64_t begin = walk->begin, end = walk->end;",
         ]
-        for k, node in enumerate(self._operands):
-            own, extent = type_of(node), self._extents[k]
-            if extent in (Extent.TENSOR, Extent.ROW):
-                value = f"(({own.memory}*)tensors[{k}])[{'line' if extent is Extent.ROW else 0}]"
-                lines.append(f"const {own.register} b{k} = splat<{own.register}>({value});")
-            elif k in self._walked:
-                lines.append(_operand(k, node, "matrix" if extent is Extent.COLUMN else "line"))
-        before, after, last = [], [], []
-        for k, (reduction, node) in self._reductions.items():
-            own = type_of(node)
-            if reduction.extent is Extent.COLUMN:
-                lines.append(_operand(k, node, "(matrix * grid.row_tiles + tile.row_tile)"))
-                before.append(f"{own.memory}* __restrict t{k} = is_tail ? o{k}.padded() : o{k}.data;")
-                after.append(f"if (is_tail) o{k}.write_back();")
-            else:
-                identity = f"{own.memory}({'0' if reduction.op == 'sum' else '-__builtin_inf()'})"
-                lines.append(f"{own.register} a{k} = splat<{own.register}>({identity});")
-                place = f"(({own.memory}*)tensors[{k}])[line * grid.column_tiles + tile.column_tile]"
-                last.append(f"{place} = {reduction.op}_of(a{k});")
-        lines += [*self._piece(before, after), *last]
-        return code_block("for (int64_t line = tile.first_line; line < tile.last_line; ++line)", lines)
-
-    def _load(self, k: int, node: Node, part: str) -> str:
-        return f"b{k}" if self._extents[k] in (Extent.TENSOR, Extent.ROW) else super()._load(k, node, part)
+        lines += self._open({**self._walked, **self._stored})
+        for k, (result, node) in self._folded.items():
+            kind, identity = type_of(node), "0" if result.op == "sum" else "-__builtin_inf()"
+            lines.append(f"{kind.register} a{k} = splat<{kind.register}>({kind.memory}({identity}));")
+        before = [
+            f"{type_of(node).memory}* __restrict t{k} = is_tail ? o{k}.tail : o{k}.data;"
+            for k, node in self._stored.items()
+        ]
+        lines += self._piece(before, [f"if (is_tail) o{k}.write_back();" for k in self._stored])
+        for k, (result, node) in self._folded.items():
+            lines.append(
+                f"(({type_of(node).memory}*)tensors[{k}])[begin] = of_lanes<{result.op.upper()}>(a{k});"
+            )
+        body = [*coefficients, "using namespace many;", *code_block("while (walk->next(walk))", lines)]
+        function = code_block(f'extern "C" void {name}(const double* scalars, Walk* walk)', body)
+        return code_block(f"namespace for_{name}", [self.blocks, header("operands.h"), *function])
 
     def _results(self, part: str, names: dict[Node, str]) -> list[str]:
-        lines = []
-        for k, (reduction, node) in self._reductions.items():
-            joined = "{0} + {1}" if reduction.op == "sum" else "maximum({0}, {1})"
-            if reduction.extent is Extent.COLUMN:
-                place = f"t{k} + i + {part} * LANES"
-                lines.append(
-                    f"store({place}, {joined.format(type_of(node).load.format(place), names[node])});"
-                )
-            elif reduction.op == "sum":  # Spare lanes repeat an element, which only a sum must leave out.
+        lines = [f"store(t{k} + i + {part} * LANES, {names[node]});" for k, node in self._stored.items()]
+        for k, (result, node) in self._folded.items():
+            if result.op == "sum":  # Spare lanes repeat an element, which only a sum must leave out.
                 is_live = f"lane_numbers() + {part} * LANES < live"
                 lines.append(f"a{k} += select({is_live}, {names[node]}, {type_of(node).register}{{}});")
             else:
@@ -105,6 +71,81 @@ class StagePrinter(Printer):
         return lines
 
 
-def _operand(k: int, node: Node, line: str) -> str:
-    start = f"{line} * grid.columns + tile.first_column"
-    return f"Operand<{type_of(node).memory}> o{k}(tensors[{k}], {start}, {start} + length);"
+def print_stages(stages: Stages, kernels: Sequence[Kernel]) -> str:
+    printers = [_StagePrinter(stages, *pair) for pair in zip(stages.stages, kernels, strict=True)]
+    functions = [line for index, printer in enumerate(printers) for line in printer.function(f"stage{index}")]
+    widest = max(printer.widest for printer in printers)
+    return "\n".join([with_runtime("pairs.h", widest), header("stage.h"), *functions, ""])
+
+
+def walker_source() -> str:
+    return "\n".join(map(header, ("runtime.h", "stage.h", "walk.h")))
+
+
+@functools.cache
+def _walker() -> ctypes.CDLL:
+    library, pointer, count = load_library(walker_source()), ctypes.c_void_p, ctypes.c_int64
+    library.measure.argtypes = pointer, count, pointer, pointer
+    library.step.argtypes = pointer, count, pointer, ctypes.c_int, count, *[pointer] * 4
+    library.measure.restype = library.step.restype = None
+    return library
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _waits(stages: Stages) -> Iterator[bool]:
+    """For each stage, whether it needs a reduction over the whole tensor that no stage has waited for yet."""
+    pending, was_single = set[int](), False
+    for stage in stages.stages:
+        is_single = stage.domain is Extent.TENSOR  # It has one tile, so it cannot go along with others.
+        yield (waits := is_single or was_single or not pending.isdisjoint(stage.numbers))
+        pending, was_single = set(stage.writes) | (set() if waits else pending), is_single
+
+
+class StageProgram:
+    def __init__(self, key: KernelKey, stages: Stages) -> None:
+        self._stages, self._tables = stages, list["array[int]"]()
+        with ThreadPoolExecutor(1) as pool:
+            walker = pool.submit(_walker)
+            kernels = [build_kernel(stage.key) for stage in stages.stages]
+            library = load_library(print_stages(stages, kernels), reorder=True)
+        self._walker, self.kernel = walker.result(), max(kernels, key=lambda k: len(k.body.graph.nodes))
+        described = [
+            (_address(library[f"stage{index}"]), stage.domain, waits, *self._describe(key, stage, kernel))
+            for index, (stage, kernel, waits) in enumerate(
+                zip(stages.stages, kernels, _waits(stages), strict=True)
+            )
+        ]
+        values = [(value.extent, value.dtype.itemsize) for value in stages.values]
+        counts = len(described), len(values), stages.operand_count, key.scalar_count
+        self._program = self._table(
+            [*counts, self._table([*chain(*described)]), self._table([*chain(*values)])]
+        )
+
+    def _describe(self, key: KernelKey, stage: Stage, kernel: Kernel) -> tuple[int, ...]:
+        operands, values = [stage.operands[index] for index in kernel.operands], self._stages.values
+        uses = [(value, _DIRECT if values[value].extent is stage.domain else _SPREAD) for value in operands]
+        uses += [(value, _OPS[op]) for op, value in stage.results]
+        places = [*range(key.scalar_count), *(~value for value in stage.numbers)]
+        scalars = [places[index] for index in kernel.scalars]
+        return len(uses), len(scalars), self._table([*chain(*uses)]), self._table(scalars)
+
+    def _table(self, numbers: list[int]) -> int:
+        """The address of a copy that lives as long as this program."""
+        self._tables.append(array("q", numbers))
+        return self._tables[-1].buffer_info()[0]
+
+    def measure(self, grids: Sequence[Grid]) -> tuple["array[int]", int, int]:
+        """The grids as a table, the bytes that each thread needs for them, and the bytes that all share."""
+        require_whole_blocks(self._stages, grids)
+        table, needed = array("q", chain(*grids)), array("q", [0, 0])
+        self._walker.measure(self._program, len(grids), table.buffer_info()[0], needed.buffer_info()[0])
+        return table, needed[0], needed[1]
+
+    def run(self, grids: "array[int]", threads: int, thread_bytes: int, memory: int, *tables: array) -> None:
+        """`tables` are the addresses, the sets of scalars, and each row's set."""
+        rows = len(grids) // 3, grids.buffer_info()[0]
+        addresses = [table.buffer_info()[0] for table in tables]
+        self._walker.step(self._program, *rows, threads, thread_bytes, memory, *addresses)

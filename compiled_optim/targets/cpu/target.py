@@ -4,10 +4,11 @@ import ctypes
 import functools
 import math
 import os
+import threading
 from array import array
 from collections.abc import Callable, Sequence
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +19,11 @@ from compiled_optim.ir.kernel import Kernel, KernelKey
 from compiled_optim.ir.ops import FLOATS
 from compiled_optim.passes.analysis.nodes import value_of
 from compiled_optim.passes.build import build_kernel
-from compiled_optim.targets.base import Bucket, Launch, Target, TargetError, stack_addresses
+from compiled_optim.passes.kernel.stage_formula import Stages, stages_of
+from compiled_optim.targets.base import Bucket, Launch, Target, TargetError
 from compiled_optim.targets.cpu.build import load_library
 from compiled_optim.targets.cpu.source import Printer, with_runtime
-from compiled_optim.targets.cpu.stage import StagePrinter, Tiling
-from compiled_optim.targets.reductions import finished, require_whole_blocks
+from compiled_optim.targets.cpu.stage import StageProgram
 
 _IMPORTED_BY = os.getpid()
 _NORM_BLOCK = 1 << 18
@@ -30,11 +31,12 @@ _NORM_BLOCK = 1 << 18
 
 class Program(NamedTuple):
     kernel: Kernel
-    # `step` in step.h or stage.h.
+    # `step` in step.h.
     function: Callable[..., None]
 
 
 PROGRAMS: dict[KernelKey, Program] = {}
+STAGE_PROGRAMS: dict[KernelKey, StageProgram] = {}
 # Updates that were spelled differently can still print the same code.
 _functions: dict[str, Callable[..., None]] = {}
 
@@ -45,14 +47,19 @@ class CpuTarget(Target):
     # How many gradients `norm` last took, and a guard on their layouts.
     _dense: tuple[int, Callable[..., bool]] = (-1, bool)
 
+    def __init__(self, compiler_config: Any = None) -> None:
+        super().__init__(compiler_config)
+        # For each thread that steps: what stages keep while they work on a tensor.
+        self._memory: dict[int, Tensor] = {}
+        self._measure = functools.lru_cache(256)(StageProgram.measure)
+
     def prepare(self, bucket: Bucket) -> Launch:
         if bucket.device.type != "cpu":
             raise TargetError(f"the cpu target cannot reach tensors on {bucket.device}")
+        if stages := stages_of(bucket.key):
+            return self._prepare_stages(bucket, stages)
         key, known = bucket.key, len(_functions)
         kernel, function = PROGRAMS.get(key) or PROGRAMS.setdefault(key, _compile(key))
-        if key.needs_grid:
-            require_whole_blocks(bucket)
-            return Launch(lambda: _run_stage(bucket, kernel, function), kernel, len(_functions) - known)
 
         def run() -> Tensor | None:
             rows = len(bucket.sizes)
@@ -65,6 +72,23 @@ class CpuTarget(Target):
 
         return Launch(run, kernel, len(_functions) - known)
 
+    def _prepare_stages(self, bucket: Bucket, stages: Stages) -> Launch:
+        key, known, threads = bucket.key, len(STAGE_PROGRAMS), _thread_count()
+        program = STAGE_PROGRAMS.get(key) or STAGE_PROGRAMS.setdefault(key, StageProgram(key, stages))
+        grids, thread_bytes, shared_bytes = self._measure(program, bucket.grids)
+        needed, memory = threads * thread_bytes + shared_bytes, self._memory.get(threading.get_ident())
+        if memory is None or memory.numel() < needed:
+            memory = self._memory[threading.get_ident()] = torch.empty(
+                needed, dtype=torch.uint8, device="cpu"
+            )
+
+        def run() -> None:
+            scalars = array("d", chain.from_iterable(bucket.scalar_sets))  # type: ignore[type-var]
+            tables = bucket.addresses, scalars, array("i", bucket.set_of_row)
+            program.run(grids, threads, thread_bytes, memory.data_ptr(), *tables)
+
+        return Launch(run, program.kernel, len(STAGE_PROGRAMS) - known)
+
     def norm(self, grads: list[Tensor], order: float) -> Tensor:
         if len(grads) != self._dense[0] or not self._dense[1](*grads):
             if not all(
@@ -73,19 +97,6 @@ class CpuTarget(Target):
                 return super().norm(grads, order)
             self._dense = len(grads), guard(grads)
         return torch.scalar_tensor(native_norm(grads), dtype=torch.float64, device="cpu")
-
-
-def _run_stage(bucket: Bucket, kernel: Kernel, function: Callable[..., None]) -> list[Tensor]:
-    assert bucket.grid is not None
-    key, rows, tiling = bucket.key, len(bucket.sizes), Tiling.of(bucket.grid)
-    results = zip(key.reductions, kernel.result_nodes, strict=True)
-    partials = [tiling.partial(reduction, rows, value_of(node).dtype) for reduction, node in results]
-    addresses = bucket.addresses + stack_addresses([*bucket.broadcast, *partials])
-    columns = *kernel.operands, *range(len(key.dtypes), len(key.dtypes) + len(partials))
-    starts = array("q", [index * rows for index in columns])
-    tables = array("q", tiling), addresses, starts, _scalars(bucket, kernel), array("i", bucket.set_of_row)
-    function(rows, _thread_count(), *[table.buffer_info()[0] for table in tables])
-    return finished(key, partials)
 
 
 def _scalars(bucket: Bucket, kernel: Kernel) -> "array[float]":
@@ -110,12 +121,12 @@ def _thread_count() -> int:
 
 def _compile(key: KernelKey) -> Program:
     kernel = build_kernel(key)
-    source = (StagePrinter(key, kernel) if key.needs_grid else Printer(kernel)).source()
+    source = Printer(kernel).source()
     if source not in _functions:
         # An fp8 kernel is short of registers as it is, and reordering costs it up to 10% on Zen 5.
         has_fp8 = any(value_of(node).dtype == torch.float8_e4m3fn for node in kernel.operand_nodes)
         function = load_library(source, reorder=not has_fp8).step
-        function.argtypes = (ctypes.c_int64, ctypes.c_int, *[ctypes.c_void_p] * (5 if key.needs_grid else 6))
+        function.argtypes = (ctypes.c_int64, ctypes.c_int, *[ctypes.c_void_p] * 6)
         function.restype = None
         _functions[source] = function
     return Program(kernel, _functions[source])

@@ -93,6 +93,13 @@ def sign(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def each_remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """As in torch, it has the sign of the divisor."""
+    rest = (x.to(tl.float64) % y.to(tl.float64)).to(x.dtype)
+    return tl.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+
+
+@triton.jit
 def each_exp(x: tl.tensor) -> tl.tensor:
     return tl.exp(x.to(tl.float64)).to(x.dtype)
 

@@ -41,7 +41,7 @@ class NpuTritonTarget(Target):
     def prepare(self, bucket: Bucket) -> Launch:
         if any(bridge.private_format(tensor) is not None for column in bucket.columns for tensor in column):
             raise TargetError("a tensor has a private format, which a Triton kernel cannot read")
-        if bucket.key.needs_grid:
+        if bucket.grids:
             raise TargetError("it has no kernels for reductions on an NPU")
         key, name = bucket.key, f"the triton kernel for {bucket.key}"
         trial = Trial((_bind, key), bucket.device, name, NPU_OUTLIERS)

@@ -71,10 +71,7 @@ def print_prologue(name: str, key: KernelKey, advance: Advance | None, update: K
         for (pointer, memory), value in zip(cells.values(), new, strict=False):
             stores.append(f"tl.store({pointer}, {value}.to({memory}), live)")
     coefficients = printer.inline(kernel.prologue, [values[position] for position in kernel.scalars])
-    for slot, (node, value) in enumerate(zip(kernel.coefficient_nodes, coefficients, strict=True)):
-        kept = _coefficient_type(node)
-        pointer = kept.pointer(f"work + index * {len(coefficients)} + {slot}")
-        stores.append(f"tl.store({pointer}, {kept.store.format(value)}, live)")
+    stores += store_coefficients(kernel, coefficients, "index", "live")
     stores += [f"tl.store(amax + index * {key.amax} + {k}, 0, live)" for k in range(key.amax)]
     return function(name, ("table", "rows", "scalars", "work", "amax"), printer.lines + stores)
 
@@ -86,6 +83,15 @@ def _coefficient_type(node: Any) -> Type:
 
 def _find_block(size: int) -> list[str]:
     return _FIND_BLOCK.format(first=FIRST_BLOCK, length=SIZE, size=size).splitlines()
+
+
+def store_coefficients(kernel: Kernel, coefficients: list[str], index: str, live: str) -> list[str]:
+    lines = []
+    for slot, (node, value) in enumerate(zip(kernel.coefficient_nodes, coefficients, strict=True)):
+        kept = _coefficient_type(node)
+        pointer = kept.pointer(f"work + {index} * {len(coefficients)} + {slot}")
+        lines.append(f"tl.store({pointer}, {kept.store.format(value)}, {live})")
+    return lines
 
 
 def load_coefficients(printer: Printer, kernel: Kernel) -> None:

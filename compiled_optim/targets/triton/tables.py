@@ -50,7 +50,7 @@ class Tables:
         # Comparing the tags as they came is cheaper than widening them.
         content = leading, tags.tobytes() if isinstance(tags, array) else tuple(tags), columns
         table = self._copy(queue, "table", content, lambda: leading + array("q", tags).tobytes() + columns)
-        mapping = self._copy(queue, "blocks", row_of_block, lambda: row_of_block, torch.int32)
+        mapping = self.copy_of(queue, "blocks", row_of_block, torch.int32)
         return table, mapping, len(row_of_block) // 4
 
     def scalars(self, queue: Queue, sets: Sequence[Sequence[Scalar]], held: list[Any]) -> Tensor:
@@ -67,8 +67,10 @@ class Tables:
                     held.append(value := _readable(value, queue.device))
                     addresses[index] = value.data_ptr() | _KINDS[value.dtype]
             parts += [numbers.tobytes(), addresses.tobytes()]
-        content = b"".join(parts) or bytes(8)
-        return self._copy(queue, "scalars", content, lambda: content)
+        return self.copy_of(queue, "scalars", b"".join(parts) or bytes(8))
+
+    def copy_of(self, queue: Queue, name: str, data: bytes, dtype: Any = torch.int64) -> Tensor:
+        return self._copy(queue, name, data, lambda: data, dtype)
 
     def _copy(
         self, queue: Queue, name: str, content: Any, data: Callable[[], bytes], dtype: Any = torch.int64

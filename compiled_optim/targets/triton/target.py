@@ -37,9 +37,9 @@ class TritonTarget(Target):
         with Queue(bucket.device) as queue:
             program = PROGRAMS.get(key)
             if is_new := program is None:
-                build = StageProgram if bucket.key.needs_grid else UpdateProgram
+                build = StageProgram if bucket.grids else UpdateProgram
                 program = _proven(key, queue, build, try_kernel)
-            run = program.bind(queue, self._tables[program, bucket.staged, bucket.grid], bucket)
+            run = program.bind(queue, self._tables[program, bucket.staged, bucket.grids[:1]], bucket)
         return Launch(run, program.kernel, int(is_new))
 
     def norm(self, grads: list[Tensor], order: float) -> Tensor:

@@ -1,24 +1,29 @@
 """Rules with reductions through torchair."""
 
+import warnings
+
 import pytest
 import torch
 
 import compiled_optim as co
 from tests.ascend.cases.checks import assert_safe, counts
-from tests.support.staged import STAGED, assert_like_eager, run, staged
+from tests.support.slow import slowly
+from tests.support.staged import STAGED, assert_like_the_rule, run, staged
 from tests.support.twins import assert_unchanged, parameters, snapshot, train
+from tests.support.wider_rules import PlainSteps, make
 
 SHAPES = [(6, 8)] * 3
 
 
 @pytest.mark.parametrize("case", STAGED)
-def test_a_graph_call_per_stage_and_shape(case, device, engine):
-    optimizer = co.compile_step(staged(case, SHAPES, device), "ascend", strict=True)
-    assert_like_eager(case, run(optimizer), SHAPES)
+def test_one_graph_call_for_all_stages_and_shapes(case, device, engine):
+    shapes = SHAPES if case in ("muon", "watched") else [(6, 8), (5, 3), (2, 7)]
+    optimizer = co.compile_step(staged(case, shapes, device), "ascend", strict=True)
+    assert_like_the_rule(case, run(optimizer), shapes)
     before = len(engine.runs)
     optimizer.step()
-    stages = int(co.explain(optimizer).buckets[0].route.split()[0])
-    assert len(engine.runs) - before == stages + (case == "watched")  # Its scales take a pass of their own.
+    # Muon has products between two graphs, and scales take a pass first.
+    assert len(engine.runs) - before == 1 + (case in ("muon", "watched"))
     assert_safe(engine.runs[before:])
 
 
@@ -37,7 +42,7 @@ def run_whole_graph(case, device):
 @pytest.mark.parametrize("case", ["lamb", "adafactor", "muon", "lars_int8"])
 def test_in_the_whole_training_graph(case, device, engine, multiply_in):
     multiply_in(torch.float32)
-    assert_like_eager(case, run_whole_graph(case, device), SHAPES[:1])
+    assert_like_the_rule(case, run_whole_graph(case, device), SHAPES[:1])
     assert len(set(engine.runs[-3:])) == 1
 
 
@@ -81,3 +86,24 @@ def test_maxima_look_for_no_indices(name, options, device, engine):
         runs.append(snapshot(train(co.compile_step(optimizer, target, strict=True), range(1)))[0])
     torch.testing.assert_close(*runs)
     assert counts(engine.runs)["ReduceMax"] and not counts(engine.runs)["ArgMaxWithValue"]
+
+
+@pytest.mark.parametrize("is_in_train_step", [slowly(False), True])
+def test_totals_and_state_for_a_group(is_in_train_step, device):
+    params = parameters([(6, 8), (5,)], device=device)
+    plain = PlainSteps(make("group", [param.detach().cpu().clone() for param in params]))
+    optimizer = co.compile_step(make("group", params), "ascend")
+    train_step = co.compile_train_step(lambda: sum((param * param).sum() for param in params) / 2, optimizer)
+    for _ in range(3):
+        for param in (*params, *(group["params"][0] for group in plain.optimizer.param_groups)):
+            param.grad = param.detach().clone()
+        plain.step()
+        if is_in_train_step:
+            optimizer.zero_grad()
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*has a total or state for a group")
+                train_step()
+        else:
+            optimizer.step()
+    expected = [group["params"][0] for group in plain.optimizer.param_groups]
+    torch.testing.assert_close(params, expected, check_device=False)

@@ -9,6 +9,7 @@ import torch
 import compiled_optim as co
 from tests.support.configurations import EVERY_RULE, FORMATS
 from tests.support.slow import slow_if
+from tests.support.torch_ops import TorchOps
 from tests.support.twins import give_gradients, parameters
 from tests.targets.triton.driver import GPUS, stand_in
 from tests.targets.triton.workers import compiled
@@ -20,14 +21,14 @@ KINDS = {
 }
 
 
-def assembly(monkeypatch, gpu, name, dtype, options, max_norm=None):
+def assembly(monkeypatch, gpu, name, dtype, options, max_norm=None, shape=(5,)):
     """Each function that a step loads, by its name."""
     import triton
 
     kernels, compile_kernel = [], triton.compiler.compile
     stand_in(monkeypatch, gpu)
     monkeypatch.setattr(triton.compiler, "compile", lambda *a, **k: _kept(kernels, compile_kernel(*a, **k)))
-    params = parameters([(5,)], dtype)
+    params = parameters([shape], dtype)
     give_gradients(params)
     co.compile_step(getattr(co, name)(params, fused=True, **options), "triton", max_norm, True).step()
     return {kernel.name: kernel.asm["amdgcn" if gpu == "gfx942" else "ptx"] for kernel in kernels}
@@ -80,14 +81,37 @@ def test_the_norm(gpu, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("gpu", GPUS)
+_WIDE_LOAD = r"(global|buffer)_load_dwordx4|ld\.global\.v4\.b32"
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu"),
+    [
+        slow_if(n > 0 if name == "Adafactor" else n == 0, name, gpu)
+        for name in ("Lamb", "Adafactor")
+        for n, gpu in enumerate(GPUS)
+    ],
+)
 @compiled
-def test_stages_take_two_launches_each_for_any_number_of_tensors(gpu, monkeypatch):
-    driver = stand_in(monkeypatch, gpu)
-    for name, stages, options in (("Adafactor", 3, {}), ("Lars", 2, {"momentum": 0.9})):
-        give_gradients(params := parameters([(5, 64)] * 30))
-        optimizer = getattr(co, name)(params, weight_decay=0.1, state_dtype="int8", **options)
-        assert (
-            driver.launches(co.compile_step(optimizer, "triton", strict=True).step)
-            == ["prologue", "body"] * stages
-        )
+def test_stages_load_128_bits_and_add_in_a_fixed_order(name, gpu, monkeypatch):
+    code = assembly(
+        monkeypatch, gpu, name, torch.float32, {"weight_decay": 0.1} if name == "Lamb" else {}, None, (4, 8)
+    )
+    bodies = [text for function, text in code.items() if function.startswith("body")]
+    assert len(bodies) == (2 if name == "Lamb" else 8)
+    assert all(re.search(_WIDE_LOAD, text) and not re.search(r"\.f64|\bv_\w+_f64", text) for text in bodies)
+    assert not re.search(r"\batom\.|global_atomic", "".join(code.values()))
+
+
+@compiled
+def test_stages_take_two_launches_each_for_all_shapes_and_no_torch_op(monkeypatch):
+    driver = stand_in(monkeypatch, next(iter(GPUS)))
+    give_gradients(
+        params := parameters([shape for n in range(1, 11) for shape in ((n,), (5, n), (n, 2, 3, 3))])
+    )
+    optimizer = co.compile_step(co.Lamb(params, weight_decay=0.1, fused=True), "triton", strict=True)
+    for _ in range(3):
+        assert driver.launches(optimizer.step) == ["prologue0", "body0", "prologue1", "body1"]
+    with TorchOps() as ops:
+        optimizer.step()
+    assert ops.names == []

@@ -1,0 +1,51 @@
+"""Leave out work that an update needs only on some steps.
+
+    basis = where(step % 10 == 0, qr(...), basis)    ->    basis, on the nine steps between
+
+Only the time changes: whoever cannot read the count runs the update as it was written.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from compiled_optim.ir.whole_ops import sum_over_params
+from compiled_optim.passes.analysis.nodes import is_pointwise, is_scalar, op_name, value_of
+from compiled_optim.passes.splice import ancestors, extract
+
+
+def _choices(gm: GraphModule, scalar_count: int) -> list[Any]:
+    """Each `where` whose condition comes of a remainder, and of nothing but the update's scalars."""
+    if any(node.target is sum_over_params.op for node in gm.graph.nodes):
+        return []  # Parameters with different counts would no longer take the same totals.
+    scalars = gm.graph.find_nodes(op="placeholder")[:scalar_count]
+
+    def is_periodic(condition: Any) -> bool:
+        work = ancestors([condition], stop=scalars)
+        is_known = all(
+            is_scalar(n) and (is_pointwise(n.target) or op_name(n) == "scalar_tensor") for n in work
+        )
+        return is_known and any(op_name(node) == "remainder" for node in work)
+
+    found = gm.graph.find_nodes(op="call_function", target=torch.ops.aten.where.self)
+    return [node for node in found if not is_scalar(node) and is_periodic(node.args[0])]
+
+
+def periodic_conditions(gm: GraphModule, scalar_count: int) -> GraphModule | None:
+    """A function from the scalars to those conditions. None if there is none."""
+    conditions = [node.args[0] for node in _choices(gm, scalar_count)]
+    scalars = gm.graph.find_nodes(op="placeholder")[:scalar_count]
+    work = ancestors(conditions, stop=scalars)
+    return (
+        extract(scalars, [n for n in gm.graph.nodes if n in work], tuple(conditions)) if conditions else None
+    )
+
+
+def take_branches(gm: GraphModule, scalar_count: int, decisions: Sequence[bool]) -> None:
+    """Give the readers of each such `where` the side that it takes, unless it broadcasts or casts that."""
+    for node, is_true in zip(_choices(gm, scalar_count), decisions, strict=True):
+        side: Node = node.args[1 if is_true else 2]
+        if (value_of(side).shape, value_of(side).dtype) == (value_of(node).shape, value_of(node).dtype):
+            node.replace_all_uses_with(side)
