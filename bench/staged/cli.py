@@ -1,10 +1,11 @@
-"""Times optimizers with reductions beside their peers, and what the extras add to AdamW's step.
+"""Times optimizers with reductions and AdamW's extras, beside their peers and beside torch's fused AdamW.
 
 timm's rows need `pip install timm`. torch's Muon is left out where the device has no bf16 products.
 """
 
 import argparse
 import importlib
+import itertools
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -30,6 +31,9 @@ from compiled_optim.measure.timing import seconds_taken, time_interleaved
 
 Factory = Callable[[list[torch.Tensor]], Any]
 _RATES: dict[str, Any] = {"lr": 0.1, "weight_decay": 0.1}
+_SETS = ["resnet50", "lora", "tiny", "gpt2"]
+# It takes another step than the rest, so it is only timed.
+_YARDSTICK = "fused AdamW"
 
 
 class Contest(NamedTuple):
@@ -73,9 +77,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.staged", description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=contests("cpu"), help="by default, all")
-    add(
-        "--params", choices=PARAMETER_SETS, default="gpt2", help="Muon takes the matrices after the first two"
-    )
+    add("--params", nargs="+", choices=PARAMETER_SETS, default=_SETS, help="Muon takes the matrices of each")
     add("--rounds", type=at_least(2), help="timed steps per row")
     add("--device", choices=DEVICES, default="cpu")
     add_instruction_set_option(parser)
@@ -91,41 +93,39 @@ def run(arguments: argparse.Namespace) -> None:
     prepare_output_folder(arguments.out)
     machine, bandwidth = describe_machine(arguments.device), measure_bandwidth(arguments.device)
     print(machine, flush=True)
-    case, results = Case("adamw", arguments.params, "fp32", arguments.device), {}
-    lines = [["", "ms", "of bandwidth", "first call s", "beside", "its ms", "speed"]]
-    for name, contest in contests(arguments.device).items():
-        if name in (arguments.only or [name]):
-            timings, first_call = results[name] = _measure(name, contest, case, arguments.rounds)
-            bandwidth = max(bandwidth, measure_bandwidth(arguments.device))  # A shared machine drifts.
-            ours = timings["ours"].median_s
-            share = (
-                "-"
-                if contest.moved_bytes is None
-                else f"{contest.moved_bytes * case.elements / ours / bandwidth:.0%}"
-            )
-            peer = min(contest.peers, key=lambda own: timings[own].median_s, default="ours")
-            theirs = timings[peer].median_s
-            lines.append(
-                [
-                    name,
-                    format_ms(ours),
-                    share,
-                    f"{first_call:.1f}",
-                    peer,
-                    format_ms(theirs),
-                    f"{theirs / ours:.2f}x",
-                ]
-            )
+    results: dict[str, dict[str, Any]] = {params: {} for params in arguments.params}
+    lines = [["", "set", "ms", "of bandwidth", "first call s", _YARDSTICK, "beside", "its ms", "speed"]]
+    for (name, contest), params in itertools.product(contests(arguments.device).items(), arguments.params):
+        if name not in (arguments.only or [name]) or (name == "muon" and not _matrices(params)):
+            continue
+        case = Case("adamw", params, "fp32", arguments.device)
+        timings, first_call = results[params][name] = _measure(name, contest, case, arguments.rounds)
+        bandwidth = max(bandwidth, measure_bandwidth(arguments.device))  # A shared machine drifts.
+        ours, moved = timings["ours"].median_s, (contest.moved_bytes or 0) * case.elements
+        peer = min(contest.peers, key=lambda own: timings[own].median_s, default="ours")
+        theirs, yardstick = timings[peer].median_s, timings[_YARDSTICK].median_s
+        share = f"{moved / ours / bandwidth:.0%}" if moved else "-"
+        line = [name, params, format_ms(ours), share, f"{first_call:.1f}", f"{yardstick / ours:.2f}x"]
+        lines.append([*line, peer, format_ms(theirs), f"{theirs / ours:.2f}x"])
     write_report(path := arguments.out / f"staged-{arguments.device}.json", machine=machine, results=results)
     print(f"{align(lines)}\n\nMeasured bandwidth: {bandwidth / 1e9:.1f} GB/s\nWrote {path}")
+
+
+def _matrices(params: str) -> list[int]:
+    """The places of those after the first two, which in a language model are embeddings."""
+    return [index for index, shape in enumerate(PARAMETER_SETS[params]) if index > 1 and len(shape) == 2]
 
 
 def _measure(name: str, contest: Contest, case: Case, rounds: int | None) -> tuple[Any, float]:
     pairs = list(zip(random_weights(case), random_gradients(case), strict=True))
     if name == "muon":
-        pairs = [pair for pair in pairs[2:] if pair[0].dim() == 2]
+        pairs = [pairs[index] for index in _matrices(case.params)]
     weights, gradients = map(list, zip(*pairs, strict=True))
-    factories = {"ours": contest.ours, **contest.peers}
+    factories: dict[str, Factory] = {
+        "ours": contest.ours,
+        **contest.peers,
+        _YARDSTICK: partial(torch.optim.AdamW, fused=True),
+    }
     optimizers = {label: make(as_parameters(weights, gradients)) for label, make in factories.items()}
     first_call, *_ = [seconds_taken(optimizer.step, case.device) for optimizer in optimizers.values()]
     # In fp64, since torch's fp32 norm of a large tensor is off by more than the bound. Once for each shape.

@@ -23,7 +23,8 @@ def few_tensors(monkeypatch):
 def test_staged_checks_agreement_and_then_times(tmp_path, monkeypatch, capsys):
     arguments = ["--params", "tiny", "--rounds", "2", "--out", str(tmp_path), "--only", "adafactor", "muon"]
     assert staged.main(arguments) == 0
-    assert list(json.loads((tmp_path / "staged-cpu.json").read_text())["results"]) == ["adafactor", "muon"]
+    results = json.loads((tmp_path / "staged-cpu.json").read_text())["results"]["tiny"]
+    assert list(results) == ["adafactor", "muon"] and "fused AdamW" in results["adafactor"][0]
     monkeypatch.setattr(staged.MuonLoop, "step", lambda self: self.param_groups[0]["params"][0].data.neg_())
     assert staged.main(arguments) == 1
     assert "muon: our update is" in capsys.readouterr().err
