@@ -12,6 +12,7 @@ import torch
 from compiled_optim._torch.optimizer import state_initialiser
 from compiled_optim.frontends import method, wrappers
 from compiled_optim.frontends.dynamo import foreign, traced
+from compiled_optim.state.casts import note_loaded
 from compiled_optim.state.checkpoint import load_checked
 from compiled_optim.state.named_group import NamedGroup
 from compiled_optim.state.stock import stock_class
@@ -190,7 +191,7 @@ def _warn_of_unread_options(optimizer: torch.optim.Optimizer) -> None:
 
 def _load_state_dict(self: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
     load_checked(self, state_dict, functools.partial(torch.optim.Optimizer.load_state_dict, self))
-    stepper_of(self).planner.note_dtypes(self.param_groups)
+    note_loaded(self)
 
 
 def _set_method(optimizer: torch.optim.Optimizer, name: str, function: Callable[..., Any]) -> None:

@@ -37,7 +37,7 @@ class HeldTensors:
         addresses: set[int] = set()
         # By their position in the optimizer.
         self.params = {
-            index: _hold(part, param, grad, addresses)
+            index: _hold(part, param, index, grad, addresses)
             for part in slices
             for index, param, grad in zip(part.indices, part.params, part.grads, strict=True)
         }
@@ -91,9 +91,10 @@ class HeldTensors:
         grad_name = spec_of(self._optimizer).grad_name
         copies, states, moved = [], [], []
         for part in slices:
-            for held, grad in zip(map(self.params.__getitem__, part.indices), part.grads, strict=True):
+            for index, grad in zip(part.indices, part.grads, strict=True):
+                held = self.params[index]
                 if not self._is_adopted(held):
-                    copies += _replaced(held.state, state := part.usable_state(held.param))
+                    copies += _replaced(held.state, state := part.usable_state(held.param, index))
                     states.append((part.state, held.param, {**state, **held.state}))
                 if not same_memory(grad, held.grad):
                     moved.append((held, grad))
@@ -116,7 +117,7 @@ class HeldTensors:
         return [param for group in self._optimizer.param_groups for param in group["params"]]
 
 
-def _hold(part: GroupSlice, param: Tensor, grad: Tensor, addresses: set[int]) -> Held:
+def _hold(part: GroupSlice, param: Tensor, index: int, grad: Tensor, addresses: set[int]) -> Held:
     part.check(param, grad)
     if problem := layout.why_unreachable((param, grad)):
         raise RuntimeError(f"{part.describe(param)}: {problem}")
@@ -124,7 +125,7 @@ def _hold(part: GroupSlice, param: Tensor, grad: Tensor, addresses: set[int]) ->
     if grad.data_ptr() in addresses or layout.repeats_elements(grad):
         grad = torch.empty_like(param, dtype=grad.dtype).copy_(grad)
     addresses.add(grad.data_ptr())
-    state = part.usable_state(param)
+    state = part.usable_state(param, index)
     kept = {key: value.to(param.device) for key, value in state.items() if key in part.spec.keys}
     return Held(param, part.spec, param.detach(), grad.detach(), kept)
 

@@ -13,6 +13,7 @@ from compiled_optim.frontends.compile_step import reduce_compiled
 from compiled_optim.optim.ema import averaged_weights
 from compiled_optim.optim.foreign_groups import from_timm, refuse_guards, refuse_unread
 from compiled_optim.rules.rule import Rule
+from compiled_optim.state.casts import note_loaded
 from compiled_optim.state.checkpoint import load_checked
 from compiled_optim.state.named_group import NamedGroup
 from compiled_optim.state.refresh import refresh_master
@@ -108,7 +109,7 @@ class WithOurStep(torch.optim.Optimizer):
             setattr(self, STEPPER, Stepper(state[_PICKLED_GUARDS]))
         if _PICKLED_GROUP in state:
             stepper_of(self).norm_group = state[_PICKLED_GROUP]
-        stepper_of(self).planner.note_dtypes(self.param_groups)
+        note_loaded(self)
 
     def _set_guards(self, max_grad_norm: float | None, skip_nonfinite: bool, norm_group: Any) -> None:
         guards = checked_max_norm(max_grad_norm), checked_skip(skip_nonfinite)

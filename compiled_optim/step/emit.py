@@ -32,7 +32,7 @@ def emit(part: GroupSlice, scaling: GradScaling) -> None:
         # Read only now, since a parameter may be listed twice.
         taken = part.count_for(is_new(part.spec, part.state.get(param, {})))
         scalars = {**shared, "steps_taken": as_tensor(taken), "seed": as_tensor(index)}
-        state = adopt(part.state, param, part.usable_state(param))
+        state = adopt(part.state, param, part.usable_state(param, index))
         for key in part.spec.number_keys:
             if state[key].device != param.device:
                 # A device's graph that writes to the host must wait for the device on every call.

@@ -41,8 +41,6 @@ class _Layout(NamedTuple):
     size: int = 0
     extents: tuple[int, ...] = ()
     cell_types: tuple[Any, ...] = ()
-    # By this, a weight that has been cast since is told from one whose state was made narrow on purpose.
-    weight: torch.dtype | None = None
     staged: bool = False
     # For a key that reduces: that of the whole weight.
     shape: Shape = ()
@@ -72,12 +70,6 @@ class Planner:
         self._bucket_keys: list[tuple[KernelKey, torch.device, bool, Advance | None, Placement | None]] = []
         self._layouts: dict[tuple[Any, ...], dict[int, _Layout]] = {}
         self._overlap = OverlapCheck()
-        self._loaded_dtypes: dict[int, torch.dtype] = {}
-
-    def note_dtypes(self, groups: list[dict[str, Any]]) -> None:
-        """Remember the weights' dtypes when state is loaded, so that the first step can tell a later cast."""
-        params = [param for group in groups for param in group.get("params", ())]
-        self._loaded_dtypes = {index: param.dtype for index, param in enumerate(params)}
 
     def prepare(
         self,
@@ -162,9 +154,7 @@ class Planner:
             if fit[index] and not overlaps:
                 continue
             part.check(param, grads[index])
-            last_dtype = layouts[index].weight or self._loaded_dtypes.pop(part.indices[index], None)
-            was_cast = last_dtype not in (None, param.dtype)
-            state = states[index] = part.usable_state(param, widen=was_cast)
+            state = states[index] = part.usable_state(param, part.indices[index])
             row = shards.local_row((param, grads[index], *map(state.get, spec.storage.tensor_keys)))
             reason = "tensors share memory" if overlaps else layout.why_unreachable(row)
             if in_stages and (param.is_complex() or (reason and shards.is_sharded(param))):
@@ -224,7 +214,6 @@ class Planner:
             row[0].numel(),
             tuple(map(extent, row)),
             tuple(map(cell_type, numbers)),
-            row[0].dtype,
             staged,
             shape,
         )

@@ -15,9 +15,9 @@ _USE_CAPTURABLE = "Build the optimizer with capturable=True"
 
 def require_recordable(slices: list[GroupSlice], target_for: Callable[[torch.device], Target]) -> None:
     for part in slices:
-        for param, grad in zip(part.params, part.grads, strict=True):
+        for param, grad, index in zip(part.params, part.grads, part.indices, strict=True):
             part.check(param, grad)
-            if problem := _why_not(part, param, target_for(param.device)):
+            if problem := _why_not(part, param, index, target_for(param.device)):
                 raise RuntimeError(
                     f"A device graph cannot record the step of {part.describe(param)}: {problem}"
                 )
@@ -31,14 +31,14 @@ def require_on_device(scalars: Iterable[Any]) -> None:
         )
 
 
-def _why_not(part: GroupSlice, param: Tensor, target: Target) -> str | None:
+def _why_not(part: GroupSlice, param: Tensor, index: int, target: Target) -> str | None:
     if param.is_cpu:
         return "it is on the host, so no replay would update it"
     if not target.can_be_recorded:
         return f"the {target.name} target's launches cannot be replayed. Use compiled_optim.capture"
     if part.spec.rule.group_keys:
         return "its rule has group_keys, which no replay would write to the group"
-    state = part.usable_state(param)
+    state = part.usable_state(param, index)
     for key in part.spec.number_keys:
         if state[key].is_cpu:
             return f"its {key!r} is on the host, so no replay would advance it. {_USE_CAPTURABLE}"

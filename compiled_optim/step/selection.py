@@ -8,6 +8,7 @@ from torch import Tensor
 
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.bookkeeping import GradOf
+from compiled_optim.state.casts import has_been_bf16
 from compiled_optim.state.init import State, init_or_convert_state
 from compiled_optim.state.spec import OptimizerSpec, StateSpec
 from compiled_optim.state.validate import describe, why_no_step
@@ -50,8 +51,10 @@ class GroupSlice:
             return f"a parameter of shape {tuple(param.shape)}"
         return describe(self.optimizer.param_groups, param)
 
-    def usable_state(self, param: Tensor, widen: bool = False) -> State:
+    def usable_state(self, param: Tensor, index: int) -> State:
         """The parameter's state if it is in the right form, and otherwise a new dict that is."""
+        may_be_narrow = self.optimizer is not None and self.options.get("fused")
+        widen = bool(may_be_narrow) and has_been_bf16(self.optimizer, index, param.dtype)
         return init_or_convert_state(self.spec, self.options, param, self.state.get(param, {}), widen=widen)
 
     def count_for(self, is_new: bool) -> Any:

@@ -102,6 +102,30 @@ def test_state_is_widened_with_a_model_that_is_cast(fused):
         assert optimizer.state[param]["exp_avg"].dtype == dtype
 
 
+@pytest.mark.parametrize("way", ["op", "plain ops", "train step"])
+@pytest.mark.parametrize("stepped_before", ["inside", "outside"])
+def test_state_is_widened_by_a_step_inside_a_graph(way, stepped_before):
+    torch._dynamo.reset()
+    params = parameters([(33,), (5,)], torch.bfloat16)
+    optimizer = co.compile_step(co.AdamW(params, fused=True), "eager")
+
+    def step_and_go_on():
+        optimizer.step()
+        return params[0].detach() + 1
+
+    if way == "train step":
+        step = co.compile_train_step(lambda: sum(param.square().sum() for param in params), optimizer)
+    else:
+        backend = "eager" if way == "op" else lambda graph, _: graph
+        step = torch.compile(step_and_go_on, backend=backend, fullgraph=True)
+    for dtype in (torch.bfloat16, torch.float32):
+        for param in params:
+            param.grad, param.data = None, param.data.to(dtype)
+        give_gradients(params)
+        (optimizer.step if stepped_before == "outside" and dtype == torch.bfloat16 else step)()
+        assert [optimizer.state[param]["exp_avg_sq"].dtype for param in params] == [dtype] * 2
+
+
 @pytest.mark.parametrize(
     ("device", "options"),
     [("cpu", {}), ("cpu", {"state_dtype": torch.bfloat16}), ("meta", {"capturable": True})],

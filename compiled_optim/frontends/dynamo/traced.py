@@ -170,7 +170,7 @@ def _emit_op(optimizer: Any, number: int, slices: list[GroupSlice], scaling: Gra
             is_first = form not in usable and is_new(part.spec, state)
             if form not in usable:
                 part.check(param, grad)
-                if same_entries(new := part.usable_state(param), state):
+                if same_entries(new := part.usable_state(param, part.indices[place]), state):
                     usable.append(form)
                 for key in map(scale_key, part.spec.storage.scaled):
                     # Inductor works out a bit cast twice, and lets the op write to the copy that it drops.

@@ -1,0 +1,25 @@
+"""Tells a weight that has been cast from bf16 from one whose state was made bf16 on purpose."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from compiled_optim._torch.dynamo import run_while_tracing
+
+# For each optimizer, the places of the weights that have been bf16 since its state was last loaded.
+_bf16: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+
+
+def note_loaded(optimizer: Any) -> None:
+    params = [param for group in optimizer.param_groups for param in group.get("params", ())]
+    _bf16[optimizer] = {index for index, param in enumerate(params) if param.dtype == torch.bfloat16}
+
+
+@run_while_tracing
+def has_been_bf16(optimizer: Any, index: int, dtype: torch.dtype) -> bool:
+    """Notes the dtype that the weight in this place has now, and says whether it is or was bf16."""
+    places = _bf16.setdefault(optimizer, set())
+    if dtype == torch.bfloat16:
+        places.add(index)
+    return index in places
