@@ -11,7 +11,6 @@ from torch.amp.grad_scaler import OptState
 from compiled_optim.amp.arguments import resolve
 from compiled_optim.amp.paddle_names import PaddleNames
 from compiled_optim.frontends import method, peers
-from compiled_optim.frontends.scaled_backward import mark_scaled
 from compiled_optim.state.shards import is_sharded, local
 from compiled_optim.state.spec import spec_of
 from compiled_optim.step.stepper import steps_in_backward
@@ -87,12 +86,6 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
         self._configure(init_scale=new_init_loss_scaling)
         if self._scale is not None:
             self._scale.fill_(self._init_scale)
-
-    def scale(self, outputs: Any) -> Any:
-        scaled = super().scale(outputs)
-        if self._enabled and not torch.compiler.is_dynamo_compiling():
-            mark_scaled(scaled)
-        return scaled
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscale and step, unless a gradient overflowed. With our step, `.grad` itself stays scaled."""

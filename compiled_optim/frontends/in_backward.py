@@ -16,7 +16,7 @@ from compiled_optim._torch.optimizer import after_backward, has_pre_hooks
 from compiled_optim._torch.tensors import version_of
 from compiled_optim.frontends import method, peers, wrappers
 from compiled_optim.frontends.compile_step import compile_step, executor_of
-from compiled_optim.frontends.scaled_backward import is_loss_scaled
+from compiled_optim.frontends.scaled_backward import is_loss_scaled, watch_scalers
 from compiled_optim.state.validate import describe
 from compiled_optim.step.begin import Step, begin
 from compiled_optim.step.execute import Executor
@@ -119,6 +119,7 @@ class InBackward:
         self._stop_watching = weakref.finalize(
             self, watch_clipping(lambda params: (r := refuse()) and r(params))
         )
+        watch_scalers()
         stepper_of(optimizer).steps_in_backward = True
 
     @contextlib.contextmanager

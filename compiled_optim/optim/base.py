@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -46,6 +47,8 @@ class WithOurStep(torch.optim.Optimizer):
     # torch sets this for fused=True. With it, Lightning refuses to clip, Accelerate misses skipped
     # steps, and torch_npu's scaler hands the step gradients that are still scaled.
     _step_supports_amp_scaling = _Absent()
+    # Whether a saved group's `max_grad_norm` was in force. torch's classes keep that key unread.
+    _clips_as_saved = False
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
@@ -80,10 +83,15 @@ class WithOurStep(torch.optim.Optimizer):
         """timm's Lamb saves its limit in the groups. One that this optimizer was given comes first."""
         stepper, limit = stepper_of(self), self.param_groups[0].get("max_grad_norm")
         is_unset = stepper.max_grad_norm is None and stepper.settings.get("max_grad_norm") is None
-        if limit and is_unset and "max_grad_norm" not in self.defaults:
+        if not limit or not is_unset or "max_grad_norm" in self.defaults:
+            return
+        if self._clips_as_saved:
             stepper.max_grad_norm = checked_max_norm(limit)
             stepper.constructor_guards = stepper.max_grad_norm, stepper.constructor_guards[1]
             stepper.make_buffers(self)
+        else:
+            ignored = f"{type(self).__name__} ignores max_grad_norm in a checkpoint's groups"
+            warnings.warn(f"{ignored}. To clip, give it to the constructor.", stacklevel=3)
 
     def _unread_options(self) -> tuple[str, ...]:
         """Those of our keywords, and of torch's, that would have no effect in a group."""

@@ -24,6 +24,7 @@ class Lamb(RuleOptimizer):
     """
 
     rule = LambRule
+    _clips_as_saved = True
 
     def __init__(
         self,

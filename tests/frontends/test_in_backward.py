@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import gc
 
@@ -102,6 +103,17 @@ def test_our_scaler_and_accumulation_are_refused_before_any_update(way):
         else:
             co.compile_train_step(lambda: layer(torch.ones(4)).sum(), optimizer, **options)()
     assert_unchanged(optimizer, before)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_torchs_scaler_is_refused_before_any_update(enabled):
+    layer, scaler = nn.Linear(4, 4), torch.amp.GradScaler("cpu", enabled=enabled)
+    co.step_in_backward(optimizer := co.SGD([layer.weight], lr=0.5), 0)
+    optimizer.add_param_group({"params": [layer.bias]})  # Its gradient would satisfy the scaler's own check.
+    before = layer.weight.detach().clone()
+    with pytest.raises(RuntimeError, match="GradScaler") if enabled else contextlib.nullcontext():
+        scaler.scale(layer(torch.ones(4)).sum()).backward()
+    assert torch.equal(layer.weight, before if enabled else before - 0.5)
 
 
 def test_the_users_clipping_raises_only_for_weights_that_have_stepped():

@@ -105,6 +105,16 @@ def test_timms_options_survive_two_resumes(timms, ours):
         saved = copy.deepcopy(resumed.state_dict())
 
 
+def test_a_limit_that_torch_did_not_read_stays_unread():
+    original = torch.optim.SGD([{"params": [first := matrix()], "max_grad_norm": 1e-3}], lr=0.1)
+    resumed = co.SGD([second := copy.deepcopy(first)])
+    with pytest.warns(UserWarning, match="ignores max_grad_norm"):
+        resumed.load_state_dict(original.state_dict())
+    step(original, first, 0)
+    step(resumed, second, 0)
+    torch.testing.assert_close(second, first)
+
+
 @pytest.mark.parametrize(("name", "key"), [("Lamb", "corrected_weight_decay"), ("Lars", "caution")])
 def test_an_option_of_timms_that_we_lack_is_refused(name, key):
     optimizer = build(name, [matrix()], None)
