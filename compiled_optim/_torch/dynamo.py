@@ -113,12 +113,15 @@ def tracing_models(most_graphs: int) -> Iterator[None]:
     """A context in which Dynamo traces stock models whole, up to `most_graphs` times for one function.
 
     It drops the `warning_once` that transformers adds to loggers, which would break GPT-2's graph. And it
-    notices module hooks that are added, and weights that are tied, after a trace.
+    notices module hooks that are added, and weights that are tied, frozen or unfrozen, after a trace.
     """
     config = torch._dynamo.config
     once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
     settings = {"ignore_logger_methods": config.ignore_logger_methods | once, "recompile_limit": most_graphs}
     settings |= {"skip_nnmodule_hook_guards": False, "skip_no_tensor_aliasing_guards_on_parameters": False}
+    settings["skip_tensor_guards_with_matching_dict_tags"] = False
+    if hasattr(config, "use_recursive_dict_tags_for_guards"):  # On in torch 2.10. It skips whole modules.
+        settings["use_recursive_dict_tags_for_guards"] = False
     if hasattr(config, "trace_autograd_ops"):  # From torch 2.11, for a loss that takes gradients itself.
         settings["trace_autograd_ops"] = True
     with config.patch(settings), _side_effects_in_checkpoints():

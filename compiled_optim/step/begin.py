@@ -132,7 +132,7 @@ class Step:
             if plan:
                 plan.new_state += self.bookkeeping.idle_state(self.spec.grad, True)
                 plan.counts.append(self.bookkeeping.count)
-                return executor.run(plan)
+                return executor.run(plan, self.select)
         except StalePlan:
             pass
         finally:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from compiled_optim._torch.optimizer import named_range
 from compiled_optim.ir.kernel import KernelKey
 from compiled_optim.state.signals import uninterrupted
 from compiled_optim.step.formula import amax_key
+from compiled_optim.step.interrupted import commit_updated
 from compiled_optim.step.leftovers import update_leftovers
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.report import BucketReport, GraphReport, Report, merged
 from compiled_optim.step.scaling import GradScaling, ScalingRequest, emit_norm, unscaled
+from compiled_optim.step.selection import GroupSlice
 from compiled_optim.step.stages import StagedLaunches, needs_row_major, spans_params
 from compiled_optim.targets.base import (
     Bucket,
@@ -74,8 +77,11 @@ class Executor:
         name = AUTOMATIC.get(device.type, "") if self.target == "auto" else self.target
         return self._targets.get((name, device.type)) or self._targets.get(name, self.fallback)
 
-    def run(self, plan: Plan) -> None:
-        """Compile whatever the plan needs, and only then run its kernels and commit it."""
+    def run(self, plan: Plan, slices: Callable[[], list[GroupSlice]] = list) -> None:
+        """Compile whatever the plan needs, and only then run its kernels and commit it.
+
+        `slices` gives the plan's parameters. It is called only if one of torch's ops fails.
+        """
         for _, reason in plan.leftovers:
             self.fall_back(f"{reason}, so the parameters concerned are updated one by one")
         write_backs = [
@@ -109,7 +115,15 @@ class Executor:
         def write() -> None:
             if plan.leftovers:  # First, since torch's step may still refuse them.
                 update_leftovers([part for part, _ in plan.leftovers], plan.scaling)
-            in_stages.run()
+            try:
+                in_stages.run()
+            except Exception as error:
+                updated = in_stages.updated()
+                for original, copy in write_backs:
+                    original.copy_(copy)
+                    updated |= {original.data_ptr()} if copy.data_ptr() in updated else set()
+                commit_updated(plan, slices(), updated, error)
+                raise
             for target, own in launches.items():
                 target.run(own)
             plan.results = {bucket: staged[bucket].run() for _, _, bucket, _ in plan.group_state}

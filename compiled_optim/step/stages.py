@@ -189,6 +189,10 @@ class StagedLaunches:
         for launch in self._alone:
             launch.run()
 
+    def updated(self) -> set[int]:
+        """The addresses of the weights that took their step before one of torch's ops raised in `run`."""
+        return {address for batch in (*self._in_turn, *self._together) for address in batch.updated}
+
 
 def _allocate(slot: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=device)
@@ -295,6 +299,7 @@ class _Batch:
         # What torch's ops have worked out, by node.
         self._nodes: dict[Node, Tensor] = {}
         self.results: list[Tensor] = []
+        self.updated: Sequence[int] = ()
 
     def _is_whole(self, value: int) -> bool:
         return self._update.values[value].extent is Extent.ELEMENT
@@ -318,6 +323,7 @@ class _Batch:
             torch._foreach_copy_(columns[index], new.reshape(self._count, *columns[index][0].shape).unbind())
         self.results = [self._nodes[node].reshape(self._count).clone() for node in update.outputs]
         self._nodes.clear()
+        self.updated = self._bucket.addresses[: self._count] if self._bucket.device.type != "meta" else ()
 
     def _load(self) -> None:
         """The coefficients and the state that torch's ops read."""

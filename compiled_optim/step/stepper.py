@@ -91,7 +91,7 @@ class Stepper:
         if closing is not None:
             plan.include(closing)
         try:
-            executor.run(plan)
+            executor.run(plan, slices.copy)
         except StalePlan:
             self.update(slices, scaling, executor, closing)
 

@@ -25,6 +25,19 @@ def test_changing_sizes_and_numbers_share_a_graph():
     assert compilations[-1] == compilations[1]
 
 
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_weight_may_be_frozen_or_unfrozen_after_the_trace(is_trained):
+    model = nn.Linear(3, 2)
+    model.bias.requires_grad_(not is_trained)
+    optimizer = co.compile_step(co.SGD(model.parameters(), lr=0.5), strict=True)
+    train = co.compile_train_step(lambda x: model(x).sum(), optimizer)
+    for _ in range(2):
+        train(torch.ones(3))
+    before = model.bias.requires_grad_(is_trained).detach().clone()
+    train(torch.ones(3))
+    torch.testing.assert_close(model.bias.detach(), before - 0.5 * is_trained)
+
+
 def test_a_checkpointed_region_is_recomputed_with_the_masks_that_it_drew():
     weight = nn.Parameter(torch.ones(1000))
 

@@ -134,6 +134,36 @@ def test_the_largest_products_come_before_any_write(monkeypatch):
     assert_unchanged(optimizer, before)
 
 
+@pytest.mark.parametrize("steps_before", [0, 3])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_later_failure_leaves_each_parameter_whole(steps_before, is_transposed, monkeypatch):
+    def iterate(stack, *options):
+        if stack.shape[-1] == 4:
+            raise torch.OutOfMemoryError("made to fail")
+        return real(stack, *options)
+
+    def build():
+        torch.manual_seed(0)
+        bias, small, large = parameters([(8,), (4, 4), (8, 64)], torch.bfloat16)
+        large.data = large.data.t().contiguous().t() if is_transposed else large.data
+        groups = [{"params": [bias], "algorithm": "adamw"}, {"params": [small, large]}]
+        # Stochastic rounding gives every parameter a count.
+        optimizer = train(co.Muon(groups, stochastic_rounding=True, fused=True), range(steps_before))
+        torch.manual_seed(9)
+        give_gradients(params := [bias, small, large])
+        return optimizer, params
+
+    (failed, params), (before, old), (after, new) = build(), build(), build()
+    after.step()
+    real = newton_schulz._iterate
+    monkeypatch.setattr(newton_schulz, "_iterate", iterate)
+    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)made to fail.*counts: parameter 1 of group 1$"):
+        failed.step()
+    for param, twin, optimizer in zip(params, [*old[:2], new[2]], [before, before, after], strict=True):
+        found, expected = failed.state.get(param, {}), optimizer.state.get(twin, {})
+        torch.testing.assert_close((param, found), (twin, expected), rtol=0, atol=0)
+
+
 def test_a_launch_that_has_fallen_back_still_runs_on_later_steps(monkeypatch):
     """The last launch is on the cpu target, so the native checks take the bucket, and keep no tensors."""
     prepare = cpu.CpuTarget.prepare
