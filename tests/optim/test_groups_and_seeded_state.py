@@ -182,4 +182,4 @@ def test_saved_groups_hold_only_plain_values():
 def test_a_norm_that_is_no_longer_taken_is_removed():
     twins = Twins(target="eager", max_grad_norm=1e9).step()
     assert twins.optimizer.grad_norm > 0
-    assert not hasattr(co.compile_step(twins.optimizer, "eager"), "grad_norm")
+    assert not hasattr(co.compile_step(twins.optimizer, "eager", max_grad_norm=0), "grad_norm")
