@@ -20,10 +20,9 @@ from compiled_optim.rules.rule import Rule
 from compiled_optim.storage.formats import Format
 
 _RANK_READERS = (Tensor.ndim.__get__, Tensor.dim, Tensor.ndimension)  # type: ignore[attr-defined]
-_SIZE_READERS = (
-    *(Tensor.shape.__get__, Tensor.nbytes.__get__, Tensor.size, Tensor.stride, Tensor.__len__),  # type: ignore[attr-defined]
-    *(Tensor.numel, Tensor.nelement, torch.numel, Tensor.squeeze, torch.squeeze),
-)
+_SIZE_READERS = (Tensor.shape.__get__, Tensor.nbytes.__get__, Tensor.squeeze, torch.squeeze)  # type: ignore[attr-defined]
+# Any other function that returns no tensor, such as `numel` or `is_same_size`, is taken to read sizes.
+_BLIND_TO_SIZES = ("__get__", "__hash__", "is_floating_point", "is_complex", "element_size", "result_type")
 
 
 class _NotElementwise(BaseException):
@@ -120,11 +119,21 @@ class _ShapeReads(TorchFunctionMode):
         self._only_elementwise, self.reads = only_elementwise, set[str]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (func in _RANK_READERS or func in _SIZE_READERS) and args[0].dim():
+        result = func(*args, **(kwargs or {}))
+        has_dims = any(isinstance(own, Tensor) and own.dim() for own in tree_leaves((args, kwargs)))
+        if has_dims and (func in _RANK_READERS or _reads_sizes(func, args, result)):
             if self._only_elementwise:
                 raise _NotElementwise
             self.reads.add("rank" if func in _RANK_READERS else "sizes")
-        return func(*args, **(kwargs or {}))
+        return result
+
+
+def _reads_sizes(func: Any, args: Any, result: Any) -> bool:
+    if func is Tensor.__getitem__:  # It leaves out a slice that covers its dimension, and no op shows that.
+        indices = args[1] if isinstance(args[1], tuple) else args[1:]
+        return any(isinstance(index, slice) and index != slice(None) for index in indices)
+    has_tensors = any(isinstance(own, Tensor) for own in tree_leaves(result))
+    return func in _SIZE_READERS or not (has_tensors or func.__name__ in _BLIND_TO_SIZES)
 
 
 class _OnlyPure(TorchDispatchMode):

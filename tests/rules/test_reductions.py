@@ -31,6 +31,22 @@ def test_any_shape(name):
     torch.testing.assert_close(params, expected, rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.parametrize(
+    "direction",
+    [
+        lambda g: g * g[:, :128].sum(),
+        lambda g: g * g[..., :256].sum(-1, keepdim=True),
+        lambda g: g / g.sum() if g.is_same_size(g.mT) else g,
+        lambda g: g * g.sum() if g.is_same_size(g.mean(-1, True)) else g,
+    ],
+)
+def test_sizes_that_a_rule_reads_without_asking_for_the_shape(direction):
+    give_gradients(params := parameters([(2, 2000), (3, 3), (4, 1)], torch.float64))
+    expected = [param.detach() - direction(param.grad) for param in params]
+    optimizer_of(direction)(params, {"lr": 1.0}).step()
+    torch.testing.assert_close(params, expected)
+
+
 def test_every_way_to_walk_a_grid():
     """Pieces of whole matrices, of rows and of one row; tensors for one thread and for all."""
 
