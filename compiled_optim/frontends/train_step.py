@@ -11,6 +11,7 @@ from compiled_optim._torch.optimizer import has_hooks, mark_stepped
 from compiled_optim._torch.tensors import has_gradient_hooks
 from compiled_optim.frontends import method, peers
 from compiled_optim.frontends.compile_step import compile_step, executor_of
+from compiled_optim.frontends.training.accumulation import Accumulation
 from compiled_optim.frontends.training.call import Call, NotOneGraph
 from compiled_optim.frontends.training.ladder import (
     EAGER_MODEL,
@@ -77,12 +78,12 @@ class _TrainStep:
 
     def __init__(self, fn: Callable[..., Any], optimizers: list[Any], scaler: Any, accumulate: int) -> None:
         self._fn, self._optimizers, self._scaler, self._accumulate = fn, optimizers, scaler, accumulate
-        self._calls = 0
+        self._accumulation = Accumulation(accumulate)
         self._accumulators_are_free = False
         self._settings: tuple[Executor, Target] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        updates = (self._calls + 1) % self._accumulate == 0
+        updates = self._accumulation.is_last_call()
         steps = [begin(own) for own in self._optimizers if updates and _has_rule(own)]
         if (self._scaler or self._accumulate > 1) and any(map(steps_in_backward, self._optimizers)):
             raise ValueError("step_in_backward cannot serve compile_train_step with a scaler or accumulate")
@@ -98,7 +99,7 @@ class _TrainStep:
                 optimizer.zero_grad(set_to_none=True)
             if self._scaler:
                 self._scaler.update()
-        self._calls += 1
+        self._accumulation.count_call(params)
         for optimizer in self._optimizers:
             mark_stepped(optimizer)
         return outputs
