@@ -24,7 +24,7 @@ def begin(optimizer: Any) -> "Step":
     """Start a step, or refuse it. This changes no result and needs no gradient yet. Dynamo can trace it."""
     stepper = stepper_of(optimizer)
     if stepper.has_ema_weights:
-        raise RuntimeError("A step cannot be taken inside ema_weights()")
+        _refuse_to_step_averages(optimizer)
     if torch.compiler.is_dynamo_compiling():
         _restart_averages(optimizer)
         return Step(optimizer, stepper)
@@ -34,6 +34,11 @@ def begin(optimizer: Any) -> "Step":
         if stepper.early_averages.marks or not optimizer.state:
             step.bookkeeping = BeforeFirstRealStep(optimizer, stepper.early_averages)
     return step
+
+
+@run_while_tracing  # torch 2.7 drops the text of an error that traced code raises.
+def _refuse_to_step_averages(optimizer: Any) -> None:
+    raise RuntimeError("A step cannot be taken inside ema_weights()")
 
 
 def _keeps_averages(optimizer: Any) -> bool:

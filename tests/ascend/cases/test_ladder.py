@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 
 import pytest
 import torch
@@ -284,6 +285,8 @@ def test_an_lr_that_the_function_sets_holds_for_that_call(kind, device):
     train = co.compile_train_step(loss, co.compile_step(optimizer, "ascend"))
     with one_warning("separate graphs.*changes the optimizer"):
         train()
+    with warnings.catch_warnings():  # On torch 2.7, a float that has changed takes the eager model.
+        warnings.filterwarnings("ignore", ".*running the eager model.*_local_scalar_dense")
         train()
     assert weight.tolist() == [0.25, 0.25]
 
