@@ -43,7 +43,7 @@ def begin_with_peers(optimizer: Any, scaled: bool = False) -> Step:
 
 def spread_for_clipping(optimizer: Any) -> Spread | None:
     """For a step that is not ours. It gets any zeros that stand in for a gradient in `.grad`."""
-    if not _has_ranks() and _named_group(optimizer) is None:
+    if _is_alone(optimizer):
         return None
     survey = _Survey(optimizer, True, has_rule=False)
     if not survey.spans_ranks:
@@ -56,7 +56,7 @@ def spread_for_clipping(optimizer: Any) -> Spread | None:
 
 def spread_for_flag(optimizer: Any) -> Spread | None:
     """For an overflow check, which needs no stand-ins."""
-    if not _has_ranks() and _named_group(optimizer) is None:
+    if _is_alone(optimizer):
         return None
     survey = _Survey(optimizer, True, has_rule=False)
     return survey.spread([None] * len(survey.params))
@@ -69,7 +69,7 @@ def spread_of_shards(params: list[Tensor]) -> Spread:
 
 def why_no_graph(optimizer: Any, scaled: bool, has_rule: bool = True) -> str | None:
     """What keeps the step out of a graph, which knows of no other ranks than those of a DTensor."""
-    if not _has_ranks() and _named_group(optimizer) is None:
+    if _is_alone(optimizer):
         return None
     return _Survey(optimizer, scaled or _is_guarded(optimizer), has_rule).beyond_meshes
 
@@ -92,6 +92,10 @@ def _needs_python(optimizer: Any, is_guarded: bool, has_rule: bool) -> bool:
     if _has_ranks() and is_guarded:
         owners.owner_of(optimizer, searches=True)  # Dynamo may have inlined its frame.
     return why_no_graph(optimizer, is_guarded, has_rule) is not None
+
+
+def _is_alone(optimizer: Any) -> bool:
+    return not _has_ranks() and _named_group(optimizer) is None
 
 
 def _is_guarded(optimizer: Any) -> bool:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import compiled_optim as co
 from tests.distributed.ranks import on_two_ranks
-from tests.distributed.training import Descent, assert_close, assert_equal, mesh
+from tests.distributed.training import Descent, assert_close, assert_step_is_skipped, mesh
 from tests.support.slow import slowly
 
 # For each step and expert, the ranks that have its gradient.
@@ -81,12 +81,7 @@ def test_a_rank_without_gradients_hears_of_an_overflow(way):
     give_gradients(params, wholes, [(0,), (), ()])
     if dist.get_rank() == 0:
         params[0].grad.to_local()[0, 0] = math.inf
-    if way == "unscale_":
-        scaler.unscale_(optimizer)
-    scaler.step(optimizer)
-    scaler.update()
-    assert_equal(params, wholes)
-    assert scaler.get_scale() == 2.0**15 if scaler.is_enabled() else optimizer.skipped_steps == 1
+    assert_step_is_skipped(way, scaler, optimizer, params, wholes)
 
 
 @pytest.mark.parametrize("foreign", [False, True])

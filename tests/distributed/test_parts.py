@@ -19,6 +19,7 @@ from tests.distributed.training import (
     Descent,
     assert_close,
     assert_equal,
+    assert_step_is_skipped,
     flattened,
     loss,
     mesh,
@@ -82,12 +83,7 @@ def test_fsdp1_skips_on_all_ranks(way):
     scaler.scale(loss(model, 0)).backward()
     if dist.get_rank() == 0:
         params[0].grad[0] = math.nan
-    if way == "unscale_":
-        scaler.unscale_(optimizer)
-    scaler.step(optimizer)
-    scaler.update()
-    assert_equal(params, before)
-    assert scaler.get_scale() == 2.0**15 if scaler.is_enabled() else optimizer.skipped_steps == 1
+    assert_step_is_skipped(way, scaler, optimizer, params, before)
 
 
 @pytest.mark.parametrize(

@@ -128,3 +128,12 @@ def assert_ran_on(optimizer, target="cpu"):
 
 def state_tensors(optimizer):
     return [value for state in optimizer.state.values() for _, value in sorted(state.items())]
+
+
+def assert_step_is_skipped(way, scaler, optimizer, params, before):
+    if way == "unscale_":
+        scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    scaler.update()
+    assert_equal(params, before)
+    assert scaler.get_scale() == 2.0**15 if scaler.is_enabled() else optimizer.skipped_steps == 1

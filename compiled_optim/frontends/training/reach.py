@@ -35,12 +35,12 @@ def with_eagers_reach(
 
     def run(*inputs: Any) -> Any:
         # Without an edge, not even their hooks are called.
-        inputs = tuple(x.detach() if _is_tracked(x) and i not in used else x for i, x in enumerate(inputs))
+        inputs = tuple(x.detach() if is_tracked(x) and i not in used else x for i, x in enumerate(inputs))
         if not optional:
             return compiled(*inputs)
         edges, reached = _edges([*inputs, *held]), set(always)
         outputs = compiled(*inputs)
-        tracked = [(out, own) for out, own in zip(outputs, sources, strict=True) if _is_tracked(out)]
+        tracked = [(out, own) for out, own in zip(outputs, sources, strict=True) if is_tracked(out)]
         for output, places in tracked:
             if output.grad_fn is not None:
                 output.register_hook(functools.partial(_note, reached, places))
@@ -85,12 +85,12 @@ def _copy(value: Any) -> Any:
         return value.detach().requires_grad_().clone()
 
 
-def _is_tracked(value: Any) -> bool:
+def is_tracked(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
 def _edges(inputs: Sequence[Any]) -> _Edges:
-    return {tuple(get_gradient_edge(x)[:2]): place for place, x in enumerate(inputs) if _is_tracked(x)}  # type: ignore[misc]
+    return {tuple(get_gradient_edge(x)[:2]): place for place, x in enumerate(inputs) if is_tracked(x)}  # type: ignore[misc]
 
 
 def _walk(outputs: Iterable[Any], edges: _Edges) -> tuple[set[Any], set[int]]:

@@ -12,7 +12,7 @@ from compiled_optim._torch.inductor import retaining_buffers
 from compiled_optim.frontends.training.joint import held_tensors
 from compiled_optim.frontends.training.ladder import MOST_TRACES
 from compiled_optim.frontends.training.outputs import detached, loss_in
-from compiled_optim.frontends.training.reach import with_eagers_reach
+from compiled_optim.frontends.training.reach import is_tracked, with_eagers_reach
 from compiled_optim.frontends.training.rehearsal import can_rehearse, rehearsal
 from compiled_optim.targets.base import Target, summary
 
@@ -77,4 +77,4 @@ def _rehearse(compiled: Callable[..., Any], inputs: Sequence[Any], held: list[Te
 
 
 def _tracked(values: Sequence[Any]) -> list[Tensor]:
-    return [value for value in values if isinstance(value, Tensor) and value.requires_grad]
+    return [value for value in values if is_tracked(value)]
