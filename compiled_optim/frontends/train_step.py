@@ -87,8 +87,7 @@ class _TrainStep:
         steps = [begin(own) for own in self._optimizers if updates and _has_rule(own)]
         if (self._scaler or self._accumulate > 1) and any(map(steps_in_backward, self._optimizers)):
             raise ValueError("step_in_backward cannot serve compile_train_step with a scaler or accumulate")
-        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-        params = [param for group in groups for param in group["params"] if param.requires_grad]
+        params = [param for param in self._params() if param.requires_grad]
         step = steps[0] if steps and len(self._optimizers) == 1 else None
         call = Call(self._optimizers, params, self._scaler, step)
         with torch.enable_grad():
@@ -103,6 +102,18 @@ class _TrainStep:
         for optimizer in self._optimizers:
             mark_stepped(optimizer)
         return outputs
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place within an accumulation, and copies of its sums so far."""
+        return self._accumulation.state_dict(self._params())
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Go on with a saved accumulation. It replaces the parameters' gradients."""
+        self._accumulation.load_state_dict(saved, self._params())
+
+    def _params(self) -> list[Tensor]:
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        return [param for group in groups for param in group["params"]]
 
     def _backward(self, batch: Any, call: Call) -> Any:
         """Run forward and backward on the highest rung that takes this batch, and return the outputs."""

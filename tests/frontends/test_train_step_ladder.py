@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import compiled_optim as co
 from tests.support.slow import slow, slowly
 from tests.support.transformer import Training
+from tests.support.twins import through_a_file
 
 
 def squares(model, x):
@@ -63,6 +64,22 @@ def test_a_step_by_hand_ends_an_accumulation(scale, start):
     for expected in (start, start, start - 3):
         train(torch.full((2,), 3.0))
         assert weight.tolist() == [expected] * 2
+
+
+def test_a_run_resumes_in_the_middle_of_an_accumulation():
+    saved = through_a_file(accumulating(2.0)[2].state_dict())
+    weight, _, train = accumulating(100.0)
+    train(torch.ones(2))
+    for misfit in ({"accumulate": 2}, {"sums": {0: torch.ones(5)}}, {"state": {}}):
+        before = weight.grad
+        with pytest.raises(ValueError, match=r"accumulate=2|parameter 0|not the state_dict"):
+            train.load_state_dict({**saved, **misfit})
+        assert weight.grad is before
+    train.load_state_dict(saved)
+    for expected in (0.0, -4.0):
+        train(torch.full((2,), 3.0))
+        assert weight.tolist() == [expected] * 2
+    assert train.state_dict() == {"accumulate": 3, "calls": 0, "sums": {}}
 
 
 def test_a_checkpointed_region_is_recomputed_with_the_masks_that_it_drew():
