@@ -13,6 +13,7 @@ from compiled_optim.frontends.capture import capture
 from compiled_optim.frontends.compile_step import compile_step, explain
 from compiled_optim.frontends.compile_step import restore_compiled as _restore_compiled
 from compiled_optim.frontends.in_backward import step_in_backward
+from compiled_optim.frontends.one_pass import step_and_copy
 from compiled_optim.frontends.train_step import compile_train_step
 from compiled_optim.measure.benchmark import benchmark
 from compiled_optim.optim.ademamix import AdEMAMix
@@ -81,6 +82,7 @@ __all__ = [
     "lr_scheduler",
     "optimizer_to",
     "rules",
+    "step_and_copy",
     "step_in_backward",
     "swa_utils",
     "swap_in_optimizer_params_and_state",

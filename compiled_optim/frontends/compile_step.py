@@ -22,6 +22,7 @@ from compiled_optim.step.scaling import checked_max_norm, checked_skip, norm_buf
 from compiled_optim.step.stepper import STEPPER, Stepper, constructor_guards, stepper_of
 from compiled_optim.storage.options import DEFAULTS
 from compiled_optim.targets.base import is_disabled
+from compiled_optim.targets.cpu.threads import checked_threads
 
 OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
 
@@ -35,6 +36,7 @@ def compile_step(
     compiler_config: Any = None,
     skip_nonfinite: bool | None = None,
     norm_group: Any = None,
+    threads: int | str | None = None,
 ) -> OptimizerT:
     """Make `optimizer.step` run compiled, in place, and return the optimizer.
 
@@ -48,6 +50,8 @@ def compile_step(
             None leaves it as it is.
         norm_group: the process group whose ranks hold the rest of the model, such as other pipeline stages.
             The norm, the skip and a scaler's overflow check span it. None leaves it as it is.
+        threads: how many threads the `cpu` target takes. "auto" is this rank's share of the cores, 0 is
+            torch's count, and None leaves it as it is.
 
     Example:
         >>> optimizer = co.compile_step(torch.optim.AdamW(model.parameters()), max_grad_norm=1.0)
@@ -62,6 +66,7 @@ def compile_step(
             compiler_config=compiler_config,
             skip_nonfinite=skip_nonfinite,
             norm_group=norm_group,
+            threads=threads,
         )
         return optimizer
     earlier = vars(optimizer)[STEPPER].settings if STEPPER in vars(optimizer) else {}
@@ -69,7 +74,8 @@ def compile_step(
     asked_norm = earlier.get("max_grad_norm") if max_grad_norm is None else max_grad_norm
     max_grad_norm = first_norm if asked_norm is None else checked_max_norm(asked_norm)
     skips = earlier.get("skip_nonfinite", skips) if skip_nonfinite is None else checked_skip(skip_nonfinite)
-    executor = Executor(target, strict, compiler_config)
+    threads = earlier.get("threads") if threads is None else threads
+    executor = Executor(target, strict, compiler_config, threads=checked_threads(threads))
     named = None if norm_group is None else NamedGroup(norm_group)
     _warn_of_unread_options(optimizer)
     current = _own_step(optimizer)
@@ -79,7 +85,15 @@ def compile_step(
     if (local := wrappers.inside_zero_redundancy(optimizer)) is not None:
         # The inner optimizer sees only this rank's parameters, so the outer one clips.
         inner_norm = None if asked_norm is None else 0
-        compile_step(local, target, inner_norm, strict, compiler_config=compiler_config, norm_group=named)
+        compile_step(
+            local,
+            target,
+            inner_norm,
+            strict,
+            compiler_config=compiler_config,
+            norm_group=named,
+            threads=threads,
+        )
         executor = stepper_of(local).compiled or executor
         _set_method(optimizer, "step", foreign.make_step(current, None, max_grad_norm, skips))
     elif _follows_its_rule(optimizer, current):
@@ -102,6 +116,8 @@ def compile_step(
         "strict": strict,
         "skip_nonfinite": skips,
     }
+    if executor.threads is not None:
+        settings["threads"] = threads
     stepper.norm_group = named or stepper.norm_group
     if stepper.norm_group is not None:
         settings["norm_group"] = stepper.norm_group

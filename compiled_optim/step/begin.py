@@ -82,11 +82,17 @@ class Step:
         self, executor: Executor, inverse_scale: Tensor | None = None, overflowed: Tensor | None = None
     ) -> GradScaling:
         """Read the gradients once, if clipping or an overflow check needs it."""
-        if self.stepper.max_grad_norm is None and inverse_scale is None and not self.stepper.skip_nonfinite:
-            return GradScaling(skip=overflowed)
+        stepper = self.stepper
+        known = None if stepper.folded is None else stepper.folded.grad_factor
+        if stepper.max_grad_norm is None and inverse_scale is None and not stepper.skip_nonfinite:
+            return GradScaling(known, overflowed)
         with torch.no_grad(), named_range("grad_norm"):
             grads = self.spec.grads(self.optimizer.param_groups)
-            return executor.resolve(self.request(inverse_scale, overflowed), grads)
+            if known is None:
+                return executor.resolve(self.request(inverse_scale, overflowed), grads)
+            # It counts towards the norm as a scaler's factor does, but asks for no skip.
+            found = executor.resolve(self.request(known), grads)
+            return found if stepper.skip_nonfinite else GradScaling(found.grad_factor)
 
     def select(
         self, grad_of: GradOf | None = None, only: dict[int, list[int]] | None = None
@@ -129,7 +135,7 @@ class Step:
         if self.stand_ins is not None:
             grad_of = self._grad_or_stand_in if self.stand_ins else None
             return stepper.update(self.select(grad_of), scaling, executor, self.closing(scaling, grad_of))
-        if is_being_traced():
+        if is_being_traced() or stepper.folded is not None:
             return stepper.update(self.select(), scaling, executor, self.closing(scaling))
         try:
             with named_range("check"):

@@ -16,7 +16,7 @@ from compiled_optim.step.formula import amax_key
 from compiled_optim.step.interrupted import commit_updated
 from compiled_optim.step.leftovers import update_leftovers
 from compiled_optim.step.plan import Plan
-from compiled_optim.step.report import BucketReport, GraphReport, Report, merged
+from compiled_optim.step.report import BucketReport, GraphReport, Report, host_threads, merged
 from compiled_optim.step.scaling import GradScaling, ScalingRequest, emit_norm, unscaled
 from compiled_optim.step.selection import GroupSlice
 from compiled_optim.step.stages import StagedLaunches, needs_row_major, spans_params
@@ -47,7 +47,12 @@ def _can_be_whole(bucket: Bucket) -> bool:
 
 class Executor:
     def __init__(
-        self, target: str, strict: bool = False, compiler_config: Any = None, fallback: Target | None = None
+        self,
+        target: str,
+        strict: bool = False,
+        compiler_config: Any = None,
+        fallback: Target | None = None,
+        threads: int | None = None,
     ) -> None:
         """`fallback` takes over from a target that fails. By default that is eager, with a warning."""
         if fallback is None or target != fallback.name:
@@ -56,6 +61,7 @@ class Executor:
         self._targets: dict[Any, Target] = {
             name: cls(compiler_config) for name, cls in {**TARGETS, **VARIANTS}.items()
         }
+        self.threads = self._targets["cpu"].threads = threads
         self._eager = self._targets["eager"]
         self.fallback = fallback or self._eager
         self._failed: set[tuple[KernelKey | None, torch.device]] = set()
@@ -230,4 +236,5 @@ class Executor:
 
     def report(self) -> Report:
         counts = merged(self.last), self.compilations, tuple(self._fallbacks)
-        return Report(self.target, *counts, is_disabled(), tuple(self.graphs), tuple(self.graph_breaks))
+        graphs = tuple(self.graphs), tuple(self.graph_breaks)
+        return Report(self.target, *counts, is_disabled(), *graphs, *host_threads(self.last, self.threads))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -73,17 +74,22 @@ class RuleFormula:
     scalar_names: tuple[str, ...]
     # Instead of storing the new values, return the magnitudes that their scales must cover.
     measures: bool = False
+    # Whether the last operand is a buffer, which receives the new weight in its dtype.
+    copies: bool = False
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...] | None:
         scalars, row = (
             dict(zip(self.scalar_names, inputs, strict=False)),
             list(inputs[len(self.scalar_names) :]),
         )
+        position = row.pop() if self.spec.storage.stochastic and not self.measures else None
+        buffer = row.pop() if self.copies else None
         if self.measures:
             return self.spec.storage.magnitudes(new_values(self.spec, scalars, row))
-        position = row.pop() if self.spec.storage.stochastic else None
         values, shared = _new_values(self.spec, scalars, row)
         store(self.spec, scalars, row, values, position)
+        if buffer is not None:
+            buffer.copy_(row[0].to(buffer.dtype))
         return shared or None
 
     def __str__(self) -> str:
@@ -93,6 +99,7 @@ class RuleFormula:
         flags = [(name, on, usual) for name, on, usual in values if isinstance(on, int) and on in (0, 1)]
         choices = [name if on else f"no {name}" for name, on, usual in flags if bool(on) != (usual is True)]
         scaling = [name for name in self.scalar_names if name in ("grad_factor", "skip")]
+        scaling += ["16-bit copy"] * self.copies
         return f"{rule.name}({', '.join(filter(None, [*choices, *scaling, str(self.spec.storage)]))})"
 
 
@@ -128,14 +135,24 @@ def kernel_key(
 
 
 @functools.cache
+def copying_key(key: KernelKey, dtype: torch.dtype) -> KernelKey:
+    """The key of an element-wise update that also writes the new weight into a buffer of this dtype."""
+    formula = dataclasses.replace(key.formula, copies=True)  # type: ignore[type-var]
+    operands: dict[str, Any] = {"dtypes": (*key.dtypes, dtype), "writes": (*key.writes, len(key.dtypes))}
+    return dataclasses.replace(key, formula=formula, **operands)
+
+
+@functools.cache
 def amax_key(key: KernelKey) -> KernelKey:
     """The key of the pass that precedes an update with scaled state, and finds each tensor's amax."""
     formula = key.formula
     assert isinstance(formula, RuleFormula)
     amax = len(formula.spec.storage.scaled)
     names = formula.scalar_names[:-amax]
-    measuring = {"writes": (), "positioned": False, "amax": amax, "scalar_count": len(names)}
-    return dataclasses.replace(key, formula=RuleFormula(formula.spec, names, True), **measuring)  # type: ignore[arg-type]
+    measuring: dict[str, Any] = {"writes": (), "positioned": False, "amax": amax, "scalar_count": len(names)}
+    return dataclasses.replace(
+        key, formula=RuleFormula(formula.spec, names, True, formula.copies), **measuring
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,10 @@ import torch
 
 from compiled_optim.ir.kernel import Kernel, KernelKey, PassReport
 from compiled_optim.targets.base import Bucket
+from compiled_optim.targets.cpu.threads import share_of_cores, thread_count
+
+# A step of this many elements takes milliseconds on one core.
+_LARGE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,15 @@ def merged(reports: Iterable[BucketReport]) -> tuple[BucketReport, ...]:
     return tuple(replace(blank, tensors=total[0], elements=total[1]) for blank, total in totals.items())
 
 
+def host_threads(reports: Iterable[BucketReport], chosen: int | None) -> tuple[int | None, int]:
+    """The threads of a step's kernels on the host, and the cores that a large step leaves idle."""
+    elements = sum(report.elements for report in reports if report.target == "cpu")
+    if not elements:
+        return None, 0
+    threads = thread_count(chosen)
+    return threads, max(0, share_of_cores() - threads) if elements >= _LARGE else 0
+
+
 @dataclass(frozen=True, eq=False)
 class GraphReport:
     """A graph that Dynamo traced from an optimizer's own step, and who runs the ops that were not fused."""
@@ -92,9 +105,18 @@ class Report:
     disabled: bool = False
     graphs: tuple[GraphReport, ...] = ()
     graph_breaks: tuple[str, ...] = ()
+    # Those of the `cpu` target, if it ran.
+    threads: int | None = None
+    idle_cores: int = 0
 
     def __str__(self) -> str:
         lines = [f"target: {self.target}", f"compilations: {self.compilations}"]
+        if self.threads is not None:
+            lines.append(f"threads: {self.threads}")
+        if self.idle_cores:
+            lines.append(
+                f'  {self.idle_cores} of this rank\'s cores are idle: give compile_step threads="auto"'
+            )
         if self.disabled:
             lines.append("COMPILED_OPTIM_DISABLE is set: everything runs eagerly")
         lines += map(str, self.graphs)

@@ -10,6 +10,7 @@ from compiled_optim.state.named_group import NamedGroup
 from compiled_optim.state.shards import is_sharded
 from compiled_optim.step.emit import check_all, emit
 from compiled_optim.step.execute import Executor, StalePlan
+from compiled_optim.step.folding import Folded
 from compiled_optim.step.formula import has_stages
 from compiled_optim.step.native_scan import NativeScan
 from compiled_optim.step.plan import Plan
@@ -45,6 +46,8 @@ class Stepper:
         self.steps_in_backward = False
         # That of a step which began in the backward pass, until `step` ends it.
         self.unfinished: Bookkeeping | None = None
+        # Set around one step, by `step_and_copy` or for an offloading engine.
+        self.folded: Folded | None = None
         # Set inside `ema_weights`, whose end would undo a step.
         self.has_ema_weights = False
         # What `explain` reports on: an executor, or the number of a trace that ran without one.
@@ -88,6 +91,8 @@ class Stepper:
                 raise ValueError(
                     f"step_in_backward cannot serve {bucket.key}, which needs all gradients first"
                 )
+        if self.folded is not None:
+            self.folded.add_to(plan)
         if closing is not None:
             plan.include(closing)
         try:

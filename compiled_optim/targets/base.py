@@ -164,6 +164,8 @@ class Target:
     can_be_recorded = True
     # The target that takes a device over if this one fails there. Without one, only that kernel falls back.
     successor: str | None = None
+    # How many threads it takes on the host, if it can choose. None is torch's count.
+    threads: int | None = None
 
     def __init__(self, compiler_config: Any = None) -> None:
         self.compiler_config = compiler_config

@@ -22,7 +22,10 @@ def executor_for(stepper: Stepper, backend: Backend, can_resume: bool = True) ->
         config = options.get("compiler_config", config)
     elif name not in _CALL_OUR_KERNELS:
         target = CallerTarget.name
-    key = target, strict, id(config), can_resume
+    threads = None if chosen is None else chosen.threads
+    key = target, strict, id(config), can_resume, threads
     if key not in stepper.executors:
-        stepper.executors[key] = Executor(target, strict, config, CallerTarget() if can_resume else None)
+        stepper.executors[key] = Executor(
+            target, strict, config, CallerTarget() if can_resume else None, threads
+        )
     return stepper.executors[key]

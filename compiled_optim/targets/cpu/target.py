@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import math
-import os
 import threading
 from array import array
 from collections.abc import Callable, Sequence
@@ -24,8 +23,8 @@ from compiled_optim.targets.base import Bucket, Launch, Target, TargetError
 from compiled_optim.targets.cpu.build import load_library
 from compiled_optim.targets.cpu.source import Printer, with_runtime
 from compiled_optim.targets.cpu.stage import StageProgram
+from compiled_optim.targets.cpu.threads import thread_count
 
-_IMPORTED_BY = os.getpid()
 _NORM_BLOCK = 1 << 18
 
 
@@ -67,13 +66,13 @@ class CpuTarget(Target):
             scalars = _scalars(bucket, kernel)
             amax = array("f", bytes(4 * rows * key.amax))
             tables = bucket.ends, bucket.addresses, starts, scalars, array("i", bucket.set_of_row), amax
-            function(rows, _thread_count(), *[table.buffer_info()[0] for table in tables])
+            function(rows, thread_count(self.threads), *[table.buffer_info()[0] for table in tables])
             return torch.frombuffer(amax, dtype=torch.float32).view(rows, -1) if amax else None
 
         return Launch(run, kernel, len(_functions) - known)
 
     def _prepare_stages(self, bucket: Bucket, stages: Stages) -> Launch:
-        key, known, threads = bucket.key, len(STAGE_PROGRAMS), _thread_count()
+        key, known, threads = bucket.key, len(STAGE_PROGRAMS), thread_count(self.threads)
         program = STAGE_PROGRAMS.get(key) or STAGE_PROGRAMS.setdefault(key, StageProgram(key, stages))
         grids, thread_bytes, shared_bytes = self._measure(program, bucket.grids)
         needed, memory = threads * thread_bytes + shared_bytes, self._memory.get(threading.get_ident())
@@ -96,27 +95,24 @@ class CpuTarget(Target):
             ):
                 return super().norm(grads, order)
             self._dense = len(grads), guard(grads)
-        return torch.scalar_tensor(native_norm(grads), dtype=torch.float64, device="cpu")
+        return torch.scalar_tensor(native_norm(grads, self.threads), dtype=torch.float64, device="cpu")
 
 
 def _scalars(bucket: Bucket, kernel: Kernel) -> "array[float]":
     return array("d", [values[index] for values in bucket.scalar_sets for index in kernel.scalars])  # type: ignore[misc]
 
 
-def native_norm(tensors: Sequence[Tensor]) -> float:
+def native_norm(tensors: Sequence[Tensor], threads: int | None = None) -> float:
     """The L2 norm of dense CPU tensors, summed in fp64 so that it is finite exactly when they all are."""
     addresses = array("Q", list(map(Tensor.data_ptr, tensors)))
     layout.refuse_freed(tensors, addresses)
     ends = array("q", list(accumulate(map(Tensor.numel, tensors))))
     dtypes = array("q", [FLOATS.index(tensor.dtype) for tensor in tensors])
     tables = (ends, addresses, dtypes, array("d", [0.0]) * (ends[-1] // _NORM_BLOCK + 1))
-    total = _sum_squares()(len(ends), _thread_count(), _NORM_BLOCK, *(t.buffer_info()[0] for t in tables))
+    total = _sum_squares()(
+        len(ends), thread_count(threads), _NORM_BLOCK, *(t.buffer_info()[0] for t in tables)
+    )
     return math.sqrt(total)
-
-
-def _thread_count() -> int:
-    """One in a forked child, where OpenMP would wait for ever for its parent's threads."""
-    return torch.get_num_threads() if os.getpid() == _IMPORTED_BY else 1
 
 
 def _compile(key: KernelKey) -> Program:
