@@ -38,6 +38,8 @@ from compiled_optim.optim.layerwise import Lamb, Lars
 from compiled_optim.optim.lion import Lion
 from compiled_optim.optim.moving import optimizer_to
 from compiled_optim.optim.muon import Muon
+from compiled_optim.optim.prodigy import Prodigy
+from compiled_optim.optim.schedule_free import AdamWScheduleFree
 from compiled_optim.optim.trainer import use_in_trainer
 from compiled_optim.rules.rule import Rule
 from compiled_optim.targets.ascend.graph_passes import install_ascend_passes
@@ -55,6 +57,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Adamax",
     "AmpScaler",
     "FallbackWarning",
@@ -67,6 +70,7 @@ __all__ = [
     "Muon",
     "NAdam",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Rprop",

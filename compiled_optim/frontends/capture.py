@@ -13,6 +13,7 @@ from compiled_optim.frontends.compile_step import compile_step, executor_of
 from compiled_optim.frontends.early_state import EarlyState
 from compiled_optim.frontends.held import HeldTensors
 from compiled_optim.frontends.recording import record
+from compiled_optim.rules.rule import Group
 from compiled_optim.state.scalars import as_scalars
 from compiled_optim.state.signals import uninterrupted
 from compiled_optim.state.spec import is_capturable
@@ -98,6 +99,9 @@ class Replay:
         self._load_hyperparameters(slices)
         buffers = iter(self._hyperparameters.unbind())
         slices = [_with_inputs(part, {name: next(buffers) for name in _inputs(part)}) for part in slices]
+        # The recording leaves the rule's `group_keys` here, by the first place of each slice.
+        self._results: dict[int, Group] = {part.indices[0]: {} for part in slices}
+        slices = [dataclasses.replace(part, holders=[self._results[part.indices[0]]]) for part in slices]
         update = self._update(step, slices, self._scaler and self._inverse_scale, self._skip)
         overflow = self._overflow
 
@@ -159,6 +163,11 @@ class Replay:
         if self._graph is not None:
             torch.autograd.graph.increment_version([held.param for held in self._held.params.values()])
             skip = self._overflow
+            for part in slices:
+                for key, value in self._results[part.indices[0]].items():
+                    value = value.clone() if isinstance(value, Tensor) else value
+                    for group in part.holders:
+                        group[key] = value
         closing.scaling.skip = skip
         closing.commit()
         if self._scaler:

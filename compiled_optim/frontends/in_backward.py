@@ -17,6 +17,7 @@ from compiled_optim._torch.tensors import version_of
 from compiled_optim.frontends import method, peers, wrappers
 from compiled_optim.frontends.compile_step import compile_step, executor_of
 from compiled_optim.frontends.scaled_backward import is_loss_scaled, watch_scalers
+from compiled_optim.state.spec import spec_of
 from compiled_optim.state.validate import describe
 from compiled_optim.step.begin import Step, begin
 from compiled_optim.step.execute import Executor
@@ -73,7 +74,7 @@ def _refuse_what_needs_all_gradients(optimizer: Any) -> None:
     peers.why_no_graph(optimizer, False)  # It raises if a single rank's FSDP has joined weights into one.
 
 
-def _options_of(group: dict[str, Any]) -> dict[str, Any]:
+def _options_of(optimizer: Any, number: int) -> dict[str, Any]:
     """A group's options in a form that shows any change, without reading a value from a device."""
 
     def frozen(value: Any) -> Any:
@@ -83,9 +84,10 @@ def _options_of(group: dict[str, Any]) -> dict[str, Any]:
             return list(map(frozen, value))
         return value.tolist() if hasattr(value, "tolist") else value
 
-    # The closing step advances a count.
+    # The closing step advances the counts.
+    others = "params", "param_names", *spec_of(optimizer).group_counts
     return {
-        name: frozen(value) for name, value in group.items() if name not in ("params", "param_names", "step")
+        name: frozen(value) for name, value in optimizer.param_groups[number].items() if name not in others
     }
 
 
@@ -184,7 +186,7 @@ class InBackward:
                 step.stepper.update(slices, GradScaling(), executor)
                 self._reports += executor.last
             for number in waiting.keys() - self._used.keys():
-                self._used[number] = _options_of(self._optimizer.param_groups[number])
+                self._used[number] = _options_of(self._optimizer, number)
             for param in (param for part in slices for param in part.params):
                 param.grad = None
 
@@ -205,7 +207,7 @@ class InBackward:
         used = self._used
         self._forget()
         for number, options in used.items():
-            now = _options_of(self._optimizer.param_groups[number])
+            now = _options_of(self._optimizer, number)
             for name in (name for name in options if name in now and now[name] != options[name]):
                 raise RuntimeError(
                     f"{name} of group {number} was changed after backward, which had already stepped with "

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 
 from compiled_optim._torch.tracing import tree_map
+from compiled_optim.optim.base import WithOurStep
+from compiled_optim.state.spec import OptimizerSpec, spec_of
 
 OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
 
@@ -36,10 +38,10 @@ def optimizer_to(optimizer: OptimizerT, device: torch.device | str | int) -> Opt
             )
         else:
             changes.append((optimizer.state, {key: _moved(state, target)}))
+    spec = spec_of(optimizer) if isinstance(optimizer, WithOurStep) else OptimizerSpec
     for group in on_device:
-        changes.append(
-            (group, {k: _moved(v, target) for k, v in group.items() if k in ("lr", "betas", "step")})
-        )
+        numbers = "lr", "betas", *spec.group_counts
+        changes.append((group, {k: _moved(v, target) for k, v in group.items() if k in numbers}))
     for mapping, values in changes:
         mapping.update(values)
     return optimizer

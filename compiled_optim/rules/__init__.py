@@ -12,9 +12,11 @@ from compiled_optim.rules.lars import LarsRule
 from compiled_optim.rules.lion import LionRule
 from compiled_optim.rules.muon import MuonRule
 from compiled_optim.rules.nadam import NAdamRule
+from compiled_optim.rules.prodigy import ProdigyRule
 from compiled_optim.rules.radam import RAdamRule
 from compiled_optim.rules.rmsprop import RMSpropRule
 from compiled_optim.rules.rprop import RpropRule
+from compiled_optim.rules.schedule_free import AdamWScheduleFreeRule
 from compiled_optim.rules.sgd import SGDRule
 
 __all__ = [
@@ -24,12 +26,14 @@ __all__ = [
     "AdafactorRule",
     "AdagradRule",
     "AdamRule",
+    "AdamWScheduleFreeRule",
     "AdamaxRule",
     "LambRule",
     "LarsRule",
     "LionRule",
     "MuonRule",
     "NAdamRule",
+    "ProdigyRule",
     "RAdamRule",
     "RMSpropRule",
     "RpropRule",

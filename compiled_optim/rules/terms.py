@@ -13,6 +13,18 @@ def decided(condition: Any) -> bool:
     return True if condition else False  # noqa: SIM210
 
 
+def either(condition: Any, chosen: Any, other: Any) -> Any:
+    """`torch.where`, for a formula that the host also works out on plain numbers."""
+    if isinstance(condition, Tensor):
+        return torch.where(condition, chosen, other)
+    return chosen if condition else other
+
+
+def larger(value: Any, other: Any) -> Any:
+    """As Python's `max`, which ignores a NaN in second place."""
+    return either(other > value, other, value)
+
+
 def mean_square(average: Tensor, value: Tensor, beta: Tensor) -> Tensor:
     return beta * average + (1 - beta) * value * value
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim._torch.tensors import version_of
+from compiled_optim.rules.rule import Group
 from compiled_optim.state.bookkeeping import Bookkeeping
 from compiled_optim.state.shards import local
 from compiled_optim.storage.storage import EMA
@@ -52,10 +53,14 @@ class EarlyAverages:
 class BeforeFirstRealStep(Bookkeeping):
     """The bookkeeping of a step that keeps averages, while no step has moved a weight."""
 
-    def __init__(self, optimizer: Any, averages: EarlyAverages) -> None:
-        self._optimizer, self._averages = optimizer, averages
+    def __init__(self, optimizer: Any, averages: EarlyAverages, counts: Bookkeeping) -> None:
+        self._optimizer, self._averages, self._counts = optimizer, averages, counts
+
+    def steps_taken(self, group: Group) -> Any:
+        return self._counts.steps_taken(group)
 
     def count(self, skip: Tensor | None) -> None:
+        self._counts.count(skip)
         rates = [group.get("lr") for group in self._optimizer.param_groups]
         # Reading a rate from a device would stall the step.
         if all(getattr(lr, "is_cpu", True) and lr == 0 for lr in rates):

@@ -1,4 +1,6 @@
-"""Brings a master up to date with its weight between steps, as the next step's kernel would."""
+"""Reads and writes a weight together with its master between steps, as a step's kernel would."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,23 +16,64 @@ from compiled_optim.storage.storage import MASTER, REMAINDER_DTYPES, scale_key
 
 @torch.no_grad()
 def refresh_master(param: Tensor, state: State) -> None:
-    """It writes in place, since a captured step or a framework may hold the state's tensors."""
+    """Bring the master up to date with a weight that may have been written."""
+    if _has_master(param, state):
+        _write_master(state, *_encoded(param, state, read_weight(param, state))[1:])
+
+
+def read_weight(param: Tensor, state: State) -> Tensor:
+    """A new tensor with this rank's part of the weight, in all the precision that is kept, or in fp32."""
+    weight = local(param).detach()
+    if not _has_master(param, state):
+        return weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+    return _decoded(weight, local(state[MASTER]), found_format(MASTER, Format(), state)[1])
+
+
+def write_weight(param: Tensor, state: State, values: Tensor) -> None:
+    """The inverse of `read_weight`. It allocates all that it needs before it writes."""
+    weight, master, scale = _encoded(param, state, values)
+    local(param).detach().copy_(weight)
+    if master is not None:
+        _write_master(state, master, scale)
+
+
+def as_kept(param: Tensor, state: State, values: Tensor) -> Tensor:
+    """What `read_weight` would return after `write_weight` of these values."""
+    weight, master, scale = _encoded(param, state, values)
+    return weight.to(values.dtype) if master is None else _decoded(weight, master, scale)
+
+
+def _has_master(param: Tensor, state: State) -> bool:
+    """Beside a weight that has been cast to another dtype, the next step drops the master."""
     if not holds_master(state) or state[MASTER] is None:
-        return
-    weight, stored = local(param), local(state[MASTER])
-    if stored.dtype in REMAINDER_DTYPES:
-        # Beside another dtype, the weight has been cast, and the next step drops the remainder.
-        if weight.dtype == torch.bfloat16:
-            stored.copy_(masters.split(masters.joined(weight, stored))[1])
-        return
+        return False
+    return param.dtype == torch.bfloat16 or state[MASTER].dtype not in REMAINDER_DTYPES
+
+
+def _decoded(weight: Tensor, master: Tensor, scale: Tensor | None) -> Tensor:
+    if master.dtype in REMAINDER_DTYPES:
+        return masters.joined(weight, master)
+    values = master.float() if scale is None else decoded(Format(master.dtype), master, scale, torch.float32)
+    return masters.reconciled(values, weight)
+
+
+def _encoded(param: Tensor, state: State, values: Tensor) -> tuple[Tensor, Any, Any]:
+    """The weight, its master and that one's scale, as far as it has them."""
+    if not _has_master(param, state):
+        return values.to(param.dtype), None, None
+    if state[MASTER].dtype in REMAINDER_DTYPES:
+        return *masters.split(values), None
     found, scale = found_format(MASTER, Format(), state)
     if not found.scaled:
-        stored.copy_(masters.reconciled(stored.float(), weight))
-        return
-    values = masters.reconciled(decoded(found, stored, scale, torch.float32), weight)
-    new, new_scale = encoded(found, values, scale)
-    stored.copy_(new)
-    if isinstance(state[scale_key(MASTER)], Tensor):
-        state[scale_key(MASTER)].copy_(new_scale)
-    else:
-        state[scale_key(MASTER)] = new_scale
+        return values.to(param.dtype), values, None
+    master, scale = encoded(found, values, scale)
+    return decoded(found, master, scale, param.dtype), master, scale
+
+
+def _write_master(state: State, master: Tensor, scale: Tensor | None) -> None:
+    """In place, since a captured step or a framework may hold the state's tensors."""
+    local(state[MASTER]).copy_(master)
+    if scale is not None and isinstance(state[scale_key(MASTER)], Tensor):
+        state[scale_key(MASTER)].copy_(scale)
+    elif scale is not None:
+        state[scale_key(MASTER)] = scale

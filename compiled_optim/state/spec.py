@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -66,14 +66,23 @@ class OptimizerSpec:
 
     # The rest is for a subclass to change.
     grad_name = "grad"
-    # Whether each group has a `step`, in place of each parameter.
+    # Whether each group has a count, in place of each parameter.
     counts_in_groups = False
+    # The keys of a group that the bookkeeping may advance.
+    group_counts: ClassVar[tuple[str, ...]] = ("step",)
     saves_fp32 = False
 
     @property
     def state_dtypes(self) -> tuple[torch.dtype, ...]:
         """A dtype for each of the rule's keys, in place of `state_dtype`, if any are named."""
         return ()
+
+    def check_step(self, optimizer: Any) -> None:
+        """Raise if the optimizer cannot take a step now. `begin` calls it."""
+
+    def holders(self, optimizer: Any, group: Group) -> list[Group]:
+        """The groups that receive the `group_keys` which this group's parameters work out."""
+        return [group]
 
     def bookkeeping(self, optimizer: Any) -> Bookkeeping:
         """The hook that `begin` calls for each step. It must write nothing."""

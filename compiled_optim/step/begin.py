@@ -32,7 +32,7 @@ def begin(optimizer: Any) -> "Step":
     if stepper.early_averages.marks or (not optimizer.state and _keeps_averages(optimizer)):
         stepper.early_averages.restart()
         if stepper.early_averages.marks or not optimizer.state:
-            step.bookkeeping = BeforeFirstRealStep(optimizer, stepper.early_averages)
+            step.bookkeeping = BeforeFirstRealStep(optimizer, stepper.early_averages, step.bookkeeping)
     return step
 
 
@@ -61,6 +61,7 @@ class Step:
 
     def __init__(self, optimizer: Any, stepper: Stepper) -> None:
         self.optimizer, self.stepper, self.spec = optimizer, stepper, spec_of(optimizer)
+        self.spec.check_step(optimizer)
         unfinished = stepper.unfinished
         self.bookkeeping = self.spec.bookkeeping(optimizer) if unfinished is None else unfinished
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.kernel import Row, positions
-from compiled_optim.rules.rule import RULE_TYPES, call_rule
+from compiled_optim.rules.rule import RULE_TYPES, Group, call_rule
 from compiled_optim.state import shards
 from compiled_optim.state.init import adopt
-from compiled_optim.state.scalars import from_numpy
+from compiled_optim.state.scalars import as_scalar, from_numpy
 from compiled_optim.state.spec import StateSpec
 from compiled_optim.state.validate import is_new
 from compiled_optim.step.formula import Scalars, new_values, store, unless_skipped
@@ -94,3 +94,11 @@ def as_tensor(value: Any) -> Tensor:
     # The only spelling that keeps a changing float an input. Arithmetic on the float itself can be
     # frozen into the graph without a guard, and torch.tensor(value) compiles again for each value.
     return torch.ones((), dtype=torch.float64, device="cpu") * value
+
+
+def as_input(group: Group, name: str) -> Any:
+    """An option for arithmetic outside a kernel: a float, or fp64 where it is on a device or in a trace."""
+    if torch.compiler.is_dynamo_compiling():
+        return as_tensor(group[name])
+    value = as_scalar(name, group[name])
+    return as_tensor(value) if isinstance(value, Tensor) else value

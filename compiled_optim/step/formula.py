@@ -96,6 +96,7 @@ class RuleFormula:
         rule = self.spec.rule
         values = [(f.name, getattr(rule, f.name), f.default) for f in dataclasses.fields(rule)]
         values = [own for own in values if not (rule.name == "AdamW" and own[0] == "decoupled_weight_decay")]
+        values = [(name, on, usual) for name, on, usual in values if type(usual) is not int]
         flags = [(name, on, usual) for name, on, usual in values if isinstance(on, int) and on in (0, 1)]
         choices = [name if on else f"no {name}" for name, on, usual in flags if bool(on) != (usual is True)]
         scaling = [name for name in self.scalar_names if name in ("grad_factor", "skip")]

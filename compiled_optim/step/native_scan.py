@@ -259,7 +259,7 @@ class NativeScan:
                 bucket.advance = advance_of(key, dtypes[width:])
                 bucket.cells = _table("Q", run.addresses + 8 * run.rows * width, run.rows * shape.numbers)
             if kept.rule.group_keys:
-                plan.group_state.append((group, kept.rule.group_keys, bucket, 0))
+                plan.add_group_state(spec.holders(optimizer, group), kept.rule, bucket, 0)
             plan.buckets.append(bucket)
 
         def commit(skip: torch.Tensor | None) -> None:

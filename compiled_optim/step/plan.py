@@ -34,8 +34,8 @@ class Plan:
     counts: list[Callable[[Tensor | None], None]] = field(default_factory=list)
     # Scales. The kernels have used them, so a skip is already taken into account.
     new_scalars: list[tuple[ScalarState, Tensor]] = field(default_factory=list)
-    # A group, its rule's `group_keys`, and a bucket with the index of a row that works their values out.
-    group_state: list[tuple[Group, tuple[str, ...], Bucket, int]] = field(default_factory=list)
+    # Groups, their rule's `group_keys`, and a bucket with the index of a row that works their values out.
+    group_state: list[tuple[Sequence[Group], tuple[str, ...], Bucket, int]] = field(default_factory=list)
     # What the updates of those buckets have returned: for each key, a vector with an element for each row.
     results: dict[Bucket, list[Tensor]] = field(default_factory=dict)
     # DTensors, whose version counters are not those of their local tensors.
@@ -47,6 +47,11 @@ class Plan:
         """Commit another plan's state and counts after this one's."""
         self.new_state += closing.new_state
         self.counts += closing.counts
+
+    def add_group_state(self, groups: Sequence[Group], rule: Rule, bucket: Bucket, row: int) -> None:
+        """All rows of these groups come to the same values, so the first is enough."""
+        if rule.group_keys and not any(groups[0] is known[0] for known, *_ in self.group_state):
+            self.group_state.append((groups, rule.group_keys, bucket, row))
 
     def advance_scalar_state(
         self, rule: Rule, shared: dict[str, Scalar], taken: Sequence[Any], state: dict[str, ScalarState]
@@ -89,9 +94,11 @@ class Plan:
             adopt(states, param, state)
         for scalars, new in self.new_scalars:
             scalars.write(new)
-        for group, keys, bucket, row in self.group_state:
+        for groups, keys, bucket, row in self.group_state:
             for key, values in zip(keys, self.results[bucket], strict=True):
-                group[key] = values[row].item() if values.is_cpu else values[row].clone()
+                value = values[row].item() if values.is_cpu else values[row].clone()
+                for group in groups:
+                    group[key] = value
         written = [b.columns[index] for b in self.buckets if b.columns for index in b.key.writes]
         for tensors in [*written, self.sharded]:
             if tensors:

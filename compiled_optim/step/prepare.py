@@ -89,11 +89,6 @@ class Planner:
         buckets: dict[int, Bucket] = {}
         for part in slices:
             target = target_for(part.params[0].device)
-            if part.spec.rule.group_keys and part.optimizer is None:
-                raise RuntimeError(
-                    f"{part.spec.rule.name} has group_keys, which a step that is captured, or traced inside "
-                    "a graph, cannot write"
-                )
             scalars = as_scalars({**part.scalars, **scaling.scalars})
             rows = self.check(
                 part, tuple(scalars), plan, shared, target_for if target.advances_scalars else None
@@ -239,8 +234,7 @@ class Planner:
             bucket = buckets.get(number) or buckets.setdefault(
                 number, Bucket.empty(*self._bucket_keys[number])
             )
-            if part.spec.rule.group_keys:
-                plan.group_state.append((part.group, part.spec.rule.group_keys, bucket, len(bucket.sizes)))
+            plan.add_group_state(part.holders, part.spec.rule, bucket, len(bucket.sizes))
             if bucket.key.reduces:
                 bucket.shapes += [own.shape for own in layouts]
                 bucket.staged |= any(own.staged for own in layouts)

@@ -36,8 +36,8 @@ def _why_not(part: GroupSlice, param: Tensor, index: int, target: Target) -> str
         return "it is on the host, so no replay would update it"
     if not target.can_be_recorded:
         return f"the {target.name} target's launches cannot be replayed. Use compiled_optim.capture"
-    if part.spec.rule.group_keys:
-        return "its rule has group_keys, which no replay would write to the group"
+    if part.spec.rule.group_keys and part.optimizer is not None:
+        return "its rule has group_keys, which no replay would write to the group. Use compiled_optim.capture"
     state = part.usable_state(param, index)
     for key in part.spec.number_keys:
         if state[key].is_cpu:
@@ -54,7 +54,7 @@ def _why_frozen(part: GroupSlice) -> str | None:
     if (count := part.steps_taken) is not None:
         if not isinstance(count, Tensor) or count.is_cpu:
             return f"its group's 'step' is on the host, so no replay would advance it. {_USE_CAPTURABLE}"
-        if count is not part.group.get("step"):
+        if not any(count is value for value in part.group.values()):
             return "it takes turns with other parameters, so no replay would advance its 'step'"
     for name, value in part.scalars.items():
         if _is_host_tensor(value):

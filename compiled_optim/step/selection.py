@@ -34,11 +34,13 @@ class GroupSlice:
     options: Group
     # None if the tensors are a graph's, and not the optimizer's own.
     optimizer: Any = None
+    # The dicts that receive the next values of the rule's `group_keys`.
+    holders: Sequence[Group] = ()
 
     def only(self, rows: list[int]) -> "GroupSlice":
         columns: tuple[Any, ...] = self.params, self.grads, self.indices
         params, grads, indices = ([own[row] for row in rows] for own in columns)
-        shared = self.state, self.group, self.options, self.optimizer
+        shared = self.state, self.group, self.options, self.optimizer, self.holders
         return GroupSlice(self.spec, self.scalars, self.steps_taken, params, grads, indices, *shared)
 
     def check(self, param: Tensor, grad: Tensor | None) -> None:
@@ -94,7 +96,7 @@ def select(
                 spec.state_spec(group, params[rows[0] if rows else 0]),
                 steps_taken(group),
             )
-            shared = optimizer.state, group, options, optimizer
+            shared = optimizer.state, group, options, optimizer, spec.holders(optimizer, group)
             whole = GroupSlice(kept, kept.scalars(options), taken, params, grads, indices, *shared)
             slices.append(whole if rows is None else whole.only(rows))
     return slices

@@ -27,7 +27,7 @@ NO_GUARDS: Guards = (None, False)
 
 
 class Stepper:
-    """Between steps it holds no weight and no optimizer."""
+    """Between steps it holds no parameter and no optimizer."""
 
     def __init__(self, guards: Guards = NO_GUARDS) -> None:
         self.constructor_guards = guards
@@ -50,6 +50,8 @@ class Stepper:
         self.folded: Folded | None = None
         # Set inside `ema_weights`, whose end would undo a step.
         self.has_ema_weights = False
+        # While a schedule-free optimizer is in eval mode, the values that its weights had, by their ids.
+        self.training_weights: dict[int, Any] = {}
         # What `explain` reports on: an executor, or the number of a trace that ran without one.
         self.last: Executor | int | None = None
         # Keeps alive what compiled graphs refer to by number.

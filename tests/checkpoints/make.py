@@ -20,6 +20,12 @@ CASES = {
     "AdamW-watched": ("AdamW", torch.bfloat16, {"ema_decay": 0.9, "track_norms": True, "cautious": True}),
     "Adafactor-factored": ("Adafactor", torch.float32, {}, (4, 6)),
     "Muon": ("Muon", torch.float64, {}, (4, 6)),
+    "AdamWScheduleFree-capturable": (
+        "AdamWScheduleFree",
+        torch.bfloat16,
+        {"capturable": True, "master_weights": True},
+    ),
+    "Prodigy-sliced": ("Prodigy", torch.float32, {"slice_p": 5, "lr": 1.0, "d0": 0.01}, (4, 6)),
     "SGD-capturable": ("SGD", torch.float32, {"capturable": True, "dampening": 0.1}),
     "FusedAdam-capturable": ("FusedAdam", torch.bfloat16, {"capturable": True, "master_weights": True}),
     "FusedAdam-remainders": ("FusedAdam", torch.bfloat16, {**_NARROW_FUSED, "store_param_remainders": True}),

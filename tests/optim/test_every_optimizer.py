@@ -28,7 +28,7 @@ eager_and_compiled = pytest.mark.parametrize("target", [None, "cpu"], ids=["eage
 
 
 def test_no_class_is_left_out():
-    in_other_files = {"Adafactor", "AdEMAMix", "Lamb", "Lars"}
+    in_other_files = {"Adafactor", "AdEMAMix", "Lamb", "Lars", "AdamWScheduleFree", "Prodigy"}
     assert set(WITH_A_RULE) == {name for name, _ in EVERY_RULE} | {"FusedAdam", "FusedSGD"} | in_other_files
 
 

@@ -19,10 +19,9 @@ _SLOW = "compile_train_step", "inside compiled_optim", "aot_eager", "compiled_op
 _SLOW_PAIRS = ("periodic", "inside unknown"), ("periodic", "inside aot_eager"), ("group", "inside unknown")
 # The ways that cannot serve a case, with what their refusal says.
 _ONE_BY_ONE = {"inside unknown": "one by one"}
-_NOT_WRITABLE = [name for name in WAYS if "inside" in name or name == "capture"]
 REFUSED = {
     "total": {"step_in_backward": "needs all gradients first", **_ONE_BY_ONE},
-    "group": {"step_in_backward": "needs all gradients first", **dict.fromkeys(_NOT_WRITABLE, "group_keys")},
+    "group": {"step_in_backward": "needs all gradients first", **_ONE_BY_ONE},
     "periodic": {},
 }
 

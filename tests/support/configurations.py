@@ -61,6 +61,8 @@ def build(name, params, target, **options):
     cls = getattr(co, name)
     momentum = {"momentum": 0.9} if "momentum" in inspect.signature(cls).parameters else {}
     optimizer = cls(params, **{"lr": 0.01, **momentum, **options})
+    if hasattr(optimizer, "train"):
+        optimizer.train()
     return optimizer if target is None else co.compile_step(optimizer, target, strict=True)
 
 

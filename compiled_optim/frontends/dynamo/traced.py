@@ -160,6 +160,8 @@ def report(number: int) -> Report:
 
 def _emit_op(optimizer: Any, number: int, slices: list[GroupSlice], scaling: GradScaling) -> None:
     scalars, grads, written = [], [], []
+    # The groups that receive `group_keys`, with the tensors in which the op leaves their next values.
+    results: list[tuple[Any, dict[str, Tensor]]] = []
     for part in slices:
         by_age: dict[bool, list[int]] = {}
         rows, usable = [], []
@@ -184,7 +186,17 @@ def _emit_op(optimizer: Any, number: int, slices: list[GroupSlice], scaling: Gra
             scalars += [as_tensor(value) for value in (part.count_for(is_first), *part.scalars.values())]
             grads += [rows[i][1] for i in places]
             written += [tensor for i in places for tensor in (rows[i][0], *rows[i][2:])]
+            shared = {
+                key: as_tensor(part.scalars[key]).to(rows[0][0].device, copy=True)
+                for key in part.spec.rule.group_keys
+            }
+            written += list(shared.values())
+            if any([part.params[i].numel() for i in places]):  # noqa: C419
+                results.append((part.holders, shared))
     _UPDATE(number, scalars, scaling.grad_factor, scaling.skip, grads, written)
+    for groups, shared in results:
+        for group in groups if shared else ():
+            group.update(shared)
 
 
 def _constants(part: GroupSlice) -> tuple[Any, ...]:
@@ -237,17 +249,20 @@ def _describe(
 def _update(
     number: int, scalars: Any, factor: Tensor | None, skip: Tensor | None, grads: Any, written: Any
 ) -> None:
-    trace, slices = _traces[number], []
+    trace, slices, outputs = _traces[number], [], []
     scalars, grads, written = iter(scalars), iter(grads), iter(written)
     for spec, names, indices in trace.slices:
         taken, *values = _take(scalars, 1 + len(names))
         rows = [_take(written, 1 + len(spec.keys)) for _ in indices]
         state = {row[0]: dict(zip(spec.keys, row[1:], strict=True)) for row in rows}
         tensors = [row[0] for row in rows], _take(grads, len(rows))
-        slices.append(
-            GroupSlice(spec, dict(zip(names, values, strict=True)), taken, *tensors, indices, state, {}, {})
-        )
+        options = dict(zip(names, values, strict=True))
+        slices.append(GroupSlice(spec, options, taken, *tensors, indices, state, {}, {}, holders=[{}]))
+        outputs.append(_take(written, len(spec.rule.group_keys)))
     trace.stepper.update(slices, GradScaling(factor, skip), trace.executor)
+    for part, targets in zip(slices, outputs, strict=True):
+        for target, value in zip(targets, part.holders[0].values(), strict=False):
+            target.fill_(value)
 
 
 def _take(values: Iterator[Tensor], count: int) -> list[Tensor]:
