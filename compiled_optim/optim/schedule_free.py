@@ -98,7 +98,7 @@ def _switch(optimizer: Any, trains: bool) -> None:
     params, owner = [param for group in groups for param in group["params"]], owner_among_ranks(optimizer)
     refuse_copies_out_of_reach(f"{type(optimizer).__name__}.{call}", params, owner)
     # Until a step has moved them, the weights are their own average.
-    moved = [group for group in groups if group["lr_max"] > 0]
+    moved = [group for group in groups if optimizer.state and group["lr_max"] > 0]
     betas = {p: float(g["betas"][0]) for g in moved for p in g["params"] if "z" in optimizer.state.get(p, ())}
     if not all(betas.values()):
         raise RuntimeError(f"{call}() needs betas[0] to be above 0")

@@ -19,7 +19,7 @@ from compiled_optim.step.plan import Plan
 from compiled_optim.step.report import BucketReport, GraphReport, Report, host_threads, merged
 from compiled_optim.step.scaling import GradScaling, ScalingRequest, emit_norm, unscaled
 from compiled_optim.step.selection import GroupSlice
-from compiled_optim.step.stages import StagedLaunches, needs_row_major, spans_params
+from compiled_optim.step.stages import StagedLaunches, has_totals, needs_row_major, spans_params
 from compiled_optim.targets.base import (
     Bucket,
     FallbackWarning,
@@ -97,9 +97,9 @@ class Executor:
             for pair in bucket.stage(_needs_row_major(bucket))
         ]
         for bucket in plan.scales:
-            if spans_params(bucket.key, bucket.shapes):
+            if has_totals(amax_key(bucket.key), bucket.shapes):
                 raise RuntimeError(
-                    f"{bucket.key} has a total or group_keys, so its state cannot be fp16 or fp8"
+                    f"{bucket.key}: state or a master that depends on a total cannot be fp16 or fp8"
                 )
             plan.rescale(bucket, self._amax(dataclasses.replace(bucket, key=amax_key(bucket.key))))
         launches: dict[Target, list[Launch]] = {}

@@ -53,7 +53,7 @@ def _why_not(part: GroupSlice, param: Tensor, index: int, target: Target) -> str
 def _why_frozen(part: GroupSlice) -> str | None:
     if (count := part.steps_taken) is not None:
         if not isinstance(count, Tensor) or count.is_cpu:
-            return f"its group's 'step' is on the host, so no replay would advance it. {_USE_CAPTURABLE}"
+            return f"its group's count is on the host, so no replay would advance it. {_USE_CAPTURABLE}"
         if not any(count is value for value in part.group.values()):
             return "it takes turns with other parameters, so no replay would advance its 'step'"
     for name, value in part.scalars.items():

@@ -92,6 +92,8 @@ class _Splitter:
         self.writes = self._take_writes()
         self.outputs: list[Node] = list(gm.graph.output_node().args[0])  # type: ignore[arg-type]
         self.totals = gm.graph.find_nodes(op="call_function", target=sum_over_params.op)
+        if key.amax:  # The maxima need only the totals that the scaled state depends on.
+            self.totals = list(filter(ancestors(self.outputs).__contains__, self.totals))
         needed = ancestors([*self.writes.values(), *self.outputs, *self.totals])
         self.calls: list[Any] = [n for n in gm.graph.nodes if n in needed and n.op != "placeholder"]
         small, blocked = ([tensors[index] for index in indices] for indices in (dict(key.small), key.blocked))

@@ -39,11 +39,11 @@ def on_device(name, steps=1, **options):
 
 def host_numbers(optimizer):
     values = [value for state in optimizer.state.values() for value in state.values()]
-    counts = [group["step"] for group in optimizer.param_groups if "step" in group]
+    counts = [group[key] for group in optimizer.param_groups for key in ("step", "k") if key in group]
     return [float(value) for value in values + counts if not getattr(value, "is_meta", False)]
 
 
-@pytest.mark.parametrize("name", [*WITH_A_RULE, "Muon"])
+@pytest.mark.parametrize("name", [name for name in (*WITH_A_RULE, "Muon") if name != "Prodigy"])
 def test_a_step_is_refused_exactly_if_it_keeps_a_number_on_the_host(name):
     optimizer = on_device(name)
     before = host_numbers(optimizer)
@@ -56,6 +56,12 @@ def test_a_step_is_refused_exactly_if_it_keeps_a_number_on_the_host(name):
         with recording():
             optimizer.step()
         assert not host_numbers(optimizer)
+
+
+def test_state_that_a_rule_returns_to_its_group():
+    optimizer = on_device("Prodigy", capturable=True)
+    with recording(), pytest.raises(RuntimeError, match=r"group_keys.*compiled_optim\.capture"):
+        optimizer.step()
 
 
 def test_an_npu_graph_is_noticed_too():

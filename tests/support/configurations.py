@@ -59,8 +59,13 @@ WITH_A_RULE = [
 def build(name, params, target, **options):
     """An exported optimizer, with state, compiled unless `target` is None."""
     cls = getattr(co, name)
-    momentum = {"momentum": 0.9} if "momentum" in inspect.signature(cls).parameters else {}
-    optimizer = cls(params, **{"lr": 0.01, **momentum, **options})
+    # With this `d0`, Prodigy's first steps are as large as the others'.
+    usual = {
+        key: value
+        for key, value in (("momentum", 0.9), ("d0", 1.0))
+        if key in inspect.signature(cls).parameters
+    }
+    optimizer = cls(params, **{"lr": 0.01, **usual, **options})
     if hasattr(optimizer, "train"):
         optimizer.train()
     return optimizer if target is None else co.compile_step(optimizer, target, strict=True)
