@@ -20,7 +20,7 @@ from compiled_optim.step.execute import Executor
 from compiled_optim.step.report import Report
 from compiled_optim.step.scaling import checked_max_norm, checked_skip, norm_buffer, skip_counter
 from compiled_optim.step.stepper import STEPPER, Stepper, constructor_guards, stepper_of
-from compiled_optim.storage.options import DEFAULTS
+from compiled_optim.storage.options import CAUTIONS, DEFAULTS
 from compiled_optim.targets.base import is_disabled
 from compiled_optim.targets.cpu.threads import checked_threads
 
@@ -199,7 +199,7 @@ def _give_our_step(
 def _warn_of_unread_options(optimizer: torch.optim.Optimizer) -> None:
     """torch's classes keep any key that a group is given, and its state stays as torch would have it."""
     if not hasattr(optimizer, "_optimizer_spec") and stock_class(optimizer):
-        names = (*DEFAULTS, "cautious", "max_grad_norm", "skip_nonfinite")
+        names = (*DEFAULTS, *CAUTIONS, "max_grad_norm", "skip_nonfinite")
         if unread := [name for name in names if any(group.get(name) for group in optimizer.param_groups)]:
             ignored = f"{type(optimizer).__name__} ignores {', '.join(unread)} in its groups"
             warnings.warn(f"{ignored}. Our own classes take them.", stacklevel=3)

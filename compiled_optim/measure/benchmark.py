@@ -21,7 +21,7 @@ from compiled_optim.measure.table import align, format_ms, format_quartiles
 from compiled_optim.measure.timing import Timing, seconds_taken, time_interleaved
 from compiled_optim.state.shards import is_sharded
 from compiled_optim.step.stepper import NO_GUARDS, STEPPER, Stepper, constructor_guards
-from compiled_optim.storage.options import DEFAULTS
+from compiled_optim.storage.options import CAUTIONS, DEFAULTS
 
 _CHECKED_STEPS = 3
 # Relative to the update. It allows for matrix products in 16 bits, and for signs of sums that are near 0.
@@ -134,7 +134,7 @@ def _builders(optimizer: Any) -> dict[str, Callable[[], Any]]:
         "eager": lambda: compile_step(_copy(optimizer), **eager) if is_ours else _copy(optimizer),
         "compiled": lambda: compile_step(_copy(optimizer), **compiled),
     }
-    has_extras = any(group.get(name) for group in optimizer.param_groups for name in (*DEFAULTS, "cautious"))
+    has_extras = any(group.get(name) for group in optimizer.param_groups for name in (*DEFAULTS, *CAUTIONS))
     is_known = type(optimizer).__module__.partition(".")[0] in ("torch", "compiled_optim")
     is_plain = all(param.dtype in (torch.float32, torch.bfloat16) for param in _params(optimizer))
     if isinstance(optimizer, torch.optim.Adam) and is_known and is_plain and not (guards or has_extras):

@@ -19,13 +19,13 @@ from compiled_optim.state.checkpoint import load_checked
 from compiled_optim.state.named_group import NamedGroup
 from compiled_optim.state.refresh import refresh_master
 from compiled_optim.state.saving import unscale_checkpoint
-from compiled_optim.state.spec import OptimizerSpec
+from compiled_optim.state.spec import OptimizerSpec, spec_of
 from compiled_optim.step.scaling import checked_max_norm, checked_skip
 from compiled_optim.step.stepper import NO_GUARDS, STEPPER, Stepper, constructor_guards, stepper_of
-from compiled_optim.storage.options import DEFAULTS, check_options
+from compiled_optim.storage.options import CAUTIONS, DEFAULTS, check_options
 
 # What our classes add to torch's keywords, with the defaults.
-OWN_KEYWORDS = {"capturable": False, "fused": None, "cautious": False, **DEFAULTS}
+OWN_KEYWORDS = {"capturable": False, "fused": None, **dict.fromkeys(CAUTIONS, False), **DEFAULTS}
 # The key of `max_grad_norm` and `skip_nonfinite` in a pickle.
 _PICKLED_GUARDS = "_compiled_optim_guards"
 _PICKLED_GROUP = "_compiled_optim_norm_group"
@@ -60,7 +60,14 @@ class WithOurStep(torch.optim.Optimizer):
                 refuse_guards(
                     self, param_group, (stepper.max_grad_norm, stepper.skip_nonfinite, ranks or None)
                 )
+                self._check_decay({**self.defaults, **param_group})
         super().add_param_group(param_group)
+
+    def _check_decay(self, group: dict[str, Any]) -> None:
+        """The rule refuses cautious decay where the decay joins the gradient. Ask before the first step."""
+        if group.get("cautious_weight_decay"):
+            spec = spec_of(self)
+            spec.rule_type.for_group(spec.options(group))
 
     def state_dict(self) -> StateDict:
         with self.register_state_dict_post_hook(unscale_checkpoint, prepend=True):
@@ -123,6 +130,7 @@ class WithOurStep(torch.optim.Optimizer):
         guards = checked_max_norm(max_grad_norm), checked_skip(skip_nonfinite)
         for group in self.param_groups:
             refuse_guards(self, group, (*guards, norm_group))
+            self._check_decay(group)
             if "norm_group" in group:  # ZeroRedundancyOptimizer lists its keywords here, and saves them.
                 group["norm_group"] = None
         setattr(self, STEPPER, stepper := Stepper(guards))
@@ -167,6 +175,7 @@ class RuleOptimizer(WithOurStep):
         ema_decay: keep a moving average of the weights in `state["ema"]`. See `ema_weights`.
         track_norms: keep each tensor's "update_norm" and "weight_norm" of the last step in its state.
         cautious: drop the elements of an update that go against the gradient, where the rule can.
+        cautious_weight_decay: decay only the elements that the update does not move away from zero.
         max_grad_norm: clip all gradients together to this norm, which `grad_norm` then holds.
         skip_nonfinite: skip a step whose gradients have a NaN or an inf, and count it in `skipped_steps`.
         norm_group: the process group whose ranks hold the rest of the model. The norm and the skip span it.
@@ -197,6 +206,7 @@ class RuleOptimizer(WithOurStep):
         ema_decay: float | None = None,
         track_norms: bool = False,
         cautious: bool = False,
+        cautious_weight_decay: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         norm_group: Any = None,
@@ -204,10 +214,11 @@ class RuleOptimizer(WithOurStep):
         rule = getattr(self, "rule", None)
         if not (isinstance(rule, type) and issubclass(rule, Rule) and hasattr(rule, "update")):
             raise TypeError(f"{type(self).__name__}.rule must be a subclass of Rule that defines update")
-        if cautious and "cautious" not in rule._choices:
-            raise TypeError(f"{type(self).__name__} has no cautious form")
+        cautions = dict(zip(CAUTIONS, (cautious, cautious_weight_decay), strict=True))
+        for name in filter(cautions.get, cautions_lacking(rule)):
+            raise TypeError(f"{type(self).__name__} has no {name} form")
         kept = master_weights, state_dtype, stochastic_rounding, ema_decay, track_norms
-        storage = {**dict(zip(DEFAULTS, kept, strict=True)), "cautious": cautious}
+        storage = {**dict(zip(DEFAULTS, kept, strict=True)), **cautions}
         # Not `super()`: a class of torch's may come next, and has arguments of its own.
         torch.optim.Optimizer.__init__(
             self,
@@ -227,14 +238,14 @@ class RuleOptimizer(WithOurStep):
             raise TypeError(f"{rule.__name__} needs {error}, which is not among the defaults") from None
 
     def _unread_options(self) -> tuple[str, ...]:
-        return (*without_cautious_form(self.rule), "differentiable")
+        return (*cautions_lacking(self.rule), "differentiable")
 
     def _optimizer_spec(self) -> OptimizerSpec:
         return OptimizerSpec(self.rule, guards_fp16=True)
 
 
-def without_cautious_form(rule: type[Rule]) -> tuple[str, ...]:
-    return () if "cautious" in rule._choices else ("cautious",)
+def cautions_lacking(rule: type[Rule]) -> tuple[str, ...]:
+    return tuple([name for name in CAUTIONS if name not in rule._choices])
 
 
 def keyword_help(names: Sequence[str]) -> str:

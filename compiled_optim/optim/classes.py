@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch.optim.optimizer import StateDict
 
-from compiled_optim.optim.base import OWN_KEYWORDS, WithOurStep, chosen, keyword_help, without_cautious_form
+from compiled_optim.optim.base import OWN_KEYWORDS, WithOurStep, cautions_lacking, chosen, keyword_help
 from compiled_optim.optim.foreign_groups import GUARD_KEYWORDS
 from compiled_optim.rules.rule import Group, Rule
 from compiled_optim.state.init import adopt, init_or_convert_state
@@ -27,6 +27,11 @@ Example:
 """
 
 
+def _cautions_lacking(stock: Any, rule: type[Rule] | None = None) -> set[str]:
+    """SGD's rule can decouple its decay for `FusedSGD`, but torch's class cannot ask it to."""
+    return {*cautions_lacking(rule or RULES[stock]), *["cautious_weight_decay"] * (stock is torch.optim.SGD)}
+
+
 class _LikeTorchs(WithOurStep):
     """Adds our keywords to the constructor of the torch class that is listed after it."""
 
@@ -39,8 +44,8 @@ class _LikeTorchs(WithOurStep):
             return  # A user's subclass inherits the constructor.
         signature = inspect.signature(stock.__init__)
         ours = {name: default for name, default in OWN_KEYWORDS.items() if name not in signature.parameters}
-        if not any("cautious" in RULES[base]._choices for base in RULES if issubclass(stock, base)):
-            del ours["cautious"]
+        for name in _cautions_lacking(next(base for base in RULES if issubclass(stock, base))):
+            del ours[name]
 
         def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
             options = chosen({name: kwargs.pop(name) for name in ours if name in kwargs})
@@ -68,10 +73,12 @@ class _LikeTorchs(WithOurStep):
         for settings in (self.defaults, *self.param_groups):
             settings.update({**options, **settings})
             check_options(settings)
+        for group in self.param_groups:
+            self._check_decay(group)
 
     def _unread_options(self) -> tuple[str, ...]:
         extras = () if "differentiable" in self.defaults else ("differentiable",)
-        return (*without_cautious_form(self.rule or RULES[stock_class(self)]), *extras)  # type: ignore[index]
+        return (*_cautions_lacking(stock_class(self), self.rule), *extras)
 
     def _optimizer_spec(self) -> OptimizerSpec:
         spec = stock_spec(self, {}, guards_fp16=True)

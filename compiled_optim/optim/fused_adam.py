@@ -40,7 +40,8 @@ class FusedAdam(FusedBase):
         store_param_remainders: for bf16 weights, keep only the 16 bits that they lack in place of that copy.
         exp_avg_dtype, exp_avg_sq_dtype: how the moments are kept. `torch.uint8` means fp8.
         use_decoupled_grad: read `param.decoupled_grad` in place of `param.grad`.
-        fused, capturable, max_grad_norm, skip_nonfinite, norm_group: as in `RuleOptimizer`.
+        fused, cautious_weight_decay, capturable, max_grad_norm, skip_nonfinite, norm_group: as in
+            `RuleOptimizer`.
 
     Example:
         >>> optimizer = co.FusedAdam(model.parameters(), exp_avg_dtype=torch.bfloat16, fused=True)
@@ -76,6 +77,7 @@ class FusedAdam(FusedBase):
         store_param_remainders: bool = False,
         set_grad_none: bool | None = None,
         fused: bool | None = None,
+        cautious_weight_decay: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         norm_group: Any = None,
@@ -97,7 +99,8 @@ class FusedAdam(FusedBase):
         has_fp32_master = bool(master_weights) and master_weight_dtype == torch.float32
         self.store_param_remainders = bool(store_param_remainders) and has_fp32_master
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
-        super().__init__(params, {**defaults, "weight_decay": weight_decay, **chosen({"fused": fused})})
+        options = chosen({"fused": fused, "cautious_weight_decay": cautious_weight_decay})
+        super().__init__(params, {**defaults, "weight_decay": weight_decay, **options})
         self._keep_set_grad_none(set_grad_none)
         self._set_guards(max_grad_norm, skip_nonfinite, norm_group)
 

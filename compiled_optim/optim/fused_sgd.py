@@ -23,7 +23,7 @@ class FusedSGD(FusedBase):
     Args:
         wd_after_momentum: add the weight decay to the update, and not to the momentum's input.
         materialize_master_grads: for apex's amp, and unused.
-        fused, max_grad_norm, skip_nonfinite, norm_group: as in `RuleOptimizer`.
+        fused, cautious_weight_decay, max_grad_norm, skip_nonfinite, norm_group: as in `RuleOptimizer`.
 
     Example:
         >>> optimizer = co.FusedSGD(model.parameters(), lr=0.1, momentum=0.9, fused=True)
@@ -44,6 +44,7 @@ class FusedSGD(FusedBase):
         materialize_master_grads: bool = True,
         set_grad_none: bool | None = None,
         fused: bool | None = None,
+        cautious_weight_decay: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         norm_group: Any = None,
@@ -58,7 +59,8 @@ class FusedSGD(FusedBase):
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
-        super().__init__(params, {**defaults, "nesterov": nesterov, **chosen({"fused": fused})})
+        options = chosen({"fused": fused, "cautious_weight_decay": cautious_weight_decay})
+        super().__init__(params, {**defaults, "nesterov": nesterov, **options})
         self.wd_after_momentum, self.materialize_master_grads = wd_after_momentum, materialize_master_grads
         self._keep_set_grad_none(set_grad_none)
         self._set_guards(max_grad_norm, skip_nonfinite, norm_group)

@@ -8,6 +8,7 @@ from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.rule import Group
 from compiled_optim.rules.terms import (
     CautiousRule,
+    ShrinkingRule,
     bias_correction,
     decided,
     mean_square,
@@ -16,7 +17,7 @@ from compiled_optim.rules.terms import (
 )
 
 
-class LambRule(CautiousRule):
+class LambRule(CautiousRule, ShrinkingRule):
     bias_correction: bool = True
     grad_averaging: bool = True
     trust_clip: bool = False
@@ -46,9 +47,9 @@ class LambRule(CautiousRule):
             root = root * bias_correction(beta2, step).rsqrt()
         update = self.masked(mean / (root + eps), grad)
         if self.decoupled_decay:
-            param = shrunk(param, lr, weight_decay)
+            param = self.where_decayed(param, update, shrunk(param, lr, weight_decay), param)
         else:
-            update = update + weight_decay * param
+            update = self.where_decayed(param, update, update + weight_decay * param, update)
         if self.adapts:
             weight_norm, update_norm = param.norm(), update.norm()
             ratio = trust_ratio(weight_norm, update_norm, weight_norm / update_norm)

@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
-from compiled_optim.rules.terms import CautiousRule, shrunk
+from compiled_optim.rules.terms import CautiousRule, ShrinkingRule, shrunk
 
 
-class LionRule(CautiousRule):
+class LionRule(CautiousRule, ShrinkingRule):
     state_keys = ("exp_avg",)
     counts_steps = False
 
@@ -15,4 +15,5 @@ class LionRule(CautiousRule):
         *, lr: Tensor, beta1: Tensor, beta2: Tensor, weight_decay: Tensor,
     ) -> tuple[Tensor, ...]:  # fmt: skip
         direction = self.masked(portable_lerp(exp_avg, grad, 1 - beta1).sign(), grad)
-        return shrunk(param, lr, weight_decay) - lr * direction, portable_lerp(exp_avg, grad, 1 - beta2)
+        param = self.descended(param, shrunk(param, lr, weight_decay), lr * direction)
+        return param, portable_lerp(exp_avg, grad, 1 - beta2)

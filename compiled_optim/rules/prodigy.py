@@ -9,7 +9,14 @@ from torch import Tensor
 
 from compiled_optim.ir.stages import Shape, StateShape
 from compiled_optim.rules.rule import Group
-from compiled_optim.rules.terms import DecayingRule, bias_correction, decided, larger, mean_square
+from compiled_optim.rules.terms import (
+    DecayingRule,
+    ShrinkingRule,
+    bias_correction,
+    decided,
+    larger,
+    mean_square,
+)
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,7 @@ class _SampleShape:
         return (math.ceil(math.prod(shape) / self.stride),)
 
 
-class ProdigyRule(DecayingRule):
+class ProdigyRule(DecayingRule, ShrinkingRule):
     """`top_lr` is the largest of all groups. One whose `lr` is 0 keeps its state, and has no say in `d`."""
 
     has_momentum: bool = True
@@ -93,7 +100,7 @@ class ProdigyRule(DecayingRule):
         else:
             direction = torch.where(is_active, beta1 * exp_avg + d * (1 - beta1) * grad, exp_avg)
             moments = [exp_avg_sq, direction]
-        stepped = decayed - rate * direction / (exp_avg_sq.sqrt() + new_d * eps)
+        stepped = self.descended(param, decayed, rate * direction / (exp_avg_sq.sqrt() + new_d * eps))
 
         # Until there has been a gradient at some learning rate, there is no estimate and no step.
         old = param, d, d_max, d_numerator, d_denom, d_hat, k

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
-from compiled_optim.rules.rule import Group, Rule
-from compiled_optim.rules.terms import bias_correction, either, larger, mean_square
+from compiled_optim.rules.rule import Group
+from compiled_optim.rules.terms import ShrinkingRule, bias_correction, either, larger, mean_square
 
 
 def averaging(
@@ -23,7 +23,7 @@ def averaging(
     return lr, lr_max, step**r * lr_max**weight_lr_power
 
 
-class AdamWScheduleFreeRule(Rule):
+class AdamWScheduleFreeRule(ShrinkingRule):
     """The optimizer advances the group's `lr_max` and `weight_sum`, also if it has no gradient."""
 
     state_keys = ("z", "exp_avg_sq")
@@ -45,6 +45,7 @@ class AdamWScheduleFreeRule(Rule):
         )
         share = torch.where(weight_sum + weight == 0, 0.0, weight / (weight_sum + weight))
         exp_avg_sq = mean_square(exp_avg_sq, grad, beta2)
-        direction = grad / (exp_avg_sq.sqrt() * bias_correction(beta2, step).rsqrt() + eps) + weight_decay * y
+        update = grad / (exp_avg_sq.sqrt() * bias_correction(beta2, step).rsqrt() + eps)
+        direction = self.where_decayed(y, update, update + weight_decay * y, update)
         y = portable_lerp(y, z, share) - lr * (1 - beta1 * (1 - share)) * direction
         return y, z - lr * direction, exp_avg_sq

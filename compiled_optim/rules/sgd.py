@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from compiled_optim.rules.rule import Group
-from compiled_optim.rules.terms import DecayingRule, decided, shrunk
+from compiled_optim.rules.terms import DecayingRule, ShrinkingRule, decided, shrunk
 
 
-class SGDRule(DecayingRule):
+class SGDRule(DecayingRule, ShrinkingRule):
     has_momentum: bool
     nesterov: bool
     dampened: bool
@@ -46,10 +46,10 @@ class SGDRule(DecayingRule):
         *, lr: Tensor, momentum: Tensor, dampening: Tensor, weight_decay: Tensor, step: Tensor,
     ) -> tuple[Tensor, ...]:  # fmt: skip
         grad = self.penalised(grad, param, weight_decay)
-        if self.decoupled_weight_decay:
-            param = shrunk(param, lr, weight_decay)
+        decayed = shrunk(param, lr, weight_decay) if self.decoupled_weight_decay else param
         if buffer is None:
-            return (param - lr * grad,)
+            return (self.descended(param, decayed, lr * grad),)
         # The buffer starts as the first gradient: zeros plus an undampened one, by the same kernel.
         buffer = momentum * buffer + ((1 - dampening * (step - 1).sign()) * grad if self.dampened else grad)
-        return param - lr * (grad + momentum * buffer if self.nesterov else buffer), buffer
+        change = lr * (grad + momentum * buffer if self.nesterov else buffer)
+        return self.descended(param, decayed, change), buffer

@@ -57,6 +57,20 @@ class CautiousRule(Rule):
         return update * (agrees * agrees.mean().clamp(min=1e-3).reciprocal())
 
 
+class ShrinkingRule(Rule):
+    """A rule with decoupled decay, and so with `cautious_weight_decay` (Chen et al., 2025)."""
+
+    cautious_weight_decay: bool = False
+
+    def where_decayed(self, param: Tensor, change: Tensor, decayed: Tensor, spared: Tensor) -> Tensor:
+        """Cautious decay spares the elements that the step moves away from zero, by taking `change` off."""
+        return torch.where(change * param >= 0, decayed, spared) if self.cautious_weight_decay else decayed
+
+    def descended(self, param: Tensor, decayed: Tensor, change: Tensor) -> Tensor:
+        """The next weight, from the weight before and after its decay."""
+        return self.where_decayed(param, change, decayed, param) - change
+
+
 class DecayingRule(Rule):
     """A rule with `weight_decay`, which joins the gradient unless the group asks for it to be decoupled."""
 
@@ -65,6 +79,8 @@ class DecayingRule(Rule):
     @classmethod
     def choices(cls, group: Group) -> dict[str, Any]:
         l2_decay = not group.get("decoupled_weight_decay") and decided(group["weight_decay"] != 0)
+        if l2_decay and group.get("cautious_weight_decay"):
+            raise ValueError("cautious_weight_decay needs decoupled decay, but this one joins the gradient")
         return {**super().choices(group), "l2_decay": l2_decay}
 
     def penalised(self, grad: Tensor, param: Tensor, weight_decay: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from compiled_optim.state.signals import uninterrupted
 from compiled_optim.state.spec import OptimizerSpec, StateSpec, spec_of
 from compiled_optim.state.stock import stock_class
 from compiled_optim.state.validate import describe, why_state_misfits
-from compiled_optim.storage.options import DEFAULTS, with_dtypes
+from compiled_optim.storage.options import CAUTIONS, DEFAULTS, with_dtypes
 from compiled_optim.storage.storage import MASTER, REMAINDER, REMAINDER_DTYPES, scale_key
 
 
@@ -92,7 +92,7 @@ def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Gro
     group.update(
         {
             name: old[name]
-            for name in ("cautious", "algorithm", "flatten")
+            for name in (*CAUTIONS, "algorithm", "flatten", "split")
             if name in old.keys() - group.keys()
         }
     )

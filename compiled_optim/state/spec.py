@@ -11,7 +11,7 @@ from compiled_optim.rules.rule import WIDENED, Group, Rule, advance_reads
 from compiled_optim.state.bookkeeping import NO_BOOKKEEPING, Bookkeeping
 from compiled_optim.state.stock import OPTIONS, RULES, stock_class
 from compiled_optim.storage.formats import SHAPES
-from compiled_optim.storage.options import DEFAULTS, check_options, storage_for, with_dtypes
+from compiled_optim.storage.options import CAUTIONS, DEFAULTS, check_options, storage_for, with_dtypes
 from compiled_optim.storage.storage import EMA, NORMS, Storage, scale_key
 
 
@@ -172,7 +172,7 @@ def spec_of(optimizer: Any) -> OptimizerSpec:
     """Our classes state their own. A stock class keeps torch's storage, whatever a checkpoint says."""
     if hasattr(optimizer, "_optimizer_spec"):
         return optimizer._optimizer_spec()
-    return stock_spec(optimizer, {**DEFAULTS, "cautious": False}, False)
+    return stock_spec(optimizer, {**DEFAULTS, **dict.fromkeys(CAUTIONS, False)}, False)
 
 
 def stock_spec(optimizer: Any, fixed: dict[str, Any], guards_fp16: bool) -> OptimizerSpec:
@@ -180,7 +180,7 @@ def stock_spec(optimizer: Any, fixed: dict[str, Any], guards_fp16: bool) -> Opti
     assert cls is not None
     if cls is torch.optim.Adagrad:  # It ignores a group's own value.
         fixed = {**fixed, "initial_accumulator_value": optimizer.defaults["initial_accumulator_value"]}
-    return OptimizerSpec(RULES[cls], fixed, guards_fp16, known=(*OPTIONS[cls], *DEFAULTS, "cautious"))
+    return OptimizerSpec(RULES[cls], fixed, guards_fp16, known=(*OPTIONS[cls], *DEFAULTS, *CAUTIONS))
 
 
 def is_capturable(optimizer: Any) -> bool:

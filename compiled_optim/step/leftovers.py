@@ -9,6 +9,7 @@ from compiled_optim.state.stock import RULES, run_stock_step, stock_class
 from compiled_optim.step.emit import emit
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.selection import GroupSlice
+from compiled_optim.storage.options import CAUTIONS
 
 
 def update_leftovers(slices: list[GroupSlice], scaling: GradScaling) -> None:
@@ -34,7 +35,7 @@ def _torch_can(part: GroupSlice) -> bool:
     state = part.state.get(param, {})
     return (
         type(part.spec.rule) is RULES.get(stock_class(part.optimizer))  # type: ignore[arg-type]
-        and not part.options.get("cautious")
+        and not any(map(part.options.get, CAUTIONS))
         and not part.group.get("capturable")
         and storage.is_torchs
         and all(state.get(key) is None or state[key].dtype == param.dtype for key in storage.keys)

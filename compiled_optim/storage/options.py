@@ -16,12 +16,14 @@ DEFAULTS: dict[str, Any] = {
     "ema_decay": None,
     "track_norms": False,
 }
+# Our keywords that change a formula. Only a rule with a field of that name takes one.
+CAUTIONS = ("cautious", "cautious_weight_decay")
 _ALLOWED = {
     "master_weights": (None, False, True, "remainder", torch.float32, torch.float16),
     "state_dtype": (None, torch.float32, torch.bfloat16, torch.float16, FP8, torch.int8),
     "stochastic_rounding": (None, False, True),
     "track_norms": (None, False, True),
-    "cautious": (None, False, True),
+    **dict.fromkeys(CAUTIONS, (None, False, True)),
 }
 _HALF = (torch.float16, torch.bfloat16)
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in _ALLOWED["state_dtype"] if dtype}
@@ -54,7 +56,7 @@ def check_options(options: dict[str, Any]) -> None:
         if not (is_number and 0 <= decay <= 1):
             raise ValueError(f"ema_decay must be None or a number from 0 to 1, but is {decay!r}")
     if options.get("differentiable"):
-        for name in [name for name in (*DEFAULTS, "cautious") if options.get(name)]:
+        for name in [name for name in (*DEFAULTS, *CAUTIONS) if options.get(name)]:
             raise ValueError(f"{name} cannot be combined with differentiable=True")
 
 
