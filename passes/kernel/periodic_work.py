@@ -1,6 +1,7 @@
 """Leave out work that an update needs only on some steps.
 
     basis = where(step % 10 == 0, qr(...), basis)    ->    basis, on the nine steps between
+    basis = where(step == 1, eigh(...), basis)       ->    basis, after the first
 
 Only the time changes: whoever cannot read the count runs the update as it was written.
 """
@@ -17,20 +18,22 @@ from compiled_optim.passes.splice import ancestors, extract
 
 
 def _choices(gm: GraphModule, scalar_count: int) -> list[Any]:
-    """Each `where` whose condition comes of a remainder, and of nothing but the update's scalars."""
+    """Each `where` on the update's scalars alone that takes a remainder or chooses a factorisation."""
     if any(node.target is sum_over_params.op for node in gm.graph.nodes):
         return []  # Parameters with different counts would no longer take the same totals.
     scalars = gm.graph.find_nodes(op="placeholder")[:scalar_count]
 
-    def is_periodic(condition: Any) -> bool:
+    def is_worth_deciding(condition: Any, *sides: Any) -> bool:
         work = ancestors([condition], stop=scalars)
         is_known = all(
             is_scalar(n) and (is_pointwise(n.target) or op_name(n) == "scalar_tensor") for n in work
         )
-        return is_known and any(op_name(node) == "remainder" for node in work)
+        on_one_side = set(ancestors([sides[0]])) ^ set(ancestors([sides[1]]))
+        is_costly = any("linalg_" in (op_name(node) or "") for node in on_one_side)
+        return is_known and (is_costly or any(op_name(node) == "remainder" for node in work))
 
     found = gm.graph.find_nodes(op="call_function", target=torch.ops.aten.where.self)
-    return [node for node in found if not is_scalar(node) and is_periodic(node.args[0])]
+    return [node for node in found if not is_scalar(node) and is_worth_deciding(*node.args)]
 
 
 def periodic_conditions(gm: GraphModule, scalar_count: int) -> GraphModule | None:
