@@ -37,7 +37,8 @@ from compiled_optim.optim.fused_sgd import FusedSGD
 from compiled_optim.optim.layerwise import Lamb, Lars
 from compiled_optim.optim.lion import Lion
 from compiled_optim.optim.moving import optimizer_to
-from compiled_optim.optim.muon import Muon
+from compiled_optim.optim.muon import Muon, NorMuon
+from compiled_optim.optim.muon_groups import muon_groups
 from compiled_optim.optim.prodigy import Prodigy
 from compiled_optim.optim.schedule_free import AdamWScheduleFree
 from compiled_optim.optim.trainer import use_in_trainer
@@ -69,6 +70,7 @@ __all__ = [
     "Lion",
     "Muon",
     "NAdam",
+    "NorMuon",
     "Optimizer",
     "Prodigy",
     "RAdam",
@@ -84,6 +86,7 @@ __all__ = [
     "explain",
     "install_ascend_passes",
     "lr_scheduler",
+    "muon_groups",
     "optimizer_to",
     "rules",
     "step_and_copy",

@@ -9,10 +9,7 @@ tokens = torch.randint(50, (256,))
 hidden = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.GELU(), torch.nn.Linear(64, 32))
 model = torch.nn.Sequential(torch.nn.Embedding(50, 32), hidden, torch.nn.Linear(32, 50))
 
-matrices = [param for param in hidden.parameters() if param.dim() == 2]
-others = [param for param in model.parameters() if param not in set(matrices)]
-groups = [{"params": matrices}, {"params": others, "algorithm": "adamw", "lr": 3e-3}]
-optimizer = co.Muon(groups, lr=0.02, fused=True)
+optimizer = co.Muon(co.muon_groups(model, adamw={"lr": 3e-3}), lr=0.02, fused=True)
 
 for step in range(101):
     loss = torch.nn.functional.cross_entropy(model(tokens), tokens * 7 % 50)

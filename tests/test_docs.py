@@ -46,7 +46,7 @@ def test_help_has_an_example_that_runs(name):
     model = torch.nn.Linear(4, 4)
     names = {"co": co, "torch": torch, "model": model, "optimizer": co.AdamW(model.parameters())}
     names |= {"batch": torch.ones(4), "loss_of": lambda batch: model(batch).sum()}
-    names |= {"hidden_matrices": [model.weight], "others": [model.bias], "batches": torch.ones(2, 4)}
+    names |= {"batches": torch.ones(2, 4)}
     found = doctest.DocTestParser().get_examples(getattr(co, name).__doc__)
     assert found
     exec("".join(example.source for example in found), names)
@@ -75,8 +75,8 @@ def test_the_mindspeed_recipe_resumes_its_checkpoints_compiled(monkeypatch):
     assert {bucket.target for bucket in twins.report.buckets} == {"cpu"}
 
 
-@pytest.mark.parametrize("name", ["compile_the_step", "muon"])
+@pytest.mark.parametrize("name", ["compile_the_step", "muon", "soap"])
 def test_the_example_programs_learn(name, capsys):
-    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     losses = list(map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out)))
     assert losses[-1] < losses[0] / 10

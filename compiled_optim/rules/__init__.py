@@ -12,6 +12,7 @@ from compiled_optim.rules.lars import LarsRule
 from compiled_optim.rules.lion import LionRule
 from compiled_optim.rules.muon import MuonRule
 from compiled_optim.rules.nadam import NAdamRule
+from compiled_optim.rules.normuon import NorMuonRule
 from compiled_optim.rules.prodigy import ProdigyRule
 from compiled_optim.rules.radam import RAdamRule
 from compiled_optim.rules.rmsprop import RMSpropRule
@@ -33,6 +34,7 @@ __all__ = [
     "LionRule",
     "MuonRule",
     "NAdamRule",
+    "NorMuonRule",
     "ProdigyRule",
     "RAdamRule",
     "RMSpropRule",

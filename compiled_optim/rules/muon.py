@@ -3,32 +3,39 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.adam import AdamRule
 from compiled_optim.rules.newton_schulz import orthogonalise
+from compiled_optim.rules.ns_coefficients import for_each_round
 from compiled_optim.rules.rule import Group, Rule
-from compiled_optim.rules.terms import shrunk
+from compiled_optim.rules.terms import ShrinkingRule, shrunk
+
+ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
 
 
-class MuonRule(Rule):
+class MuonRule(ShrinkingRule):
     nesterov: bool
-    ns_coefficients: tuple[float, ...]
-    ns_steps: int
+    # a, b and c of the first round, then those of the second, and so on.
+    rounds: tuple[float, ...]
     eps: float
     adjust_lr_fn: str | None
     # Whether all dimensions after the first make one. If not, leading ones stack matrices. None: from 4 on.
     flatten: bool | None = None
+    # Blocks of rows that count as separate matrices: how many equal ones, or each one's size.
+    split: int | tuple[int, ...] | None = None
 
-    state_keys = ("momentum_buffer",)
     counts_steps = False
 
     @classmethod
     def choices(cls, group: Group) -> dict[str, Any]:
+        split = group.get("split")
         return {
             **super().choices(group),
-            "ns_coefficients": tuple([float(c) for c in group["ns_coefficients"]]),
+            "rounds": for_each_round(group["ns_coefficients"], group["ns_steps"]),
+            "split": split if split is None or isinstance(split, int) else tuple(split),
         }
 
     @classmethod
@@ -36,6 +43,10 @@ class MuonRule(Rule):
         if group.get("algorithm") == "adamw":
             return AdamRule.for_group({**group, "decoupled_weight_decay": True})
         return cls(**cls.choices(group))
+
+    @property
+    def state_keys(self) -> tuple[str, ...]:
+        return ("momentum_buffer",)
 
     def update(
         self,
@@ -47,14 +58,42 @@ class MuonRule(Rule):
         momentum: Tensor,
         weight_decay: Tensor,
     ) -> tuple[Tensor, ...]:
+        buffer, update = self.with_momentum(buffer, grad, momentum)
+        blocks = [self.orthogonal(block, self.gain(block)) for block in self.blocks(update)]
+        change = lr * self.joined(blocks, param)
+        return self.descended(param, shrunk(param, lr, weight_decay), change), buffer
+
+    def with_momentum(self, buffer: Tensor, grad: Tensor, momentum: Tensor) -> tuple[Tensor, Tensor]:
+        """The new buffer, and what is to be orthogonalised."""
         buffer = portable_lerp(buffer, grad, 1 - momentum)
-        update = portable_lerp(grad, buffer, momentum) if self.nesterov else buffer
-        if param.dim() > 3 if self.flatten is None else self.flatten:
-            update = update.flatten(1)
-        rows, columns = update.shape[-2:]
+        return buffer, portable_lerp(grad, buffer, momentum) if self.nesterov else buffer
+
+    def orthogonal(self, block: Tensor, gain: float) -> Tensor:
+        return orthogonalise(block, list(self.rounds), self.eps, gain)
+
+    def gain(self, block: Tensor) -> float:
+        """The factor by which `adjust_lr_fn` scales the step of a matrix of this shape."""
+        rows, columns = block.shape[-2:]
         if self.adjust_lr_fn == "match_rms_adamw":
-            ratio = 0.2 * math.sqrt(max(rows, columns))
-        else:
-            ratio = math.sqrt(max(1, rows / max(columns, 1)))
-        update = orthogonalise(update, list(self.ns_coefficients), self.ns_steps, self.eps, ratio)
-        return shrunk(param, lr, weight_decay) - lr * update.reshape(param.shape), buffer
+            return 0.2 * math.sqrt(max(rows, columns))
+        ratio = rows / max(columns, 1)
+        return math.sqrt(ratio if self.adjust_lr_fn == "spectral_unclamped" else max(1, ratio))
+
+    def blocks(self, values: Tensor) -> list[Tensor]:
+        """Stacks of the matrices that are orthogonalised apart."""
+        matrices = values.flatten(1) if is_flattened(self.flatten, values.dim()) else values
+        if self.split is None:
+            return [matrices]
+        if isinstance(self.split, int):
+            *stack, rows, columns = matrices.shape
+            return [matrices.reshape(*stack, self.split, rows // self.split, columns)]
+        return list(matrices.split(list(self.split), -2))
+
+    @staticmethod
+    def joined(blocks: list[Tensor], like: Tensor) -> Tensor:
+        """The inverse of `blocks`."""
+        return (torch.cat(blocks, -2) if len(blocks) > 1 else blocks[0]).reshape(like.shape)
+
+
+def is_flattened(flatten: bool | None, dims: int) -> bool:
+    return dims > 3 if flatten is None else flatten

@@ -13,8 +13,13 @@ from torch import Tensor
 
 from compiled_optim.ir.whole_ops import whole_op
 
-# The rounds for which one G is accurate enough.
-_ROUNDS_PER_GRAM = {torch.float64: 5, torch.float32: 5, torch.float16: 2, torch.bfloat16: 1}
+# One G is accurate enough for this many rounds, if the product of their a's is no larger than this.
+_PER_GRAM = {
+    torch.float64: (5, 1e6),
+    torch.float32: (5, 1100),
+    torch.float16: (2, 35),
+    torch.bfloat16: (1, 0),
+}
 # On a CPU, symmetric products of at least twice this size are made in strips that leave one triangle out.
 # In bf16, copying the strips costs more than they save.
 _STRIP = 192
@@ -37,46 +42,62 @@ def product_dtype(device_type: str) -> torch.dtype:
 
 
 @whole_op(lambda matrices, *_: matrices.new_empty(matrices.shape))
-def orthogonalise(matrices: Tensor, coefficients: list[float], steps: int, eps: float, gain: float) -> Tensor:
-    """Bring the singular values of each matrix in the last two dimensions close to `gain`."""
+def orthogonalise(matrices: Tensor, coefficients: list[float], eps: float, gain: float) -> Tensor:
+    """Bring the singular values of each matrix in the last two dimensions close to `gain`.
+
+    `coefficients` has a, b and c of each round in turn.
+    """
     if not matrices.numel():
         return matrices.clone()
     stack = matrices.reshape(-1, *matrices.shape[-2:])
+    rounds = [coefficients[start : start + 3] for start in range(0, len(coefficients), 3)]
     if not stack.is_cpu or torch.compiler.is_compiling():
-        result = _iterate(stack, coefficients, steps, eps).to(stack.dtype) * gain
+        result = _iterate(stack, rounds, eps).to(stack.dtype) * gain
     else:
         result, most = stack.new_empty(stack.shape), max(1, _CPU_PIECE // stack[0].numel())
         for piece, place in zip(stack.split(most), result.split(most), strict=True):
-            place.copy_(_iterate(piece, coefficients, steps, eps)).mul_(gain)
+            place.copy_(_iterate(piece, rounds, eps)).mul_(gain)
     return result.reshape(matrices.shape).contiguous()
 
 
-def _iterate(x: Tensor, coefficients: list[float], steps: int, eps: float) -> Tensor:
+def _iterate(x: Tensor, rounds: list[list[float]], eps: float) -> Tensor:
     dtype = torch.float64 if x.dtype == torch.float64 else product_dtype(x.device.type)
     is_tall = x.shape[1] > x.shape[2]
     norms = (x * x).sum(2, keepdim=True).sum(1, keepdim=True).sqrt()
     x = (x / norms.clamp(min=eps)).to(dtype)
     # k rounds on one G save 2(k-1) products with X, and add 3(k-1) square ones.
-    rounds = _ROUNDS_PER_GRAM[dtype] if 2 * max(x.shape[1:]) > 3 * min(x.shape[1:]) else 1
+    most, growth = _PER_GRAM[dtype] if 2 * max(x.shape[1:]) > 3 * min(x.shape[1:]) else (1, 0)
     shift: tuple[Any, ...] = ()
     if dtype == torch.bfloat16:  # Around 0, the terms of p nearly cancel, and 8 bits are too few for that.
         shift = torch.eye(min(x.shape[1:]), dtype=dtype, device=x.device)[None], -0.5
-        a, b, c = coefficients
-        coefficients = [a + b / 2 + c / 4, b + c, c]  # The same polynomial, in G - I/2.
-    for done in range(0, steps, rounds):
+        rounds = [[a + b / 2 + c / 4, b + c, c] for a, b, c in rounds]  # The same polynomial, in G - I/2.
+    for run in _runs(rounds, most, growth):
         gram = _symmetric(x.mT, x, *shift) if is_tall else _symmetric(x, x.mT, *shift)
-        x = _apply_rounds(x, gram, min(rounds, steps - done), coefficients, is_tall)
+        x = _apply_rounds(x, gram, run, is_tall)
     return x
 
 
-def _apply_rounds(x: Tensor, gram: Tensor, rounds: int, coefficients: list[float], is_tall: bool) -> Tensor:
+def _runs(rounds: list[list[float]], most: int, growth: float) -> list[list[list[float]]]:
+    """The rounds, cut into runs that can share one G."""
+    runs: list[list[list[float]]] = []
+    product = 1.0
+    for numbers in rounds:
+        product *= abs(numbers[0])
+        if not runs or len(runs[-1]) == most or product > growth:
+            runs.append([])
+            product = abs(numbers[0])
+        runs[-1].append(numbers)
+    return runs
+
+
+def _apply_rounds(x: Tensor, gram: Tensor, rounds: list[list[float]], is_tall: bool) -> Tensor:
     """Products are kept as `scale * I + rest`, since a sum would round away most of a small `rest`."""
-    (a, b, c), scale, rest = coefficients, 1.0, gram
-    for index in range(rounds):
+    scale, rest = 1.0, gram
+    for index, (a, b, c) in enumerate(rounds):
         step = _symmetric(gram, gram, gram, b, c)
         rest = _symmetric(step, rest, (rest * a).add(step, alpha=scale), 1.0) if index else step
         scale *= a
-        if index + 1 < rounds:
+        if index + 1 < len(rounds):
             half = _symmetric(step, gram, gram, a)
             gram = _symmetric(step, half, half, a)
     return torch.baddbmm(x, *((x, rest) if is_tall else (rest, x)), beta=scale)

@@ -54,16 +54,19 @@ class Placement(NamedTuple):
 
     def from_workers(self, whole: Tensor, count: int) -> Tensor:
         """The inverse of `to_workers`, for `count` tensors in all."""
-        turns = [self.turn(count, rank) for rank in range(self.workers.size())]
         if self.chunked is None:
-            padded = whole.new_zeros(turns[0].stop, *whole.shape[1:])
-            padded[: len(whole)] = whole
-            everyones = collectives.all_gather(padded, self.workers)
-            return self.own(everyones.flatten(0, 1)[:count])
+            return self.own(self.to_all(whole, count))
+        turns = [self.turn(count, rank) for rank in range(self.workers.size())]
         chunks = self._chunks(whole.shape[1:])
         sent = whole.split([chunk[self.chunked] for chunk in chunks], 1 + self.chunked)
         shapes = [(turn.stop - turn.start, *chunks[self.workers.rank()]) for turn in turns]
         return torch.cat(self._exchange(sent, shapes))
+
+    def to_all(self, values: Tensor, count: int) -> Tensor:
+        """From the values of this worker's turn to those of all `count` tensors."""
+        padded = values.new_zeros(self.turn(count, 0).stop, *values.shape[1:])
+        padded[: len(values)] = values
+        return collectives.all_gather(padded, self.workers).flatten(0, 1)[:count]
 
     def _chunks(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
         assert self.chunked is not None

@@ -401,23 +401,34 @@ class _Batch:
         return torch.vmap(module)(*inputs)
 
     def _is_shared_out(self, work: Between) -> bool:
-        """Whether it is the only work for torch, and only turns whole tensors into others."""
+        """Whether it is the only work for torch, and turns whole tensors into others, and perhaps rows."""
         update = self._update
         is_alone = sum(isinstance(run, Between) for run in self._runs) == 1
         if not (self._placement and is_alone and update.kept) or update.state or update.outputs:
             return False
-        fills = all(value_of(node).numel() == math.prod(self._shape) for node in work.gives)
-        return fills and all(map(self._is_whole, update.kept.values()))
+        fills = all(
+            value_of(node).numel() == math.prod(update.shape_of(value, self._shape))
+            for node, value in work.gives.items()
+        )
+        return fills and any(map(self._is_whole, update.kept.values()))
 
     def _work_in_turns(self, work: Between) -> None:
         """Each tensor is put together, and worked on, by one rank."""
         placement, kept = self._placement, self._update.kept
         turn = placement.turn(self._count)
-        whole = {v: placement.to_workers(self._stacks[v], self._shape) for v in dict.fromkeys(kept.values())}
+        # Every rank has all of a smaller value.
+        whole = {
+            v: placement.to_workers(self._stacks[v], self._shape)
+            if self._is_whole(v)
+            else self._stacks[v][turn]
+            for v in dict.fromkeys(kept.values())
+        }
         inputs = [
             self._as_node(whole[kept[n]], n) if n in kept else self._nodes[n][turn] for n in work.inputs
         ]
         outputs = dict(zip(work.outputs, self._over_rows(work, inputs, turn.stop - turn.start), strict=True))
         for node, value in work.gives.items():
-            stack = outputs[node].to(self._stacks[value].dtype).reshape(len(outputs[node]), *self._shape)
-            self._stacks[value].copy_(placement.from_workers(stack, self._count))
+            stack = outputs[node].to(self._stacks[value].dtype)
+            stack = stack.reshape(len(stack), *self._update.shape_of(value, self._shape))
+            send = placement.from_workers if self._is_whole(value) else placement.to_all
+            self._stacks[value].copy_(send(stack, self._count))

@@ -26,6 +26,13 @@ CASES = {
         {"capturable": True, "master_weights": True},
     ),
     "Prodigy-sliced": ("Prodigy", torch.float32, {"slice_p": 5, "lr": 1.0, "d0": 0.01}, (4, 6)),
+    "Muon-split": (
+        "Muon",
+        torch.float64,
+        {"split": (3, 1), "ns_coefficients": [(3, -3, 1), (2, -1.5, 0.5)]},
+        (4, 6),
+    ),
+    "NorMuon": ("NorMuon", torch.float64, {"split": 2, "cautious_weight_decay": True}, (4, 6)),
     "SGD-capturable": ("SGD", torch.float32, {"capturable": True, "dampening": 0.1}),
     "FusedAdam-capturable": ("FusedAdam", torch.bfloat16, {"capturable": True, "master_weights": True}),
     "FusedAdam-remainders": ("FusedAdam", torch.bfloat16, {**_NARROW_FUSED, "store_param_remainders": True}),

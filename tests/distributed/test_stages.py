@@ -1,5 +1,6 @@
 """Rules with reductions on DTensors and on replicas, beside one process."""
 
+import copy
 from unittest import mock
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import compiled_optim as co
@@ -70,17 +72,38 @@ def test_one_collective_per_stage(case, collectives):
 
 
 @pytest.mark.parametrize("layout", ["uneven", "plain"])
+@pytest.mark.parametrize("case", ["muon", "normuon"])
 @on_two_ranks
-def test_muon_orthogonalises_each_matrix_on_one_rank(layout):
-    _, _, step = pair("muon", [LAYOUTS[layout]] * 3, process_group=dist.group.WORLD)
+def test_muon_orthogonalises_each_matrix_on_one_rank(case, layout):
+    _, _, step = pair(case, [LAYOUTS[layout]] * 3, process_group=dist.group.WORLD)
     step()
     with mock.patch.object(newton_schulz, "_apply_rounds", wraps=newton_schulz._apply_rounds) as counted:
         step(only_ours=True)
     assert {len(call.args[0]) for call in counted.call_args_list} == {(2, 1)[dist.get_rank()]}
 
 
+@pytest.mark.parametrize(("cls", "split"), [(co.Muon, 3), (co.NorMuon, [5, 2, 2])])
+@on_two_ranks
+def test_blocks_may_straddle_the_shards_of_fsdp2(cls, split):
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.Linear(9, 9), torch.nn.Linear(9, 2)).double()
+    models = fully_shard(copy.deepcopy(plain)), plain
+    inputs = torch.randn(3, 16, 6).double()
+    for model in models:
+        optimizer = cls(
+            co.muon_groups(model, split={"0": split, "1": split}), lr=0.05, fused=model is not plain
+        )
+        for batch in inputs:
+            model(batch).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(*([whole(param) for param in model.parameters()] for model in models))
+
+
 @pytest.mark.parametrize(
-    ("name", "options"), [("Adafactor", {}), ("AdamW", {"state_dtype": "int8", "ema_decay": 0.9})], ids=str
+    ("name", "options"),
+    [("Adafactor", {}), ("NorMuon", {}), ("AdamW", {"state_dtype": "int8", "ema_decay": 0.9})],
+    ids=str,
 )
 @on_two_ranks
 def test_a_distributed_checkpoint_resumes_bit_for_bit(name, options, tmp_path):

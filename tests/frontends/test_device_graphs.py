@@ -13,7 +13,7 @@ from compiled_optim.step.prepare import Planner
 from compiled_optim.targets import coefficients, eager, pinned
 from compiled_optim.targets.base import TargetError
 from compiled_optim.targets.registry import TARGETS
-from tests.support.configurations import WITH_A_RULE, build
+from tests.support.configurations import MUONS, WITH_A_RULE, build
 from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
 from tests.support.wider_rules import make
 
@@ -43,7 +43,7 @@ def host_numbers(optimizer):
     return [float(value) for value in values + counts if not getattr(value, "is_meta", False)]
 
 
-@pytest.mark.parametrize("name", [name for name in (*WITH_A_RULE, "Muon") if name != "Prodigy"])
+@pytest.mark.parametrize("name", [name for name in (*WITH_A_RULE, *MUONS) if name != "Prodigy"])
 def test_a_step_is_refused_exactly_if_it_keeps_a_number_on_the_host(name):
     optimizer = on_device(name)
     before = host_numbers(optimizer)

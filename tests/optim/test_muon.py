@@ -1,21 +1,21 @@
+from collections import UserList
+
+import numpy
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import compiled_optim as co
 from compiled_optim._torch.features import MUON
 from compiled_optim.rules import newton_schulz
 from compiled_optim.step import stages
+from tests.support.configurations import FORMATS
 from tests.support.features import needs
-from tests.support.twins import clones, parameters, snapshot, through_a_file, train
-
-
-def iterated(matrix):
-    """The paper's iteration, in fp64."""
-    x = matrix.double() / matrix.double().norm()
-    for _ in range(5):
-        gram = x @ x.T
-        x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
-    return x
+from tests.support.plain_muon import POLAR_EXPRESS, QUINTIC, PlainNorMuon, iterated
+from tests.support.slow import slow_if
+from tests.support.twins import clones, give_gradients, parameters, snapshot, through_a_file, train
+from tests.support.ways_in import WAYS, enter
 
 
 def first_update(cls, grad, **options):
@@ -110,6 +110,13 @@ def test_batches_are_bounded_and_layers_compile_nothing(monkeypatch):
     [
         ({}, r"parameter 0 \('bias'\) of group 1 has shape \(3,\).*adamw"),
         ({"algorithm": "sgd"}, "algorithm must"),
+        ({"ns_coefficients": "polar"}, "polar_express"),
+        ({"ns_coefficients": [(1, 2, 3), (1, 2)]}, "3 for each round"),
+        ({"ns_coefficients": (1, 2, float("nan"))}, "must be 3 numbers"),
+        ({"ns_coefficients": QUINTIC[:2], "ns_steps": 3}, "lists 2 rounds"),
+        ({"ns_steps": 2.5}, "ns_steps must"),
+        *(({"split": split}, "split must") for split in (0, True, [], [2, 0], 1.5, "qkv")),
+        ({"num_heads": 4}, "Use split"),
     ],
 )
 def test_an_unfit_group_is_refused_and_not_added(group, message):
@@ -117,3 +124,147 @@ def test_an_unfit_group_is_refused_and_not_added(group, message):
     with pytest.raises(ValueError, match=message):
         optimizer.add_param_group({"params": [("bias", *parameters([(3,)]))], **group})
     assert len(optimizer.param_groups) == 1
+
+
+@pytest.mark.parametrize("split", [4, [2, 3]], ids=str)
+def test_a_split_that_does_not_fit_is_refused(split):
+    with pytest.raises(ValueError, match="does not fit the 6 rows of parameter 0"):
+        co.Muon([{"params": parameters([(6, 4)]), "split": split}])
+
+
+GAINS = {
+    None: lambda rows, columns: max(1, rows / columns) ** 0.5,
+    "spectral_unclamped": lambda rows, columns: (rows / columns) ** 0.5,
+    "match_rms_adamw": lambda rows, columns: 0.2 * max(rows, columns) ** 0.5,
+}
+SCHEDULES = [
+    ({}, QUINTIC, 1.0),
+    ({"ns_coefficients": "polar_express"}, POLAR_EXPRESS, 1.02),
+    ({"ns_coefficients": "polar_express", "ns_steps": 3}, POLAR_EXPRESS[:3], 1.02),
+    ({"ns_coefficients": (rounds := [*QUINTIC, *QUINTIC[:3], (2, -1.5, 0.5), (2, -1.5, 0.5)])}, rounds, 1.0),
+]
+
+
+@settings(max_examples=15, derandomize=True, deadline=None)
+@given(
+    st.lists(st.integers(1, 9), min_size=1, max_size=3),
+    st.booleans(),
+    st.sampled_from([(1,), (5,), (20,), (2, 3, 3)]),
+    st.sampled_from(list(GAINS)),
+    st.sampled_from(SCHEDULES),
+)
+def test_each_block_is_a_matrix_with_these_rounds(sizes, are_equal, columns, adjust_lr_fn, schedule):
+    options, rounds, margin = schedule
+    sizes = sizes[:1] * len(sizes) if are_equal else sizes
+    grad = torch.randn(sum(sizes), *columns, dtype=torch.float64)
+    split = len(sizes) if are_equal else sizes
+    found = first_update(co.Muon, grad, split=split, adjust_lr_fn=adjust_lr_fn, **options)
+    blocks = grad.flatten(1).split(sizes)
+    expected = [iterated(block, rounds, margin) * GAINS[adjust_lr_fn](*block.shape) for block in blocks]
+    torch.testing.assert_close(found.flatten(1), torch.cat(expected))
+
+
+@pytest.mark.parametrize("split", [2, [4, 2]], ids=str)
+def test_each_expert_is_split(split):
+    experts = torch.randn(3, 6, 5, dtype=torch.float64)
+    expected = torch.stack([first_update(co.Muon, expert, split=split) for expert in experts])
+    torch.testing.assert_close(first_update(co.Muon, experts, split=split), expected)
+
+
+def test_more_rounds_of_polar_express_reach_the_polar_factor():
+    left, _, right = torch.linalg.svd(grad := torch.randn(8, 20).double(), full_matrices=False)
+    update = first_update(co.Muon, grad, ns_coefficients="polar_express", ns_steps=8)
+    torch.testing.assert_close(update, left @ right)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("rank", [1, 2, 32])
+def test_rounding_does_not_make_steep_rounds_diverge(rank, dtype, multiply_in):
+    """In fp32, rounds that multiply small values by 4^8 must not all use one Gram matrix."""
+    multiply_in(dtype)
+    grads = torch.randn(8, 32, rank) @ torch.randn(8, rank, 96)
+    steep = [[(8.0, -21.0, 14.0), *[(4.0, -2.8, 0.5)] * 7]] if dtype == torch.float32 else []
+    for rounds, most in (("polar_express", 1.3), *((rounds, 2.1) for rounds in steep)):
+        update = first_update(co.Muon, grads, ns_coefficients=rounds)
+        assert torch.linalg.matrix_norm(update, 2).max() < most
+
+
+def test_values_from_a_config_file_work_and_are_saved():
+    grad = torch.randn(6, 4)
+    expected = first_update(co.Muon, grad, ns_coefficients=POLAR_EXPRESS[1:], split=(4, 2))
+    for rounds in (
+        numpy.array(POLAR_EXPRESS[1:]),
+        UserList(UserList(map(str, r)) for r in POLAR_EXPRESS[1:]),
+    ):
+        options = {"ns_coefficients": rounds, "split": UserList([numpy.int64(4), "2"])}
+        assert torch.equal(first_update(co.Muon, grad, **options), expected)
+    saved = through_a_file(co.Muon(parameters([(6, 4)]), lr=1.0, **options).state_dict())
+    (resumed := co.Muon([param := torch.zeros(6, 4, requires_grad=True)])).load_state_dict(saved)
+    param.grad = grad
+    resumed.step()
+    assert torch.equal(-param.double(), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "ours", "plain"),
+    [
+        ((8, 20), {}, {}),
+        ((12, 5), {"cautious_weight_decay": True, "split": 3}, {"cautious": True, "sizes": 4}),
+        ((12, 5), {"nesterov": True, "split": [8, 2, 2]}, {"nesterov": True, "sizes": [8, 2, 2]}),
+        ((6, 2, 3, 3), {}, {}),
+    ],
+)
+@pytest.mark.parametrize("target", ["eager", "cpu"])
+def test_normuon_equals_dions_formula(shape, ours, plain, target):
+    params = parameters([shape] * 2, torch.float64)
+    expected = train(PlainNorMuon(clones(params), weight_decay=0.5, **plain), range(4))
+    found = train(
+        co.compile_step(co.NorMuon(params, weight_decay=0.5, **ours), target, strict=True), range(4)
+    )
+    torch.testing.assert_close(params, expected.param_groups[0]["params"])
+    for state, plain_state in zip(found.state.values(), expected.state.values(), strict=True):
+        torch.testing.assert_close(state["variance_neuron"].flatten(1), plain_state["variance_neuron"])
+
+
+def test_normuon_takes_a_zero_gradient_and_refuses_other_checkpoints():
+    assert not first_update(co.NorMuon, torch.zeros(4, 6)).any()
+    params = parameters([(4, 6)], torch.float64)
+    for other, key in ((co.Muon, "variance_neuron"), (PlainNorMuon, "momentum_buffer")):
+        with pytest.raises(ValueError, match=f"{key}' is missing"):
+            co.NorMuon(params).load_state_dict(train(other(params), range(1)).state_dict())
+
+
+EVERY_OPTION = {"lr": 0.1, "weight_decay": 0.5, "split": [4, 2, 2], "cautious_weight_decay": True}
+
+
+def distance_from_plain(optimizer, step):
+    """After three steps, relative to how far the plain loop has moved the weight."""
+    (param,) = optimizer.param_groups[0]["params"]
+    start = param.detach().double()
+    plain = PlainNorMuon([twin := start.clone()], 0.1, 0.5, cautious=True, sizes=[4, 2, 2])
+    for _ in range(3):
+        give_gradients([param])
+        twin.grad = param.grad.double()
+        step(), plain.step()
+    return (param - twin).norm() / (twin - start).norm()
+
+
+@pytest.mark.parametrize("way", [slow_if(WAYS[way].traces and way != "inside unknown", way) for way in WAYS])
+def test_normuon_through_every_way_in(way, multiply_in):
+    multiply_in(torch.float32)
+    optimizer = co.NorMuon(parameters([(8, 32)]), **EVERY_OPTION, **WAYS[way].options)
+    assert distance_from_plain(optimizer, enter(WAYS[way], optimizer)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "form", [slow_if(form not in ("remainder", "stochastic_int8"), form) for form in FORMATS]
+)
+def test_normuon_in_every_storage_format(form, multiply_in):
+    multiply_in(torch.float32)
+    dtype, options = FORMATS[form]
+    weight = (torch.randn(8, 32) / 64).to(dtype).requires_grad_()
+    optimizer = co.compile_step(co.NorMuon([weight], **EVERY_OPTION, **options), strict=True)
+    # The iteration magnifies what 8 bits lose of the momentum.
+    is_8_bit = options.get("state_dtype", dtype).itemsize == 1
+    assert distance_from_plain(optimizer, optimizer.step) < (0.15 if is_8_bit else 0.05)
+    assert optimizer.state[weight]["variance_neuron"].shape == (8, 1)

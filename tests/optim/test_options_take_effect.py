@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import compiled_optim as co
-from tests.support.configurations import WITH_A_RULE, build
+from tests.support.configurations import MUONS, WITH_A_RULE, build
 
-CLASSES = [*WITH_A_RULE, "Muon"]
+CLASSES = [*WITH_A_RULE, *MUONS]
 KEYWORDS = {
     "max_grad_norm": 1e-3,
     "skip_nonfinite": True,

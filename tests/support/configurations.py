@@ -48,11 +48,12 @@ def label(value):
     return ",".join(f"{k}={v}" for k, v in value.items() if v) if isinstance(value, dict) else None
 
 
-# Muon takes only matrices, and has tests of its own.
+# They take only matrices, and have separate tests.
+MUONS = ["Muon", "NorMuon"]
 WITH_A_RULE = [
     name
     for name in co.__all__
-    if hasattr(getattr(co, name), "_optimizer_spec") and name not in ("RuleOptimizer", "Muon")
+    if hasattr(getattr(co, name), "_optimizer_spec") and name not in ("RuleOptimizer", *MUONS)
 ]
 
 

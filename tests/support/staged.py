@@ -14,6 +14,7 @@ STAGED = {
     "lamb": ("Lamb", {"cautious": True}),
     "adafactor": ("Adafactor", {}),
     "muon": ("Muon", {}),
+    "normuon": ("NorMuon", {"cautious_weight_decay": True, "weight_decay": 0.5}),
     "lars_int8": ("Lars", {"momentum": 0.9, "weight_decay": 0.1, "trust_coeff": 1.0, "state_dtype": "int8"}),
     "watched": ("AdamW", {"track_norms": True, "ema_decay": 0.5, "state_dtype": "float16"}),
 }
@@ -32,7 +33,7 @@ def run(optimizer, step=None, steps=3):
         give_gradients(optimizer.param_groups[0]["params"])
         (step or optimizer.step)()
     weights, state = snapshot(optimizer)
-    wide = ("row_var", "col_var", "ema", "update_norm", "weight_norm")
+    wide = ("row_var", "col_var", "variance_neuron", "ema", "update_norm", "weight_norm")
     return weights, [{key: value for key, value in own.items() if key in wide} for own in state.values()]
 
 

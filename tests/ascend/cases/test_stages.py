@@ -17,18 +17,18 @@ SHAPES = [(6, 8)] * 3
 
 @pytest.mark.parametrize("case", STAGED)
 def test_one_graph_call_for_all_stages_and_shapes(case, device, engine):
-    shapes = SHAPES if case in ("muon", "watched") else [(6, 8), (5, 3), (2, 7)]
+    shapes = SHAPES if case in ("muon", "normuon", "watched") else [(6, 8), (5, 3), (2, 7)]
     optimizer = co.compile_step(staged(case, shapes, device), "ascend", strict=True)
     assert_like_the_rule(case, run(optimizer), shapes)
     before = len(engine.runs)
     optimizer.step()
     # Muon has products between two graphs, and scales take a pass first.
-    assert len(engine.runs) - before == 1 + (case in ("muon", "watched"))
+    assert len(engine.runs) - before == 1 + (case in ("muon", "normuon", "watched"))
     assert_safe(engine.runs[before:])
 
 
-def run_whole_graph(case, device):
-    optimizer = co.compile_step(staged(case, SHAPES[:1], device), "ascend", strict=True)
+def run_whole_graph(case, device, **options):
+    optimizer = co.compile_step(staged(case, SHAPES[:1], device, **options), "ascend", strict=True)
     (param,) = optimizer.param_groups[0]["params"]
     train = co.compile_train_step(lambda grad: (param * grad).sum(), optimizer)
 
@@ -39,10 +39,19 @@ def run_whole_graph(case, device):
     return run(optimizer, step)
 
 
-@pytest.mark.parametrize("case", ["lamb", "adafactor", "muon", "lars_int8"])
+@pytest.mark.parametrize("case", ["lamb", "adafactor", "muon", "normuon", "lars_int8"])
 def test_in_the_whole_training_graph(case, device, engine, multiply_in):
     multiply_in(torch.float32)
     assert_like_the_rule(case, run_whole_graph(case, device), SHAPES[:1])
+    assert len(set(engine.runs[-3:])) == 1
+
+
+@pytest.mark.parametrize(("case", "split"), [slowly("muon", 3), ("normuon", [4, 2])])
+def test_blocks_of_rows_in_the_whole_training_graph(case, split, device, engine, multiply_in):
+    multiply_in(torch.float32)
+    options = {"split": split, "ns_coefficients": "polar_express", "ns_steps": 2}
+    found, expected = run_whole_graph(case, device, **options), run(staged(case, SHAPES[:1], **options))
+    torch.testing.assert_close(found, expected, check_device=False)
     assert len(set(engine.runs[-3:])) == 1
 
 
