@@ -116,6 +116,15 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     )
 
 
+def test_the_command_sorts_a_models_weights_for_muon(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    layers = "nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 2))"
+    (tmp_path / "net.py").write_text(f"from torch import nn\ndef make(): return {layers}")
+    command(monkeypatch, "--model", f"{tmp_path}/net.py:make", "--optimizer", "Muon")
+    printed = capsys.readouterr().out
+    assert "Muon on cpu: 4 tensors" in printed and "AdamW(" in printed
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -17,6 +17,8 @@ import torch
 
 from compiled_optim.measure.benchmark import benchmark
 from compiled_optim.measure.memory import require_room
+from compiled_optim.optim.muon import Muon
+from compiled_optim.optim.muon_groups import muon_groups
 
 MOST_TENSORS = 100_000
 
@@ -77,7 +79,8 @@ def _optimizer(arguments: argparse.Namespace) -> Any:
     )
     if not callable(cls):
         raise ValueError(f"There is no optimizer {name!r}")
-    return cls(made.parameters(), **dict(map(_keyword, arguments.set)))
+    is_muon = arguments.model and isinstance(cls, type) and issubclass(cls, Muon)
+    return cls(muon_groups(made) if is_muon else made.parameters(), **dict(map(_keyword, arguments.set)))
 
 
 def _load(name: str) -> Any:

@@ -9,6 +9,9 @@ from compiled_optim.optim import classes
 from compiled_optim.optim.ademamix import AdEMAMix
 from compiled_optim.optim.fused_adam import FusedAdam
 from compiled_optim.optim.layerwise import Lamb
+from compiled_optim.optim.muon import Muon
+from compiled_optim.optim.muon_groups import muon_groups
+from compiled_optim.rules.rule import Group
 
 TrainerT = TypeVar("TrainerT")
 _ADAM_FAMILY = (
@@ -32,7 +35,8 @@ def use_in_trainer(
 
     Args:
         cls: one of our classes. By default, ours of the same name as the one that `optim` selects.
-        options: more keywords for the class, such as `state_dtype="int8"`.
+        options: more keywords for the class, such as `state_dtype="int8"`. For Muon, also those of
+            `muon_groups`.
 
     Example:
         >>> co.use_in_trainer(trainer, master_weights="remainder").train()
@@ -50,13 +54,30 @@ def use_in_trainer(
         )
         if not ours:
             raise ValueError(f"optim selects {theirs.__name__}, which we have no class for. Pass one as cls")
-        return ours, {**_settings_for(ours, theirs, settings, arguments), "fused": True, **options}
+        keywords = {**_settings_for(ours, theirs, settings, arguments), "fused": True, **options}
+        if issubclass(ours, Muon):  # The trainer takes "params" in place of its groups.
+            sorting = {name: keywords.pop(name) for name in ("adamw", "exclude", "split") if name in keywords}
+            keywords["params"] = _groups_for_muon(own, own.model if model is None else model, **sorting)
+        return ours, keywords
 
     choose(own.args, own.model)
     if "weight_decay" in options:  # The trainer's groups would override the class's default.
         own.args.weight_decay = options.pop("weight_decay")
     own.get_optimizer_cls_and_kwargs = choose
     return trainer
+
+
+def _groups_for_muon(trainer: Any, model: Any, adamw: Group | None = None, **sorting: Any) -> list[Group]:
+    """`muon_groups`, each cut in two by whether the trainer decays a weight."""
+    arguments, names = trainer.args, set(trainer.get_decay_parameter_names(model))
+    decaying = {param for name, param in model.named_parameters() if name in names}
+    adam = {"betas": (arguments.adam_beta1, arguments.adam_beta2), "eps": arguments.adam_epsilon}
+    groups = []
+    for group in muon_groups(model, adamw={**adam, **(adamw or {})}, **sorting):
+        for decays, rate in ((True, group.get("weight_decay", arguments.weight_decay)), (False, 0.0)):
+            if params := [param for param in group["params"] if (param in decaying) == decays]:
+                groups.append({**group, "params": params, "weight_decay": rate})
+    return groups
 
 
 def _settings_for(ours: Any, theirs: Any, settings: dict[str, Any], arguments: Any) -> dict[str, Any]:

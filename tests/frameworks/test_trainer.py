@@ -167,3 +167,21 @@ def test_a_weight_decay_of_ours_reaches_the_groups_that_decay():
 def test_another_adafactors_arguments_are_refused():
     with pytest.raises(ValueError, match="transformers' Adafactor"):
         group_built_for(co.Adafactor, {"optim": "adafactor"})
+
+
+@pytest.mark.parametrize("cls", [co.Muon, co.NorMuon])
+def test_muon_gets_the_hidden_matrices_and_adamw_the_trainers_arguments(cls):
+    settings = {"learning_rate": 0.01, "adam_beta2": 0.9, "adam_epsilon": 1e-4, "weight_decay": 0.3}
+    ours = trainer(None, "out", settings, model_init=lambda: language_model())
+    optimizer = trained(co.use_in_trainer(ours, cls, adamw={"lr": 0.001}))
+    muon, decayed, undecayed = optimizer.param_groups
+    embedding = ours.model.get_input_embeddings().weight
+    assert set(muon["params"]) == set(co.muon_groups(ours.model)[0]["params"]) and embedding in set(
+        decayed["params"]
+    )
+    assert {param.dim() for param in undecayed["params"]} == {1}
+    found = [(group["initial_lr"], group["weight_decay"]) for group in optimizer.param_groups]
+    assert found == [(0.01, 0.3), (0.001, 0.3), (0.001, 0.0)]
+    assert (decayed["betas"], decayed["eps"], muon["eps"]) == ((0.9, 0.9), 1e-4, optimizer.defaults["eps"])
+    assert "exp_avg" in optimizer.state[embedding] and "momentum_buffer" in optimizer.state[muon["params"][0]]
+    assert_compiled(ours.optimizer)
