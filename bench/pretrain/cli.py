@@ -1,22 +1,22 @@
-"""Trains a small byte-level transformer from scratch with AdamW, our Muon and torch's, and plots the loss."""
+"""Trains a small byte-level transformer from scratch with each optimizer, and plots the loss.
+
+Each optimizer takes the learning rate of a sweep that does best on the first seed.
+"""
 
 import argparse
-import copy
-import itertools
+import math
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor, nn
-from tqdm import tqdm
 
-import compiled_optim as co
-from bench.finetune.corpus import DEFAULT_CREDIT, draw_batches, read_text, split_into_blocks
-from bench.finetune.training import warm_up_then_cosine
+from bench.finetune.corpus import DEFAULT_CREDIT
+from bench.pretrain.model import Model
+from bench.pretrain.optimizers import ENTRIES, SWEEP
+from bench.pretrain.runs import BATCH, Run, Runs, set_mode
 from bench.shared.devices import DEVICES, open_device
 from bench.shared.errors import exit_status
 from bench.shared.machine import describe_machine
@@ -25,115 +25,110 @@ from bench.shared.report import write_report
 from compiled_optim.measure.table import align, format_ms
 from compiled_optim.measure.timing import seconds_taken
 
-LENGTH, BATCH, HELD_OUT = 64, 16, 128
-# With this scaling, one learning rate suits all three.
-MUON: dict[str, Any] = {"adjust_lr_fn": "match_rms_adamw"}
-
-
-class Model(nn.Module):
-    def __init__(self, width: int, layers: int) -> None:
-        super().__init__()
-        self.tokens, self.places = nn.Embedding(256, width), nn.Embedding(LENGTH, width)
-        block = partial(
-            nn.TransformerEncoderLayer, width, 4, 4 * width, 0.0, batch_first=True, norm_first=True
-        )
-        self.blocks = nn.ModuleList(block() for _ in range(layers))
-        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
-
-    def forward(self, text: Tensor) -> Tensor:
-        x = self.tokens(text[:, :-1]) + self.places.weight
-        mask = nn.Transformer.generate_square_subsequent_mask(LENGTH, text.device)
-        for block in self.blocks:
-            x = block(x, mask, is_causal=True)
-        return nn.functional.cross_entropy(self.head(x).flatten(0, 1), text[:, 1:].flatten())
+_MODEL = "forward and backward"
+# The first steps make state and compile.
+_UNTIMED = 3
 
 
 @dataclass
-class Curve:
-    losses: list[float] = field(default_factory=list)
-    step_s: list[float] = field(default_factory=list)
-    optimizer_s: list[float] = field(default_factory=list)
-    held_out_loss: float = 0.0
-
-
-def optimizers_for(name: str, model: Model, lr: float) -> list[torch.optim.Optimizer]:
-    matrices = [param for param in model.blocks.parameters() if param.dim() == 2]
-    others = [param for param in model.parameters() if not any(param is matrix for matrix in matrices)]
-    rates: dict[str, Any] = {"lr": lr, "weight_decay": 0.1}
-    if name == "AdamW":
-        return [co.AdamW(model.parameters(), fused=True, **rates)]
-    if name == "Muon":
-        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others, "algorithm": "adamw"}]
-        return [co.Muon(groups, fused=True, **rates, **MUON)]
-    return [torch.optim.Muon(matrices, **rates, **MUON), torch.optim.AdamW(others, fused=True, **rates)]
+class Result:
+    # The first seed's held-out loss at each learning rate.
+    sweep: dict[float, float]
+    # A run for each seed, at the best rate.
+    runs: list[Run]
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.pretrain", description=__doc__)
     add = parser.add_argument
+    add("--only", nargs="+", choices=ENTRIES, default=list(ENTRIES), help="by default, all")
     add("--text", type=Path, metavar="FILE", help=f"UTF-8 text (default: {DEFAULT_CREDIT})")
     add("--steps", type=at_least(3), default=200)
     add("--width", type=at_least(4), default=128, help="a multiple of 4")
     add("--layers", type=at_least(1), default=2)
-    add("--lr", type=float, default=6e-3)
+    add("--seeds", type=at_least(1), default=3)
+    add("--sweep", nargs="+", type=float, default=SWEEP, help="multiples of each optimizer's usual rate")
+    add("--rounds", type=at_least(2), default=30, help="timed steps per optimizer")
+    add("--resume", action="store_true", help="use the runs that --out already holds")
     add("--device", choices=DEVICES, default="cpu")
     add("--out", type=Path, default=Path("bench-results"), help="folder for the JSON and the plot")
     arguments = parser.parse_args(argv)
-    if arguments.width % 4 or not arguments.lr > 0:
-        parser.error("--width must be a multiple of 4, and --lr positive")
+    if arguments.width % 4 or not all(factor > 0 for factor in arguments.sweep):
+        parser.error("--width must be a multiple of 4, and --sweep positive")
     return exit_status("bench.pretrain", lambda: run(arguments))
 
 
 def run(arguments: argparse.Namespace) -> None:
     require_compiling_enabled()
     open_device(device := arguments.device)
-    blocks, held_out = split_into_blocks(list(read_text(arguments.text).encode()), LENGTH + 1, BATCH)
+    runs = Runs(arguments)
     prepare_output_folder(arguments.out)
-    torch.manual_seed(0)
-    start, batches = (
-        Model(arguments.width, arguments.layers).to(device),
-        draw_batches(blocks, BATCH, arguments.steps, 0),
-    )
-    curves = {}
-    for name in ["AdamW", "Muon", *["torch's Muon"] * hasattr(torch.optim, "Muon")]:
-        optimizers = optimizers_for(name, model := copy.deepcopy(start), arguments.lr)
-        curves[name] = train(model, optimizers, tqdm(batches, name, leave=False, disable=None), device)
-        curves[name].held_out_loss = model(held_out[:HELD_OUT].to(device)).item()
-    lines = [["", "held-out loss", "optimizer ms", "whole step ms"]]
-    for name, curve in curves.items():
-        times = (format_ms(statistics.median(own)) for own in (curve.optimizer_s, curve.step_s))
-        lines.append([name, f"{curve.held_out_loss:.3f}", *times])
+    results = {name: _tuned(runs, name, arguments) for name in arguments.only}
+    seconds = _time_steps(runs, results, arguments)
+    lines = [["", "lr", "held-out loss", "each seed", "optimizer ms", "whole step ms"]]
+    for name, result in results.items():
+        losses = [seed.held_out_loss for seed in result.runs]
+        line = [ENTRIES[name].label, f"{result.runs[0].lr:g}", f"{statistics.fmean(losses):.3f}"]
+        times = format_ms(seconds[name]), format_ms(seconds[name] + seconds[_MODEL])
+        lines.append([*line, "; ".join(f"{loss:.3f}" for loss in losses), *times])
     path, machine = arguments.out / f"pretrain-{device}.json", describe_machine(device)
-    write_report(path, machine=machine, settings=vars(arguments), curves=curves)
-    plot(curves, path.with_suffix(".png"))
+    write_report(path, machine=machine, settings=vars(arguments), results=results, seconds=seconds)
+    plot(results, seconds, path.with_suffix(".png"))
     print(f"{machine}\n{align(lines)}\n\nWrote {path} and its plot")
 
 
-def train(model: Model, optimizers: list[torch.optim.Optimizer], batches: Any, device: str) -> Curve:
-    def backward(batch: Tensor) -> None:
-        (loss := model(batch.to(device))).backward()
-        curve.losses.append(loss.item())
+def _tuned(runs: Runs, name: str, arguments: argparse.Namespace) -> Result:
+    tried = [runs.get(name, factor * ENTRIES[name].lr, 0) for factor in arguments.sweep]
+    best = min(tried, key=lambda tried: (math.isnan(tried.held_out_loss), tried.held_out_loss))
+    others = [runs.get(name, best.lr, seed) for seed in range(1, arguments.seeds)]
+    return Result({each.lr: each.held_out_loss for each in tried}, [best, *others])
 
-    curve, factor = Curve(), partial(warm_up_then_cosine, steps=len(batches))
-    schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, factor) for optimizer in optimizers]
-    for batch in batches:
-        model_s = seconds_taken(partial(backward, batch), device)
-        curve.optimizer_s.append(sum(seconds_taken(optimizer.step, device) for optimizer in optimizers))
-        curve.step_s.append(model_s + curve.optimizer_s[-1])
+
+def _time_steps(runs: Runs, results: dict[str, Result], arguments: argparse.Namespace) -> dict[str, float]:
+    """Mean seconds, since SOAP does some work on every tenth step. Taking turns evens out drift."""
+
+    def backward(model: Model) -> None:
         model.zero_grad()
-        for schedule in schedules:
-            schedule.step()
-    return curve
+        model(batch).backward()
+
+    def step(optimizers: list[torch.optim.Optimizer]) -> None:
+        for optimizer in optimizers:
+            optimizer.step()
+
+    batch, steps = runs.blocks[:BATCH].to(arguments.device), {_MODEL: partial(backward, runs.model(0))}
+    for name, result in results.items():
+        backward(model := runs.model(0))
+        set_mode(optimizers := ENTRIES[name].build(model, result.runs[0].lr), "train")
+        steps[name] = partial(step, optimizers)
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(_UNTIMED + arguments.rounds):
+        for name, function in steps.items():
+            seconds[name].append(seconds_taken(function, arguments.device))
+    return {name: statistics.fmean(times[_UNTIMED:]) for name, times in seconds.items()}
 
 
-def plot(curves: dict[str, Curve], path: Path) -> None:
-    figure = Figure((9, 3.4), layout="constrained")
-    by_step, by_time = figure.subplots(1, 2, sharey=True)
-    for (name, curve), style in zip(curves.items(), ("-", "-", "--"), strict=False):
-        smooth = [statistics.mean(curve.losses[max(0, i - 9) : i + 1]) for i in range(len(curve.losses))]
-        by_step.plot(smooth, style, label=name)
-        by_time.plot(list(itertools.accumulate(curve.step_s)), smooth, style)
+def plot(results: dict[str, Result], seconds: dict[str, float], path: Path) -> None:
+    figure = Figure((11, 4), layout="constrained")
+    by_step, by_time, by_rate = figure.subplots(1, 3)
+    for index, (name, result) in enumerate(results.items()):
+        losses = torch.tensor([seed.losses for seed in result.runs])
+        steps = torch.arange(1, losses.shape[1] + 1)
+        smooth = torch.stack([losses[:, max(0, step - 10) : step].mean(1) for step in steps.tolist()])
+        style = {"color": f"C{index}", "linestyle": "--" if name == "torch-muon" else "-"}
+        by_step.plot(steps, smooth.mean(1), label=ENTRIES[name].label, **style)
+        by_step.fill_between(
+            steps, smooth.amin(1), smooth.amax(1), color=f"C{index}", alpha=0.15, linewidth=0
+        )
+        by_time.plot(steps * (seconds[name] + seconds[_MODEL]), smooth.mean(1), **style)
+        by_rate.plot(
+            [lr / ENTRIES[name].lr for lr in result.sweep], result.sweep.values(), marker=".", **style
+        )
+    # The first steps' losses would squeeze the rest.
+    top = max(statistics.fmean(each.runs[0].losses[len(steps) // 8 :][:10]) for each in results.values())
     by_step.set(xlabel="step", ylabel="training loss, mean of 10 steps")
-    by_time.set(xlabel="seconds, with compiling")
-    by_step.legend()
-    figure.savefig(path, dpi=110)
+    by_step.set_ylim(top=top if math.isfinite(top) else None)
+    by_time.set(xlabel="seconds, at the timed rate", ylim=by_step.get_ylim())
+    by_rate.set(xlabel="multiple of the usual lr", ylabel="held-out loss, first seed")
+    by_rate.set_xscale("log", base=2)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=100)

@@ -10,7 +10,7 @@ from bench.pretrain import cli as pretrain
 from bench.shared.parameter_sets import PARAMETER_SETS
 from bench.staged import cli as staged
 from tests.support.documented import ROOT
-from tests.support.slow import slow
+from tests.support.slow import EVERYTHING, slow
 
 
 @pytest.fixture
@@ -30,12 +30,23 @@ def test_staged_checks_agreement_and_then_times(tmp_path, monkeypatch, capsys):
     assert "muon: our update is" in capsys.readouterr().err
 
 
-def test_pretraining_learns_and_both_muons_agree(tmp_path):
-    assert pretrain.main(["--steps", "8", "--width", "16", "--layers", "1", "--out", str(tmp_path)]) == 0
-    curves = json.loads((tmp_path / "pretrain-cpu.json").read_text())["curves"]
-    assert all(curve["losses"][-1] < curve["losses"][0] - 0.2 for curve in curves.values())
-    assert curves["Muon"]["losses"] == pytest.approx(list(curves.values())[-1]["losses"], abs=0.01)
+def test_pretraining_learns_and_resumes_and_both_muons_agree(tmp_path, monkeypatch):
+    def results(*more):
+        size = ["--steps", "8", "--width", "16", "--layers", "1", "--seeds", "2", "--sweep", "0.01", "0.5"]
+        assert pretrain.main([*size, "--rounds", "2", "--out", str(tmp_path), *more]) == 0
+        return json.loads((tmp_path / "pretrain-cpu.json").read_text())["results"]
+
+    names = [name for name in pretrain.ENTRIES if EVERYTHING or name in ("adamw", "muon", "torch-muon")]
+    found = results("--only", *names)
+    for result in found.values():
+        (lr, losses, held_out_loss), other_seed = result["runs"]
+        assert held_out_loss == min(result["sweep"].values()) == result["sweep"][str(lr)]
+        assert losses[-1] < losses[0] - 0.2 and other_seed[1] != losses
+    if "torch-muon" in found:
+        assert found["muon"]["runs"][0][1] == pytest.approx(found["torch-muon"]["runs"][0][1], abs=0.01)
     assert (tmp_path / "pretrain-cpu.png").exists()
+    monkeypatch.delattr(pretrain.Runs, "_train")
+    assert results("--resume", "--only", "adamw") == {"adamw": found["adamw"]}
 
 
 @slow
