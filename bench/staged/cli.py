@@ -1,9 +1,10 @@
 """Times optimizers with reductions and AdamW's extras, beside their peers and beside torch's fused AdamW.
 
-timm's rows need `pip install timm`. torch's Muon is left out where the device has no bf16 products.
+Peers need the `peers` extra. torch's Muon is left out where the device has no bf16 products.
 """
 
 import argparse
+import contextlib
 import importlib
 import itertools
 from collections.abc import Callable
@@ -52,9 +53,30 @@ def _timm(name: str, **options: Any) -> dict[str, Factory]:
         return {}
 
 
+def _authors(package: str, name: str, **options: Any) -> dict[str, Factory]:
+    try:
+        cls = getattr(importlib.import_module(package), name)
+    except ImportError:
+        return {}
+
+    def make(params: list[torch.Tensor]) -> Any:
+        for param in params if package == "schedulefree" else ():  # Its step overwrites the gradients.
+            param.grad = None if param.grad is None else param.grad.clone()
+        with contextlib.redirect_stdout(None):  # prodigyopt prints its kind of decay.
+            return _in_train_mode(cls(params, **_RATES, **options))
+
+    return {package: make}
+
+
+def _in_train_mode(optimizer: Any) -> Any:
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
+
+
 def contests(device: str) -> dict[str, Contest]:
     def ours(cls: Any, **options: Any) -> Factory:
-        return lambda params: co.compile_step(cls(params, **_RATES, **options), strict=True)
+        return lambda params: co.compile_step(_in_train_mode(cls(params, **_RATES, **options)), strict=True)
 
     muons: dict[str, Factory] = {"the same loop in fp32": partial(MuonLoop, **_RATES)}
     if multiplies_bf16(device) and hasattr(torch.optim, "Muon"):
@@ -66,6 +88,11 @@ def contests(device: str) -> dict[str, Contest]:
         "cautious": Contest(ours(co.AdamW, cautious=True), _timm("AdamWLegacy", caution=True), 8 + 28),
         "adafactor": Contest(
             ours(co.Adafactor), {"torch": partial(torch.optim.Adafactor, **_RATES)}, 8 + 4 + 12
+        ),
+        # With this `d0`, the first step is large enough to check.
+        "prodigy": Contest(ours(co.Prodigy, d0=0.1), _authors("prodigyopt", "Prodigy", d0=0.1), 16 + 44),
+        "schedule-free": Contest(
+            ours(co.AdamWScheduleFree), {**_authors("schedulefree", "AdamWScheduleFree"), **plain}, 28
         ),
         "ema": Contest(ours(co.AdamW, ema_decay=0.999), plain, 28 + 8),
         "norms": Contest(ours(co.AdamW, track_norms=True), plain, 28),
@@ -102,11 +129,12 @@ def run(arguments: argparse.Namespace) -> None:
         timings, first_call = results[params][name] = _measure(name, contest, case, arguments.rounds)
         bandwidth = max(bandwidth, measure_bandwidth(arguments.device))  # A shared machine drifts.
         ours, moved = timings["ours"].median_s, (contest.moved_bytes or 0) * case.elements
-        peer = min(contest.peers, key=lambda own: timings[own].median_s, default="ours")
-        theirs, yardstick = timings[peer].median_s, timings[_YARDSTICK].median_s
+        yardstick = timings[_YARDSTICK].median_s
         share = f"{moved / ours / bandwidth:.0%}" if moved else "-"
         line = [name, params, format_ms(ours), share, f"{first_call:.1f}", f"{yardstick / ours:.2f}x"]
-        lines.append([*line, peer, format_ms(theirs), f"{theirs / ours:.2f}x"])
+        for peer in contest.peers or ["ours"]:
+            theirs = timings[peer].median_s
+            lines.append([*line, peer, format_ms(theirs), f"{theirs / ours:.2f}x"])
     write_report(path := arguments.out / f"staged-{arguments.device}.json", machine=machine, results=results)
     print(f"{align(lines)}\n\nMeasured bandwidth: {bandwidth / 1e9:.1f} GB/s\nWrote {path}")
 

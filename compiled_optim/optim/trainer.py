@@ -11,6 +11,8 @@ from compiled_optim.optim.fused_adam import FusedAdam
 from compiled_optim.optim.layerwise import Lamb
 from compiled_optim.optim.muon import Muon
 from compiled_optim.optim.muon_groups import muon_groups
+from compiled_optim.optim.prodigy import Prodigy
+from compiled_optim.optim.schedule_free import AdamWScheduleFree
 from compiled_optim.rules.rule import Group
 
 TrainerT = TypeVar("TrainerT")
@@ -20,8 +22,10 @@ _ADAM_FAMILY = (
     torch.optim.NAdam,
     torch.optim.RAdam,
     AdEMAMix,
+    AdamWScheduleFree,
     FusedAdam,
     Lamb,
+    Prodigy,
 )
 
 
@@ -52,6 +56,7 @@ def use_in_trainer(
         ours = cls or (
             theirs.__module__.startswith("torch.optim") and getattr(classes, theirs.__name__, None)
         )
+        ours = ours or (theirs.__name__ == "AdamWScheduleFree" and AdamWScheduleFree)
         if not ours:
             raise ValueError(f"optim selects {theirs.__name__}, which we have no class for. Pass one as cls")
         keywords = {**_settings_for(ours, theirs, settings, arguments), "fused": True, **options}
@@ -83,7 +88,8 @@ def _groups_for_muon(trainer: Any, model: Any, adamw: Group | None = None, **sor
 def _settings_for(ours: Any, theirs: Any, settings: dict[str, Any], arguments: Any) -> dict[str, Any]:
     """What holds for our class, of the `settings` that the trainer would give to the class `theirs`."""
     taken = inspect.signature(ours).parameters
-    if issubclass(ours, theirs) or (issubclass(ours, AdEMAMix) and theirs.__name__ == "AdEMAMix"):
+    namesakes = [cls for cls in (AdEMAMix, AdamWScheduleFree) if cls.__name__ == theirs.__name__]
+    if issubclass(ours, (theirs, *namesakes)):
         return {name: value for name, value in settings.items() if name in taken}
     if issubclass(ours, torch.optim.Adafactor) and theirs.__name__ == "Adafactor":
         raise ValueError(
