@@ -37,9 +37,9 @@ def _new_values(
     rule, watching = spec.rule, spec.storage.watching
     state = old[1 : len(old) - len(watching)]
     new = list(call_rule(rule, "update", scalars, old[0], -grad if rule.maximize else grad, *state))
-    pairs = zip(rule.group_keys, new[1 + len(state) :], strict=False)
+    by_key = zip(rule.group_keys, new[1 + len(state) :], strict=False)
     shared = tuple(
-        [unless_skipped(scalars.get("skip"), scalars[key], value.double()) for key, value in pairs]
+        [unless_skipped(scalars.get("skip"), scalars[key], value.double()) for key, value in by_key]
     )
     new = new[: len(new) - len(shared)]
     if EMA in watching:
@@ -50,7 +50,8 @@ def _new_values(
         return new, shared
     # Every format stores a value that it has just loaded as the same bits.
     skip = scalars["skip"] != 0
-    return [torch.where(skip, before, after) for before, after in zip(old, new, strict=True)], shared
+    pairs = zip(old, new, strict=True)
+    return [after if after is before else torch.where(skip, before, after) for before, after in pairs], shared
 
 
 def store(

@@ -5,6 +5,7 @@ by shape, and each value is a stack with an entry per row. On DTensors, every ra
 """
 
 import functools
+import itertools
 import math
 from array import array
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -154,11 +155,11 @@ class StagedLaunches:
                 rows = _rows_of(bucket, part)
                 launches.append(self._prepare(_bucket_of(update.runs[0], rows, part.grids, {})))  # type: ignore[arg-type]
                 self._alone.append(launches[-1][1])
-            elif update.needs_torch and not update.totals and _has_whole_values(update):
+            elif update.needs_torch and _has_whole_values(update) and _can_take_turns(update, placement):
                 most = _batch_size(bucket, part.shape)
                 cuts = [part.cut(slice(start, start + most)) for start in range(0, len(part.rows), most)]
                 batches += [_Batch(bucket, cut, self._prepare, self._reserve) for cut in cuts]
-                self._in_turn += batches[-len(cuts) :]
+                (self._together if update.totals else self._in_turn).extend(batches[-len(cuts) :])
             else:
                 batches.append(_Batch(bucket, part, self._prepare, _allocate))
                 self._together.append(batches[-1])
@@ -209,6 +210,18 @@ def _has_whole_values(update: StagedUpdate) -> bool:
     return bool(update.state) or any(
         v.extent is Extent.ELEMENT for v in update.values[len(update.key.dtypes) :]
     )
+
+
+def _can_take_turns(update: StagedUpdate, placement: Any) -> bool:
+    """Whether a batch is done with its whole values before it first waits for the others, at a total."""
+    if not update.totals:
+        return True
+    later = list(itertools.dropwhile(lambda run: not isinstance(run, Total), update.runs))
+    if placement is not None or any(isinstance(run, Between) for run in later):
+        return False
+    values = [value for run in later if isinstance(run, Run) for value in run.values]
+    values += [update.kept[new] for _, new in update.state.values() if new in update.kept]
+    return all(v < len(update.key.dtypes) or update.values[v].extent is not Extent.ELEMENT for v in values)
 
 
 def _batch_size(bucket: Bucket, shape: Shape) -> int:
@@ -290,7 +303,9 @@ class _Batch:
         passed = [v for run in self._runs if isinstance(run, Run) for v in run.values]
         passed += [v for run in self._runs if isinstance(run, Total) for v in run]
         for value in (value for value in dict.fromkeys(passed) if value >= len(bucket.key.dtypes)):
-            self._stacks[value] = stack(value, local if self._is_whole(value) else part.shape, reserve)
+            is_whole = self._is_whole(value)
+            make = _allocate if update.totals and not is_whole else reserve
+            self._stacks[value] = stack(value, local if is_whole else part.shape, make)
         for index, run in enumerate(self._runs):
             if not isinstance(run, Run):
                 continue
@@ -384,6 +399,8 @@ class _Batch:
             return self._work_in_turns(work)
         yield from self._fetch(work.inputs)
         outputs = self._over_rows(work, [self._nodes[node] for node in work.inputs], self._count)
+        if self._update.totals:  # An output may be a view of memory that the next batch takes over.
+            outputs = [output.clone() for output in outputs]
         self._nodes.update(zip(work.outputs, outputs, strict=True))
         for node, value in work.gives.items():
             shape = [*[1] * len(self._shape), *value_of(node).shape][value_of(node).dim() :]

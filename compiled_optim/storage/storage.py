@@ -130,8 +130,11 @@ class Storage:
             new_weight = self.master.decode(results[-1], scalars.get(new_scale_name(MASTER))).to(weight.dtype)
         targets = (weight, *stored)
         # A rule may return an argument, such as the old weight as state, which is about to be overwritten.
-        results = [r.clone() if any(r is t for t in targets) else r for r in (new_weight, *results, *offsets)]
-        for tensor, result in zip(targets, results, strict=True):
+        pairs = zip(targets, (new_weight, *results, *offsets), strict=True)
+        writes = [
+            (t, r.clone() if any(r is other for other in targets) else r) for t, r in pairs if r is not t
+        ]
+        for tensor, result in writes:
             tensor.copy_(result)
 
     def _by_key(self, values: Sequence[Tensor]) -> dict[str, Tensor]:

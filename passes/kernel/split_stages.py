@@ -223,6 +223,8 @@ class _Splitter:
         for target, value in writes:
             extent = self.extent[target]
             level = last if extent is Extent.ELEMENT else end + Extent.COLUMN - extent
+            if extent is Extent.ELEMENT and self._is_done_before_totals(target, value):
+                level = self.level[value]
             self.work[level, extent].writes.append((target, value))
         stages: dict[tuple[int, Extent], Stage] = {}
         # A stage asks those before it for what it reads.
@@ -230,6 +232,15 @@ class _Splitter:
             place = max(waiting)
             stages[place] = self._stage(place[1], self.work[place])
         return stages
+
+    def _is_done_before_totals(self, target: Node, value: Node) -> bool:
+        """Whether only totals need this operand. Writing it while it is in cache saves a read."""
+        if not self.totals or any(map(self._is_torchs, self.calls)):  # torch's ops may fail after the write.
+            return False
+        others = [new for old, new in self.writes.items() if old is not target]
+        others += [node for node in self.calls if self.level[node] > self.level[value]]
+        sums = list(filter(self._is_reduction, self.calls))
+        return self.level[value] < self.level[self.totals[0]] and target not in ancestors(others, stop=sums)
 
     def _stage(self, domain: Extent, work: _Work) -> Stage:
         roots = [*work.results.values(), *(value for _, value in work.writes)]
