@@ -11,13 +11,17 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
 from compiled_optim._torch.dynamo import run_while_tracing
+from compiled_optim._torch.sharding import is_flattened
 from compiled_optim.optim.base import RuleOptimizer, require_betas, require_not_negative
 from compiled_optim.rules.prodigy import ProdigyRule
 from compiled_optim.rules.rule import Group
 from compiled_optim.rules.terms import larger
 from compiled_optim.state.bookkeeping import Bookkeeping
-from compiled_optim.state.shards import is_sharded
-from compiled_optim.state.spec import OptimizerSpec
+from compiled_optim.state.empty_master import holds_master
+from compiled_optim.state.init import adopt, init_or_convert_state
+from compiled_optim.state.refresh import read_weight
+from compiled_optim.state.shards import is_sharded, local
+from compiled_optim.state.spec import OptimizerSpec, spec_of
 from compiled_optim.step.emit import as_input
 
 # There is one estimate for all groups, so the first group's values of these hold for all.
@@ -41,7 +45,7 @@ class Prodigy(RuleOptimizer):
         decouple: decay the weights as AdamW does, and not as Adam does.
         safeguard_warmup: leave `lr` out of the estimate's denominator, so that a warm-up does not inflate it.
         d0, d_coef, growth_rate: the first `d`, a factor on its estimate, and the most it may grow in a step.
-        fsdp_in_use: not needed, since the estimate always spans the shards of `fully_shard`.
+        fsdp_in_use: not needed, since the estimate always spans the shards of torch's FSDP.
         slice_p: estimate `d` from every p-th element, which shrinks two of the four state tensors.
 
     Example:
@@ -111,12 +115,15 @@ class _ProdigySpec(OptimizerSpec):
 
     def check_step(self, optimizer: Any) -> None:
         _refuse_misfit_groups(optimizer)
+        _restart_origins(optimizer)
 
     def bookkeeping(self, optimizer: Any) -> Bookkeeping:
         return _CountedByTheRule(self.fixed["k"])
 
     def holders(self, optimizer: Any, group: Group) -> list[Group]:
-        return optimizer.param_groups
+        """A step at a rate of 0 changes nothing, so the count can stay on the host for `_restart_origins`."""
+        top_lr = self.fixed["top_lr"]
+        return [{}] if isinstance(top_lr, float) and top_lr == 0 else optimizer.param_groups
 
     def load_counts(self, group: Group, states: list[dict[str, Any]]) -> None:
         for state in states:
@@ -138,14 +145,31 @@ def _refuse_misfit_groups(optimizer: Any) -> None:
     rates = {float(group["lr"]) for group in groups if getattr(group["lr"], "is_cpu", True)}
     if len(rates - {0.0}) > 1:
         raise RuntimeError(f"Prodigy's groups must have the same lr, or 0, but have {sorted(rates)}")
-    ranks = torch.distributed
-    if groups[0]["fsdp_in_use"] and ranks.is_available() and ranks.is_initialized():
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return
+    if any(group["slice_p"] != 1 and any(map(is_sharded, group["params"])) for group in groups):
+        raise RuntimeError("slice_p would gather every DTensor whole. Leave it at 1, which shards all state")
+    if groups[0]["fsdp_in_use"] and torch.distributed.get_world_size() > 1:
         params = [param for group in groups for param in group["params"]]
-        if ranks.get_world_size() > 1 and not any(map(is_sharded, params)):
+        if not any(is_sharded(param) or is_flattened(param) for param in params):
             raise RuntimeError(
-                "fsdp_in_use is set, but no weight is a DTensor, so Prodigy cannot find the other shards. "
-                "Use fully_shard"
+                "fsdp_in_use is set, but Prodigy finds no shards of torch's FSDP. Use fully_shard"
             )
+
+
+@run_while_tracing
+@torch.no_grad()
+def _restart_origins(optimizer: Any) -> None:
+    """State may be made before the weights or masters are loaded, so `p0` follows them until they move."""
+    count, spec = optimizer.param_groups[0]["k"], spec_of(optimizer)
+    if not optimizer.state or not getattr(count, "is_cpu", True) or count != 0:
+        return
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if "p0" in (state := optimizer.state.get(param, {})) or holds_master(state):
+                kept: Any = spec.state_spec(group, param)
+                adopt(optimizer.state, param, init_or_convert_state(kept, spec.options(group), param, state))
+                local(state["p0"]).copy_(kept.rule.sample(read_weight(param, state)))
 
 
 def _from_prodigyopt(optimizer: Any, checkpoint: StateDict) -> StateDict | None:

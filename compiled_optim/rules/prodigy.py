@@ -82,8 +82,6 @@ class ProdigyRule(DecayingRule, ShrinkingRule):
             rate = rate * bias_correction(beta2, k + 1).sqrt() / bias_correction(beta1, k + 1)
         decayed, grad = self.decayed(param, grad, rate, weight_decay)
 
-        # Until a step has moved them, the weights may still be loaded, after their state was made.
-        p0 = torch.where(k > 0, p0, self.sample(param))
         gain = d / d0 * (d if self.safeguard_warmup else rate)
         s = torch.where(is_active, beta3 * s + gain * self.sample(grad), s)
         agreement = d / d0 * rate * (self.sample(grad) * (p0 - self.sample(param))).sum()
@@ -96,7 +94,7 @@ class ProdigyRule(DecayingRule, ShrinkingRule):
         exp_avg_sq = torch.where(is_active, mean_square(exp_avg_sq, d * grad, beta2), exp_avg_sq)
         if exp_avg is None:
             moments = [exp_avg_sq]
-            direction = torch.where(is_active, d * grad, 0.0)
+            direction = torch.where(is_active, new_d * grad, 0.0)
         else:
             direction = torch.where(is_active, beta1 * exp_avg + d * (1 - beta1) * grad, exp_avg)
             moments = [exp_avg_sq, direction]

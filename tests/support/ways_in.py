@@ -45,7 +45,8 @@ def inside_a_function(backend, optimizer, scaler):
     # Unless it is capturable, a step that reads the overflow flag or counts in Python runs between graphs.
     is_fused_adam = isinstance(optimizer, co.FusedAdam)
     capturable = optimizer.capturable if is_fused_adam else optimizer.defaults.get("capturable")
-    whole = bool(capturable) or not (scaler or is_fused_adam)
+    counts_in_groups = isinstance(optimizer, co.FusedAdam | co.AdamWScheduleFree | co.Prodigy)
+    whole = bool(capturable) or not (scaler or counts_in_groups)
     compiled = torch.compile(mid_graph(optimizer, scaler), backend=resolve(backend), fullgraph=whole)
     return lambda: (compiled(), scaler and scaler.update())
 
@@ -68,7 +69,8 @@ def captured(optimizer, scaler):
         try:
             return replays[-1](), scaler and scaler.update()
         except (IndexError, RuntimeError) as error:
-            assert not replays or "no longer fits" in str(error)
+            if replays and "no longer fits" not in str(error):
+                raise
         for param in params:
             param.requires_grad_(param.grad is not None)
         replays.append(co.capture(optimizer, scaler))
