@@ -19,7 +19,7 @@ from compiled_optim.state.spec import StateSpec, spec_of
 from compiled_optim.state.spread import Cut, Spread, cut_of, reduced
 from compiled_optim.state.validate import describe
 from compiled_optim.step.begin import Step, begin
-from compiled_optim.step.formula import has_stages
+from compiled_optim.step.formula import needs_whole_tensors
 from compiled_optim.step.purity import is_elementwise, takes_totals
 from compiled_optim.step.stand_ins import stand_ins
 from compiled_optim.step.stepper import STEPPER, stepper_of
@@ -173,7 +173,7 @@ class _Survey:
 
     def _refuse_before_the_first_group(self) -> None:
         for number, group in enumerate(owners.groups_to_come(self._optimizer)):
-            if has_stages(spec_of(self._optimizer).state_spec(group, self.params[0])):
+            if needs_whole_tensors(spec_of(self._optimizer).state_spec(group, self.params[0])):
                 owner = owners.name_of(owners.owner_of(self._optimizer))
                 raise self._not_whole(f"group {number}", f"{owner} gives it flat partitions")
 
@@ -265,9 +265,11 @@ def _with_reductions(optimizer: Any) -> dict[int, StateSpec]:
         # Whether a rule reduces is a choice of the group's, unless the rule asks each parameter.
         params, asks = group["params"], spec.rule_type._asks_params
         kept = [spec.state_spec(group, param) for param in (params if asks else params[:1])]
-        if any(map(has_stages, kept)):
+        if any(map(needs_whole_tensors, kept)):
             pairs = enumerate(kept if asks else kept * len(params), first)
-            found.update({place: chosen for place, chosen in pairs if not asks or has_stages(chosen)})
+            found.update(
+                {place: chosen for place, chosen in pairs if not asks or needs_whole_tensors(chosen)}
+            )
         first += len(params)
     return found
 

@@ -41,8 +41,6 @@ class KernelKey:
     writes: tuple[int, ...]
     # Whether the formula takes one more tensor, which the target supplies: see `positions`.
     positioned: bool = False
-    # The formula returns this many fp32 tensors, none negative or NaN, and a launch returns their maxima.
-    amax: int = 0
     # For trying the kernel out: by position, a value for each scalar that not just any fraction suits.
     examples: dict[int, float] = field(default_factory=dict, compare=False)
     # Operands with one value for each block of elements.
@@ -83,18 +81,12 @@ class KernelKey:
 class Advance:
     """Scalar state that a kernel reads from a device's memory and moves on by one step, such as counts.
 
-    `formula(*scalars, *amax)` returns each cell's next value. If there is a `measure`, `amax` is what that
-    kernel finds, and the formula also returns the update's last scalars, one for each amax.
+    `formula(*scalars)` returns each cell's next value.
     """
 
     formula: Callable[..., Any]
     # For each one-element tensor of a row: which of the update's scalars it holds, and its dtype.
     cells: tuple[tuple[int, torch.dtype], ...]
-    measure: KernelKey | None = None
-
-    @property
-    def measured(self) -> int:
-        return self.measure.amax if self.measure else 0
 
 
 @dataclass(frozen=True)

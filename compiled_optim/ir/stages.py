@@ -65,6 +65,11 @@ class Result(NamedTuple):
         return 0.0 if self.op == "sum" else -math.inf
 
 
+def any_vector(shape: Shape) -> Shape | None:
+    """The stand-in for an update that reduces only over whole tensors, whose shapes make no difference."""
+    return stand_in_shape(1)
+
+
 def stand_in_shape(rank: int, variant: int = 0) -> Shape | None:
     """Sizes that are prime, so that no op can take one dimension for another. None for too high a rank."""
     primes = (101, 103, 107, 109, 113, 127, 131, 137, 139)

@@ -150,5 +150,6 @@ def _number(found: Any, initial: Any, spec: StateSpec, options: Group, param: Te
 
 def _scale(scale: Any, param: Tensor) -> Tensor:
     if isinstance(scale, Tensor):
-        return scale if scale.dtype == torch.float32 else scale.float()
+        fits = scale.dtype == torch.float32 and scale.device == param.device and not scale.dim()
+        return scale if fits else scale.reshape(()).to(param.device, torch.float32)
     return torch.full((), scale, dtype=torch.float32, device=param.device)

@@ -68,10 +68,6 @@ class ScalarState:
         else:
             self.values = [tensor.reshape(()) if tensor.dim() else tensor for tensor in tensors]
 
-    @classmethod
-    def of(cls, tensors: list[Tensor]) -> "ScalarState":
-        return cls(tensors, set(map(cell_type, tensors)))
-
     def vector(self, device: torch.device) -> Tensor:
         if self._cell is not None:
             return torch.tensor(self.values, dtype=torch.float64, device=device)

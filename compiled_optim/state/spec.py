@@ -12,7 +12,7 @@ from compiled_optim.state.bookkeeping import NO_BOOKKEEPING, Bookkeeping
 from compiled_optim.state.stock import OPTIONS, RULES, stock_class
 from compiled_optim.storage.formats import SHAPES
 from compiled_optim.storage.options import CAUTIONS, DEFAULTS, check_options, storage_for, with_dtypes
-from compiled_optim.storage.storage import EMA, NORMS, Storage, scale_key
+from compiled_optim.storage.storage import EMA, NORMS, Storage
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,6 @@ class StateSpec:
         """The kernel's hyperparameters."""
         own = self.rule.scalars(options if self.rounds_as_torch else {**options, WIDENED: True})
         return {**own, "ema_decay": options["ema_decay"]} if EMA in self.storage.watching else own
-
-    def device_numbers(self, options: Group) -> int:
-        """How many of `number_keys`, from the end, are made on the weight's device and not on the host."""
-        return len(self.number_keys if self.counts_on_device(options) else self.storage.scaled)
 
     def counts_on_device(self, options: Group) -> bool:
         """Whether `step` and the rule's scalar state are kept on the weight's device."""
@@ -159,7 +155,7 @@ def _make_state_spec(
     storage = storage_for(options, weight, dtypes, rule.second_moments, rule.state_shapes, guards_fp16)
 
     counted = not group_counts and (rule.counts_steps or storage.stochastic)
-    numbers = (*rule.number_keys, *(scale_key(key) for key in storage.scaled))
+    numbers = rule.number_keys
     row_scalars = ("steps_taken", *numbers, "seed") if storage.stochastic else ("steps_taken", *numbers)
     number_keys = ("step", *numbers) if counted else numbers
     return StateSpec(rule, storage, counted, number_keys, row_scalars, storage.rounds_as_torch)

@@ -34,7 +34,8 @@ def why_no_step(
         return problem
     storage = spec.storage
     shared = [key for key, kept in zip(storage.keys, storage.formats, strict=True) if kept.shape is None]
-    present = [(key, state[key]) for key in storage.tensor_keys if state.get(key) is not None]
+    placed = [*storage.keys, *[offsets_key(key) for key in storage.blocked]]  # A scale is moved if need be.
+    present = [(key, state[key]) for key in placed if state.get(key) is not None]
     for key, tensor in [(None, param), *present]:
         name = "the parameter" if key is None else f"state {key!r}"
         if problem := _why_elsewhere(name, tensor, param if key is None or key in shared else local(param)):
@@ -54,9 +55,10 @@ def why_state_misfits(spec: StateSpec, param: Tensor, state: Any) -> str | None:
         if state.get(key) is None:
             return f"state {key!r} is missing"
     formats = dict(zip(spec.storage.keys, spec.storage.formats, strict=True))
-    for key in (key for key in (*formats, *spec.number_keys) if state.get(key) is not None):
+    number_keys = [*spec.number_keys, *[scale_key(key) for key in spec.storage.scaled]]
+    for key in (key for key in (*formats, *number_keys) if state.get(key) is not None):
         value, name = state[key], f"state {key!r}"
-        if key in spec.number_keys:
+        if key in number_keys:
             if isinstance(value, Tensor) and value.numel() != 1:
                 return f"{name} has shape {tuple(value.shape)}, but must be one number"
             if not isinstance(value, (Tensor, numbers.Real)):

@@ -1,5 +1,6 @@
 """A step as plain torch ops, a parameter at a time: for a tracer, and for tensors that no kernel takes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,11 +13,11 @@ from compiled_optim.state.init import adopt
 from compiled_optim.state.scalars import as_scalar, from_numpy
 from compiled_optim.state.spec import StateSpec
 from compiled_optim.state.validate import is_new
-from compiled_optim.step.formula import Scalars, new_values, store, unless_skipped
+from compiled_optim.step.formula import Scalars, update_row
 from compiled_optim.step.purity import is_elementwise, stand_in_for
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.selection import GroupSlice
-from compiled_optim.storage.storage import new_scale_name, scale_key
+from compiled_optim.storage.storage import unless_skipped
 
 
 def check_all(slices: list[GroupSlice]) -> None:
@@ -57,25 +58,18 @@ def emit_row(spec: StateSpec, scalars: Scalars, row: Row, numbers: Scalars, scal
         scalars["steps_taken"] = as_tensor(numbers["step"].add_(advance) - advance)
     scalars.update({key: as_tensor(number).clone() for key, number in numbers.items() if key != "step"})
     row = shards.local_row(row)
-    if row[0].is_complex():
-        row = tuple(torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in row)
-    if not row[0].dim() and not _keeps_0d(
-        spec.rule._number, *[getattr(spec.rule, n) for n in spec.rule._choices]
-    ):
-        row = tuple(tensor if tensor.dim() else tensor.unsqueeze(0) for tensor in row)
-
-    rule, storage = spec.rule, spec.storage
-    values = new_values(spec, scalars, row)
-    new = dict(
-        zip(rule.number_keys, call_rule(rule, "advance", scalars) if rule.number_keys else (), strict=True)
-    )
-    for (key, kept), magnitudes in zip(storage.scaled.items(), storage.magnitudes(values), strict=True):
-        old = scalars[scale_key(key)]
-        scale = kept.scale_for(magnitudes.max()).double() if magnitudes.numel() else old
-        new[scale_key(key)] = scalars[new_scale_name(key)] = unless_skipped(skip, old, scale)
-    store(spec, scalars, row, values, positions(row[0]) if storage.stochastic else None)
-    for key, value in new.items():
+    rule = spec.rule
+    row = real_row(row, lambda: _keeps_0d(rule._number, *[getattr(rule, name) for name in rule._choices]))
+    new = call_rule(rule, "advance", scalars) if rule.number_keys else ()
+    update_row(spec, scalars, row, positions(row[0]) if spec.storage.stochastic else None)
+    for key, value in zip(rule.number_keys, new, strict=True):
         numbers[key].copy_(unless_skipped(skip, scalars[key], value))
+
+
+def real_row(row: Row, keeps_0d: Callable[[], bool]) -> Row:
+    """As a kernel takes it: real, and with a dimension, by which the passes tell a tensor from a scalar."""
+    row = tuple([torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in row])
+    return row if row[0].dim() or keeps_0d() else tuple([t if t.dim() else t.unsqueeze(0) for t in row])
 
 
 @torch.compiler.assume_constant_result

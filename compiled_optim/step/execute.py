@@ -1,6 +1,5 @@
 """Runs a plan on its targets, falls back to eager with a warning, and keeps the record for `explain`."""
 
-import dataclasses
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,14 +11,14 @@ from compiled_optim._torch.dynamo import is_being_traced
 from compiled_optim._torch.optimizer import named_range
 from compiled_optim.ir.kernel import KernelKey
 from compiled_optim.state.signals import uninterrupted
-from compiled_optim.step.formula import amax_key
 from compiled_optim.step.interrupted import commit_updated
 from compiled_optim.step.leftovers import update_leftovers
+from compiled_optim.step.norm import GradNorm, norm_itself, torchs_norm
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.report import BucketReport, GraphReport, Report, host_threads, merged
 from compiled_optim.step.scaling import GradScaling, ScalingRequest, emit_norm, unscaled
 from compiled_optim.step.selection import GroupSlice
-from compiled_optim.step.stages import StagedLaunches, has_totals, needs_row_major, spans_params
+from compiled_optim.step.stages import StagedLaunches, needs_row_major, spans_params
 from compiled_optim.targets.base import (
     Bucket,
     FallbackWarning,
@@ -68,6 +67,7 @@ class Executor:
         self._successors: dict[torch.device, Target] = {}
         # For each device whose target takes addresses, the kernels that have run there.
         self.addressable: dict[torch.device, set[KernelKey]] = {}
+        self._norm = GradNorm()
 
         self.compilations = 0
         self._fallbacks: list[str] = []
@@ -96,12 +96,6 @@ class Executor:
             if bucket.staged
             for pair in bucket.stage(_needs_row_major(bucket))
         ]
-        for bucket in plan.scales:
-            if has_totals(amax_key(bucket.key), bucket.shapes):
-                raise RuntimeError(
-                    f"{bucket.key}: state or a master that depends on a total cannot be fp16 or fp8"
-                )
-            plan.rescale(bucket, self._amax(dataclasses.replace(bucket, key=amax_key(bucket.key))))
         launches: dict[Target, list[Launch]] = {}
         staged: dict[Bucket, Launch] = {}
         reports, in_stages = [], StagedLaunches(self._prepare_stage)
@@ -140,14 +134,6 @@ class Executor:
         with named_range("update"):
             uninterrupted(write)
 
-    def _amax(self, bucket: Bucket) -> Tensor:
-        if not bucket.key.reduces:
-            return self._prepare(bucket)[1].run()
-        in_stages = StagedLaunches(self._prepare)
-        launch = in_stages.add(bucket)[1]
-        in_stages.run()
-        return torch.stack(launch.run(), 1).float()
-
     def _prepare_stage(self, bucket: Bucket) -> tuple[Target, Launch]:
         target, launch = self._prepare(bucket)
         if not target.takes_whole_updates:
@@ -157,25 +143,28 @@ class Executor:
 
     def resolve(self, request: ScalingRequest, grads: list[Tensor]) -> GradScaling:
         """Read the gradients once, for clipping and the overflow check."""
-        if grads and (target := self.target_for(grads[0].device)).queues_launches and not is_being_traced():
-            try:
-                if scaling := request.resolve_on(target, grads):
-                    return scaling
-            except TargetError as error:
-                self._give_up(target, None, grads[0].device, str(error), error)
-        return request.resolve(grads, self.norm)
+        scaling = self._with_kernels(grads, lambda target: request.resolve_on(target, grads, self._norm))
+        return scaling or request.resolve(grads, self.norm)
 
     def norm(self, grads: list[Tensor], order: float, inverse_scale: Tensor | None = None) -> Tensor:
         """A `LocalNorm` on the gradients' target."""
         if is_being_traced():
             return emit_norm(grads, order, inverse_scale)
-        device = grads[0].device
-        target = self._eager if (None, device) in self._failed else self.target_for(device)
-        try:
-            norm = target.norm(grads, order)
-        except TargetError as error:
-            norm = self._give_up(target, None, device, str(error), error).norm(grads, order)
+        norm = torch.empty((), dtype=torch.float64, device=grads[0].device)
+        if not self._with_kernels(grads, lambda t: self._norm.store(t, grads, norm_itself, [], [norm])):
+            norm = torchs_norm(grads, order)
         return unscaled(norm, inverse_scale)
+
+    def _with_kernels(self, grads: list[Tensor], take_norm: Callable[[Target], Any]) -> Any:
+        """What `take_norm` returns, or None if the gradients' target leaves the norm to torch."""
+        if not grads or is_being_traced() or (None, device := grads[0].device) in self._failed:
+            return None
+        target = self.target_for(device)
+        try:
+            return take_norm(target) if target.takes_addresses else None
+        except TargetError as error:
+            self._give_up(target, None, device, str(error), error)
+            return None
 
     def _prepare(self, bucket: Bucket) -> tuple[Target, Launch]:
         known = bucket.key, bucket.device

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir import layout
+from compiled_optim.ir.stages import any_vector
 from compiled_optim.step.formula import copying_key
 from compiled_optim.step.plan import Plan
 from compiled_optim.targets.base import Bucket
@@ -29,12 +30,12 @@ class Folded:
         if plan.leftovers:  # One of them may share a weight's memory, or be the same weight.
             return
         for bucket in list(plan.buckets):
-            if bucket.device.type != "cpu" or bucket.key.reduces or bucket.staged or bucket.advance:
+            is_flat = bucket.key.stand_in in (None, any_vector) and bucket.placement is None
+            if bucket.device.type != "cpu" or not is_flat or bucket.staged or bucket.advance:
                 continue
             rows: dict[torch.dtype | None, list[int]] = {}
             for row, weight in enumerate(bucket.columns[0]):
                 rows.setdefault(self._reachable_dtype(weight), []).append(row)
-            scales = plan.scales.pop(bucket, None)
             plan.buckets.remove(bucket)
             for dtype, chosen in rows.items():
                 part = bucket.only(chosen)
@@ -42,8 +43,6 @@ class Folded:
                     part = self._copying(part, dtype)
                     plan.counts.append(partial(self._note, part.columns[0]))
                 plan.buckets.append(part)
-                if scales:
-                    plan.scales[part] = [(kept, [column[row] for row in chosen]) for kept, column in scales]
 
     def _reachable_dtype(self, weight: Tensor) -> torch.dtype | None:
         buffer = self.copies.get(weight)

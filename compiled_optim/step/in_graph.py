@@ -12,12 +12,10 @@ from torch import Tensor
 
 from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
 from compiled_optim.ir.whole_ops import spelled_out
-from compiled_optim.step.emit import as_tensor
-from compiled_optim.step.formula import amax_key, unless_skipped
+from compiled_optim.step.emit import as_tensor, real_row
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.stages import spans_params
-from compiled_optim.storage.formats import Format
 from compiled_optim.targets.base import Bucket
 from compiled_optim.targets.coefficients import upload
 
@@ -45,7 +43,6 @@ class PlacedBucket(NamedTuple):
     scalars: int
     # The weights, and then each piece of state.
     columns: tuple[tuple[int, ...], ...]
-    scales: tuple[tuple[Format, tuple[int, ...]], ...]
 
 
 def describe(plan: Plan, inputs: Inputs, kernel_for: Callable[[Bucket], Kernel]) -> tuple[PlacedBucket, ...]:
@@ -60,7 +57,6 @@ def describe(plan: Plan, inputs: Inputs, kernel_for: Callable[[Bucket], Kernel])
             kernel_for(bucket) if not bucket.key.reduces else None,
             inputs.place(_scalar_table(bucket)),
             tuple(map(places, (bucket.columns[0], *bucket.columns[2:]))),
-            tuple((kept, places(column)) for kept, column in plan.scales.get(bucket, ())),
         )
         for bucket in plan.buckets
     )
@@ -85,15 +81,13 @@ def emit_update(
     """Update a bucket's rows with torch ops. `grads` has each gradient by the place of its weight."""
     key, kernel, count = bucket.key, bucket.kernel, len(bucket.columns[0])
     rows = [
-        _real((inputs[weight], grads[weight], *(inputs[place] for place in state)), key)
+        real_row((inputs[weight], grads[weight], *(inputs[place] for place in state)), lambda: key.keeps_0d)
         for weight, *state in zip(*bucket.columns, strict=True)
     ]
     # The plan was made before the graph had found the clip factor and the skip flag.
     found = {name: as_tensor(value) for name, value in scaling.scalars.items()}
     lines = zip(key.formula.scalar_names, inputs[bucket.scalars].unbind(), strict=False)  # type: ignore[attr-defined]
     scalars = [found.get(name, line) for name, line in lines]
-    if bucket.scales:
-        scalars += _rescale(bucket, inputs, scalars, rows, scaling.skip)
     update = key.formula
     if kernel is not None:
         # On whole lines, so that the number of fp64 nodes does not grow with the rows.
@@ -104,30 +98,6 @@ def emit_update(
         update(*values, *operands, *([positions(row[0])] if key.positioned else []))
 
 
-def _rescale(
-    bucket: PlacedBucket, inputs: Sequence[Any], scalars: list[Tensor], rows: list[Row], skip: Tensor | None
-) -> list[Tensor]:
-    """Store each row's new scales, and return them as further lines of scalars."""
-    measure = amax_key(bucket.key).formula
-    pairs = zip(_by_row(scalars, len(rows)), rows, strict=True)
-    magnitudes = zip(*(measure(*values, *row) for values, row in pairs), strict=True)
-    lines = []
-    for (kept, places), column in zip(bucket.scales, magnitudes, strict=True):
-        scales = [inputs[place] for place in places]
-        old = torch.stack([scale.reshape(()) for scale in scales])
-        new = unless_skipped(skip, old, kept.scale_for(torch.stack([values.max() for values in column])))
-        for scale, value in zip(scales, new.unbind(), strict=True):
-            scale.copy_(value)
-        lines.append(new.to(new.device, torch.float64))
-    return lines
-
-
 def _by_row(scalars: Sequence[Tensor], count: int) -> list[Row]:
     columns = [line.unbind() if line.dim() else [line] * count for line in scalars]
     return list(zip(*columns, strict=True)) or [()] * count
-
-
-def _real(row: Row, key: KernelKey) -> Row:
-    """As a kernel takes it: real, and with a dimension, by which the passes tell a tensor from a scalar."""
-    row = tuple(torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in row)
-    return row if row[0].dim() or key.keeps_0d else tuple(t if t.dim() else t.unsqueeze(0) for t in row)

@@ -110,7 +110,8 @@ c10::TensorImpl* plain(PyObject* object, c10::TensorImpl* sample) {
 int dtype_code(c10::TensorImpl* tensor) {
   const auto dtype = tensor->dtype();
   if (dtype == c10::kFloat) return 2;
-  return dtype == c10::kBFloat16 ? 1 : dtype == c10::kHalf ? 0 : dtype == c10::kDouble ? 3 : dtype == c10::kShort ? 4 : dtype == c10::kChar ? 5 : -1;
+  return dtype == c10::kBFloat16 ? 1 : dtype == c10::kHalf ? 0 : dtype == c10::kDouble ? 3 : dtype == c10::kShort ? 4 : dtype == c10::kChar ? 5
+       : dtype == c10::kFloat8_e4m3fn ? 6 : -1;
 }
 
 bool is_number(c10::TensorImpl* tensor) { return tensor && tensor->numel() == 1 && dtype_code(tensor) >> 1 == 1; }
@@ -160,6 +161,7 @@ bool take_shards(Scan& scan, PyObject** objects, const Shape& shape) {
   scan.written.push_back(payload(objects[0]));  // Autograd has saved the DTensor, not its shard.
   PyObject* first = nullptr;
   for (int64_t k = 0; k < 2 + shape.alike; ++k) {
+    if (shape.smaller >> 2 * k & 3) continue;  // A scale belongs to the shard.
     PyObject* spread = type_of(objects[k]) == shape.sharded ? call(scan, spread_of, objects[k]) : nullptr;
     if (!spread || (first && PyObject_RichCompareBool(first, spread, EQUAL) != 1)) return false;
     if (!(objects[k] = call(scan, shard_of, objects[k]))) return false;

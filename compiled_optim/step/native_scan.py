@@ -31,11 +31,11 @@ from compiled_optim.state.scalars import as_scalar, as_scalars, host_value
 from compiled_optim.state.shards import FLAT_PARTS
 from compiled_optim.state.spec import OptimizerSpec, StateSpec
 from compiled_optim.step.execute import Executor
-from compiled_optim.step.formula import advance_of, has_stages, kernel_key
+from compiled_optim.step.formula import advance_of, kernel_key, needs_whole_tensors
 from compiled_optim.step.plan import Plan, next_numbers
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.stages import is_one_launch, needs_row_major
-from compiled_optim.storage.formats import SHAPES
+from compiled_optim.storage.formats import FP8, SHAPES
 from compiled_optim.targets.base import Bucket, TargetError, is_disabled
 from compiled_optim.targets.cpu.build import load_library
 from compiled_optim.targets.device_graphs import is_recording
@@ -43,7 +43,7 @@ from compiled_optim.targets.device_graphs import is_recording
 # Above this many elements per tensor, checks in Python are under 2% of a CPU step, which needs no scan.
 _LARGE = 1 << 18
 _CPU = torch.device("cpu")
-_DTYPES = (*FLOATS, torch.int16, torch.int8)
+_DTYPES = (*FLOATS, torch.int16, torch.int8, FP8)
 _constants: list[Any] = [None, "grad", dict, torch.Tensor, torch.nn.Parameter, spread_of, shard_of]
 
 
@@ -78,10 +78,10 @@ class _Form:
 
     def __init__(self, spec: StateSpec) -> None:
         storage = spec.storage
-        self.spec, self.keys, self.has_stages = spec, list(spec.keys), has_stages(spec)
-        self.has_master, self.is_scaled = storage.master is not None, bool(storage.scaled)
-        self.sizes = len(storage.keys), len(storage.blocked), len(spec.number_keys)
-        shapes = {index: kept.shape for index, kept in enumerate(storage.formats, 2) if kept.shape}
+        self.spec, self.keys, self.is_whole = spec, list(spec.keys), needs_whole_tensors(spec)
+        self.has_master, self.has_stages = storage.master is not None, self.is_whole or bool(storage.scaled)
+        self.sizes = len(storage.operand_formats), len(storage.blocked), len(spec.number_keys)
+        shapes = {index: kept.shape for index, kept in enumerate(storage.operand_formats, 2) if kept.shape}
         self.has_other_shapes = any(shape not in SHAPES for shape in shapes.values())
         self.smaller = sum(SHAPES.index(shape) + 1 << 2 * i for i, shape in shapes.items() if shape in SHAPES)
         # The weight, the gradient and the state that is not one number.
@@ -207,15 +207,15 @@ class NativeScan:
             kept = spec.state_spec_from(options, own[0].dtype)
             form = self._forms.get(id(kept)) or self._forms.setdefault(id(kept), _Form(kept))
             has_stale_master = not form.has_master and holds_master(optimizer.state.get(own[0], {}))
-            # Either the kernel advances all scalar state, or it is all on the host and holds no scale.
-            in_kernel = advances and 0 < kept.device_numbers(options) == len(kept.number_keys)
-            if has_stale_master or form.has_other_shapes or (form.is_scaled and not in_kernel):
+            # Either the kernel advances all scalar state, or it is all on the host.
+            in_kernel = advances and bool(kept.number_keys) and kept.counts_on_device(options)
+            if has_stale_master or form.has_other_shapes:
                 return None
-            if form.has_stages and (form.is_scaled or options.get("process_group") is not None):
+            if form.is_whole and options.get("process_group") is not None:
                 return None
-            if form.has_stages and FLAT_PARTS and any(param in FLAT_PARTS for param in own):
+            if form.is_whole and FLAT_PARTS and any(param in FLAT_PARTS for param in own):
                 return None
-            counted, sharded = kept.counted and not in_kernel, None if form.has_stages else self._sharded
+            counted, sharded = kept.counted and not in_kernel, None if form.is_whole else self._sharded
             shapes[len(groups)] = _Shape(
                 *form.sizes, in_kernel, counted, form.has_stages, form.smaller, sharded
             )

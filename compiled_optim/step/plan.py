@@ -12,10 +12,9 @@ from compiled_optim.ir.kernel import Scalar
 from compiled_optim.rules.rule import Group, Rule, advance_reads, call_rule
 from compiled_optim.state.init import State, adopt
 from compiled_optim.state.scalars import ScalarState
-from compiled_optim.step.formula import unless_skipped
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.selection import GroupSlice
-from compiled_optim.storage.formats import Format
+from compiled_optim.storage.storage import unless_skipped
 from compiled_optim.targets.base import Bucket
 
 
@@ -25,15 +24,11 @@ class Plan:
     buckets: list[Bucket] = field(default_factory=list)
     # Parameters that no kernel can take, each with the reason.
     leftovers: list[tuple[GroupSlice, str]] = field(default_factory=list)
-    # For a bucket with scaled state: each scaled key's format, and each row's scale.
-    scales: dict[Bucket, list[tuple[Format, list[Tensor]]]] = field(default_factory=dict)
 
     # The rest is for `commit`. First, the arguments of `adopt`.
     new_state: list[tuple[Any, Tensor, State]] = field(default_factory=list)
     # Each advances some step counts or other scalar state, given the skip flag.
     counts: list[Callable[[Tensor | None], None]] = field(default_factory=list)
-    # Scales. The kernels have used them, so a skip is already taken into account.
-    new_scalars: list[tuple[ScalarState, Tensor]] = field(default_factory=list)
     # Groups, their rule's `group_keys`, and a bucket with the index of a row that works their values out.
     group_state: list[tuple[Sequence[Group], tuple[str, ...], Bucket, int]] = field(default_factory=list)
     # What the updates of those buckets have returned: for each key, a vector with an element for each row.
@@ -70,19 +65,6 @@ class Plan:
         new = next_numbers(rule, {**shared, "steps_taken": counts, **old}, device)
         self.counts += [partial(state[key].advance_to, value) for key, value in zip(old, new, strict=True)]
 
-    def rescale(self, bucket: Bucket, amax: Tensor) -> None:
-        """Work out each row's new scales and add them to its scalars. `amax` has a column per scaled key."""
-        columns = []
-        for (kept, tensors), largest in zip(self.scales[bucket], amax.unbind(1), strict=True):
-            old, new = ScalarState.of(tensors), kept.scale_for(largest)
-            if self.scaling.skip is not None:
-                new = unless_skipped(self.scaling.skip, old.vector(amax.device).to(torch.float32), new)
-            self.new_scalars.append((old, new))
-            columns.append(new.tolist() if new.is_cpu else new.unbind())
-        rows = zip(bucket.set_of_row, zip(*columns, strict=True), strict=True)
-        bucket.scalar_sets = [bucket.scalar_sets[index] + scales for index, scales in rows]
-        bucket.set_of_row = list(range(len(bucket.sizes)))
-
     def commit(self) -> None:
         """Once the kernels have run: store new state, tell autograd, and advance the counts."""
         skip = self.scaling.skip
@@ -92,8 +74,6 @@ class Plan:
             skip = None
         for states, param, state in self.new_state:
             adopt(states, param, state)
-        for scalars, new in self.new_scalars:
-            scalars.write(new)
         for groups, keys, bucket, row in self.group_state:
             for key, values in zip(keys, self.results[bucket], strict=True):
                 value = values[row].item() if values.is_cpu else values[row].clone()

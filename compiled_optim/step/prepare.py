@@ -19,7 +19,7 @@ from compiled_optim.state import shards
 from compiled_optim.state.empty_master import holds_master
 from compiled_optim.state.scalars import ScalarState, as_scalar, as_scalars, cell_type
 from compiled_optim.state.validate import is_new
-from compiled_optim.step.formula import advance_of, has_stages, kernel_key
+from compiled_optim.step.formula import advance_of, kernel_key, needs_whole_tensors
 from compiled_optim.step.overlap import Extents, OverlapCheck
 from compiled_optim.step.placement import Placement, placement_of
 from compiled_optim.step.plan import Plan
@@ -27,7 +27,7 @@ from compiled_optim.step.recordable import require_recordable
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.selection import GroupSlice
 from compiled_optim.step.stages import is_one_launch, needs_row_major, spans_params
-from compiled_optim.storage.storage import MASTER, scale_key
+from compiled_optim.storage.storage import MASTER
 from compiled_optim.targets.base import Bucket, Target
 from compiled_optim.targets.device_graphs import is_recording
 
@@ -42,7 +42,7 @@ class _Layout(NamedTuple):
     extents: tuple[int, ...] = ()
     cell_types: tuple[Any, ...] = ()
     staged: bool = False
-    # For a key that reduces: that of the whole weight.
+    # For a key that reduces: that of the weight, or of the whole if the rule spans its shards.
     shape: Shape = ()
 
 
@@ -116,10 +116,8 @@ class Planner:
         With `target_for`, scalar state is left to the kernels of those targets that can advance it.
         """
         spec, params = part.spec, part.params
-        width, in_stages = 2 + len(spec.storage.tensor_keys), has_stages(spec)
-        cells = (
-            spec.device_numbers(part.options) if target_for and not (in_stages and spec.storage.scaled) else 0
-        )
+        width, in_stages = 2 + len(spec.storage.tensor_keys), needs_whole_tensors(spec)
+        cells = bool(target_for and spec.number_keys and spec.counts_on_device(part.options))
         group = part.options.get("process_group")
         known = self._layouts.setdefault((spec, cells, group, *scalar_names), {})
         states = list(map(part.state.get, params, repeat(_NO_STATE)))
@@ -129,9 +127,9 @@ class Planner:
             *([state.get(key) for state in states] for key in spec.keys),
         ]
         grads = part.grads
-        if parts := local_columns(columns[:width]):
+        if parts := local_columns(columns[: 2 + len(spec.storage.keys)]):
             plan.sharded += params
-            columns[:width] = parts
+            columns[: len(parts)] = parts
         elif not set(map(type, params)).issubset(layout.PLAIN):
             plan.sharded += filter(shards.is_sharded, params)
             grads = columns[1] = list(map(shards.aligned, params, grads))
@@ -176,11 +174,12 @@ class Planner:
             numbers = tuple(map(state.__getitem__, spec.number_keys))
             for column, tensor in zip(columns, (*row, *numbers), strict=True):
                 column[index] = tensor
-            key, shape = kernel_key(spec, scalar_names, dtypes), shards.whole_shape(param)
+            key = kernel_key(spec, scalar_names, dtypes)
+            shape = shards.whole_shape(param) if in_stages else tuple(row[0].shape)
             placement = placement_of(param, group) if in_stages else None
             advances = cells and target_for and target_for(row[0].device).advances_scalars
-            advances = advances and param.numel() and not placement and is_one_launch(key, shape)
-            advance = _advance(key, row[0].device, numbers[-cells:]) if advances else None
+            advances = advances and param.numel() > 0 and not placement and is_one_launch(key, shape)
+            advance = _advance(key, row[0].device, numbers) if advances else None
             layouts[index] = known[part.indices[index]] = self._layout(
                 key, shape, row, numbers, advance, placement
             )
@@ -224,7 +223,7 @@ class Planner:
     ) -> None:
         """Add each row to its bucket, with its scalars."""
         shared = tuple(scalars.values())
-        numbers, scaled = dict.fromkeys([own.bucket for own in rows.layouts]), part.spec.storage.scaled
+        numbers = dict.fromkeys([own.bucket for own in rows.layouts])
         for number in numbers:
             chosen = rows if len(numbers) == 1 else rows.only([own.bucket == number for own in rows.layouts])
             if number is None:
@@ -249,10 +248,6 @@ class Planner:
             sets = {values: i for i, values in enumerate(dict.fromkeys(own_scalars), len(bucket.scalar_sets))}
             bucket.scalar_sets += [shared + values for values in sets]
             bucket.set_of_row += map(sets.__getitem__, own_scalars)
-            if scaled and not cells:
-                scales = plan.scales.setdefault(bucket, [(kept, []) for kept in scaled.values()])
-                for (_, column), key in zip(scales, scaled, strict=True):
-                    column += columns[2 + part.spec.keys.index(scale_key(key))]
 
 
 def _advance(key: KernelKey, device: torch.device, cells: Row) -> Advance | None:
@@ -269,12 +264,12 @@ def _row_scalars(
 ) -> list[tuple[Scalar, ...]]:
     """Each row's values of `StateSpec.row_scalars`. The plan learns how the scalar state will change.
 
-    The last `cells` of that state are left to the kernel.
+    With `cells`, all of that state is left to the kernel.
     """
     spec, cell_types = part.spec, {own.cell_types for own in rows.layouts}
     state = {
         key: ScalarState(rows.columns[2 + spec.keys.index(key)], {types[index] for types in cell_types})
-        for index, key in enumerate(spec.number_keys[: len(spec.number_keys) - cells])
+        for index, key in enumerate(() if cells else spec.number_keys)
     }
     taken: Sequence[Scalar] = rows.has_stepped
     if "step" in state:

@@ -12,6 +12,7 @@ from torch import Tensor
 from compiled_optim.ir import layout
 from compiled_optim.state.scalars import as_scalars
 from compiled_optim.state.spread import Spread, norm_over
+from compiled_optim.step.norm import GradNorm
 from compiled_optim.storage.formats import widened
 from compiled_optim.targets.base import Target
 
@@ -66,8 +67,8 @@ class ScalingRequest:
         found = _factor_and_skip(norm, self.checks, self.clip_at, self.inverse_scale, self.overflowed)
         return self._counted(GradScaling(*found))
 
-    def resolve_on(self, target: Target, grads: list[Tensor]) -> GradScaling | None:
-        """`resolve` inside the target's own kernels for the norm, or None if they cannot do it."""
+    def resolve_on(self, target: Target, grads: list[Tensor], norm: GradNorm) -> GradScaling | None:
+        """`resolve` as the norm's last stage, or None if no kernel can do that."""
         if self.spread is not None:
             return None
         asked = {name: getattr(self, name) for name in ("clip_at", "inverse_scale", "overflowed")}
@@ -75,13 +76,13 @@ class ScalingRequest:
         scaling = GradScaling(self.inverse_scale, self.overflowed)
         outputs: list[Any] = [] if self.max_norm is None else [self.norm_buffer]
         if self.clip_at is not None:
-            scaling.grad_factor = torch.empty((), dtype=torch.float64, device=grads[0].device)
+            scaling.grad_factor = norm.number("grad_factor", torch.float64, grads[0].device)
             outputs.append(scaling.grad_factor)
         if self.checks:
-            scaling.skip = torch.empty((), dtype=torch.float32, device=grads[0].device)
+            scaling.skip = norm.number("skip", torch.float32, grads[0].device)
             outputs.append(scaling.skip)
         finish = _FromNorm(tuple(given), self.max_norm is not None, self.checks)
-        done = outputs and target.norm_into(grads, finish, list(given.values()), outputs)
+        done = outputs and norm.store(target, grads, finish, list(given.values()), outputs)
         return self._counted(scaling) if done else None
 
     def _counted(self, scaling: GradScaling) -> GradScaling:

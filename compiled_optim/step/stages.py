@@ -59,15 +59,8 @@ def is_one_launch(key: KernelKey, shape: Shape) -> bool:
 
 def spans_params(key: KernelKey, shapes: Iterable[Shape]) -> bool:
     """Whether an update sums over all parameters, or returns state for their group."""
-    return any(update.totals or update.outputs for update in _updates(key, shapes))
-
-
-def has_totals(key: KernelKey, shapes: Iterable[Shape]) -> bool:
-    return any(update.totals for update in _updates(key, shapes))
-
-
-def _updates(key: KernelKey, shapes: Iterable[Shape]) -> list[StagedUpdate]:
-    return [split_stages(key, shape) for shape in set(shapes) if key.reduces and 0 not in shape]
+    updates = [split_stages(key, shape) for shape in set(shapes) if key.reduces and 0 not in shape]
+    return any(update.totals or update.outputs for update in updates)
 
 
 def _is_one_launch(update: StagedUpdate) -> bool:

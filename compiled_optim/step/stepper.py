@@ -11,7 +11,7 @@ from compiled_optim.state.shards import is_sharded
 from compiled_optim.step.emit import check_all, emit
 from compiled_optim.step.execute import Executor, StalePlan
 from compiled_optim.step.folding import Folded
-from compiled_optim.step.formula import has_stages
+from compiled_optim.step.formula import needs_whole_tensors
 from compiled_optim.step.native_scan import NativeScan
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.prepare import Planner
@@ -81,7 +81,7 @@ class Stepper:
         self.last = executor
         if is_being_traced():
             check_all(slices)
-            if any(has_stages(part.spec) and any(map(is_sharded, part.params)) for part in slices):
+            if any(needs_whole_tensors(part.spec) and any(map(is_sharded, part.params)) for part in slices):
                 raise NotImplementedError("A rule with reductions cannot be traced by make_fx on DTensors")
             for part in slices:
                 emit(part, scaling)

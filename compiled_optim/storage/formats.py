@@ -71,14 +71,14 @@ class Format:
         value = widened(stored)
         if self.keeps_root:
             value = torch.where(value == _FP8_INFINITY, math.inf, value)
-        value = value if scale is None else value * scale.float()
+        value = value if scale is None else value * scale
         return value * value if self.keeps_root else value
 
     def encode(
         self, value: Tensor, dtype: torch.dtype, scale: Tensor | None, noise: Callable[[], Tensor] | None
     ) -> Tensor:
         if scale is not None:
-            value = (value.sqrt() if self.keeps_root else value).float() * scale.reciprocal().float()
+            value = (value.sqrt() if self.keeps_root else value).float() * scale.reciprocal()
             if self.second_moment:
                 # Beside a first moment that is not zero, a zero here would make the next update explode.
                 smallest = torch.finfo(dtype).tiny * torch.finfo(dtype).eps

@@ -29,8 +29,8 @@ def offsets_key(key: str) -> str:
     return f"{key}_offsets"
 
 
-def new_scale_name(key: str) -> str:
-    return f"new_{key}_scale"
+def unless_skipped(skip: Tensor | None, old: Tensor, new: Tensor) -> Tensor:
+    return new if skip is None else torch.where(skip != 0, old, new)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,16 @@ class Storage:
     @property
     def tensor_keys(self) -> tuple[str, ...]:
         """The state that a kernel takes as operands."""
-        return (*self.keys, *[offsets_key(key) for key in self.blocked])
+        return (
+            *self.keys,
+            *[scale_key(key) for key in self.scaled],
+            *[offsets_key(key) for key in self.blocked],
+        )
+
+    @property
+    def operand_formats(self) -> tuple[Format, ...]:
+        """Those of `tensor_keys` up to the offsets."""
+        return (*self.formats, *[Format(torch.float32, shape="tensor")] * len(self.scaled))
 
     @property
     def stochastic(self) -> bool:
@@ -76,14 +85,11 @@ class Storage:
         """Whether everything is kept as torch.optim would keep it."""
         return self.rounds_as_torch and not self.watching
 
-    def load(self, weight: Tensor, stored: Sequence[Tensor], scalars: dict[str, Tensor]) -> list[Tensor]:
+    def load(self, weight: Tensor, stored: Sequence[Tensor]) -> list[Tensor]:
         """The parameter and its state, in fp32 or fp64. `stored` has the tensors of `tensor_keys`."""
-        count = len(self.keys)
-        offsets = dict(zip(self.blocked, stored[count:], strict=True))
+        count, scales = len(self.keys), self._scales(stored)
         values = [
-            tensor
-            if kept == REMAINDER
-            else kept.decode(tensor, offsets.get(key, scalars.get(scale_key(key))))
+            tensor if kept == REMAINDER else kept.decode(tensor, scales.get(key))
             for key, kept, tensor in zip(self.keys, self.formats, stored[:count], strict=True)
         ]
         if self.master is None:
@@ -93,19 +99,22 @@ class Storage:
             return [masters.joined(weight, master), *values]
         return [masters.reconciled(master, weight), *values]
 
-    def magnitudes(self, values: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """For each scaled key, what its scale has to cover."""
-        return tuple(magnitudes(value) for key, value in self._by_key(values).items() if key in self.scaled)
+    def _scales(self, stored: Sequence[Tensor]) -> dict[str, Tensor]:
+        """The scale or the offsets of each key that has them."""
+        return dict(zip((*self.scaled, *self.blocked), stored[len(self.keys) :], strict=True))
 
     def store(
         self,
         weight: Tensor,
         stored: Sequence[Tensor],
         values: Sequence[Tensor],
-        scalars: dict[str, Tensor],
+        skip: Tensor | None,
         noise: Noise | None,
     ) -> None:
-        by_key = self._by_key(values)
+        by_key, old, scales = self._by_key(values), self._scales(stored), {}
+        for key, kept in self.scaled.items():
+            scale = kept.scale_for(magnitudes(by_key[key]).max()) if weight.numel() else old[key]
+            scales[key] = unless_skipped(skip, old[key], scale)
         # A weight drifts. State reacts to its own rounding, which must not be related to the next.
         for_weight, for_state = (noise.even, noise.independent) if noise else (None, None)
         results, offsets = [], []
@@ -116,21 +125,18 @@ class Storage:
                 results.append(encoded[0])
                 offsets.append(encoded[1])
             elif kept != REMAINDER:
-                scale, own_noise = (
-                    scalars.get(new_scale_name(key)),
-                    for_weight if key == MASTER else for_state,
-                )
-                results.append(kept.encode(by_key[key], tensor.dtype, scale, own_noise))
+                dither = for_weight if key == MASTER else for_state
+                results.append(kept.encode(by_key[key], tensor.dtype, scales.get(key), dither))
         if self.master is None:
             new_weight = self.weight.encode(values[0], weight.dtype, None, for_weight)
         elif self.master == REMAINDER:
             new_weight, remainder = masters.split(values[0].float())
             results.append(remainder)
         else:
-            new_weight = self.master.decode(results[-1], scalars.get(new_scale_name(MASTER))).to(weight.dtype)
+            new_weight = self.master.decode(results[-1], scales.get(MASTER)).to(weight.dtype)
         targets = (weight, *stored)
         # A rule may return an argument, such as the old weight as state, which is about to be overwritten.
-        pairs = zip(targets, (new_weight, *results, *offsets), strict=True)
+        pairs = zip(targets, (new_weight, *results, *scales.values(), *offsets), strict=True)
         writes = [
             (t, r.clone() if any(r is other for other in targets) else r) for t, r in pairs if r is not t
         ]

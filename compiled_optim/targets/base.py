@@ -134,10 +134,7 @@ class Bucket:
 
 @dataclass
 class Launch:
-    """A bucket's kernel, compiled and ready. Only `run` writes.
-
-    If the key asks for amax, `run` returns each tensor's largest magnitudes, shape (tensors, outputs).
-    """
+    """A bucket's kernel, compiled and ready. Only `run` writes."""
 
     run: Callable[[], Any]
     kernel: Kernel | None = None
@@ -178,32 +175,6 @@ class Target:
         """Run all of one step's launches."""
         for launch in launches:
             launch.run()
-
-    def norm(self, grads: list[Tensor], order: float) -> Tensor:
-        """The L2 norm of all `grads`. For `inf`, any number that is finite exactly when they all are."""
-        groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-        for values in map(layout.real_values, grads):
-            if values.numel():
-                groups.setdefault((values.device, values.dtype), []).append(values)
-        norms = [torch.zeros(1, device=grads[0].device)]
-        for (device, dtype), tensors in groups.items():
-            wide = torch.promote_types(dtype, torch.float32)
-            if wide == dtype or device.type in ("cpu", "cuda", "xpu"):
-                own = torch._foreach_norm(tensors, order, dtype=wide)
-            else:  # On an NPU, the op above first makes a wide copy of every tensor.
-                own = tuple([torch.linalg.vector_norm(tensor, order, dtype=wide) for tensor in tensors])
-            norms.append(torch.stack(own).to(grads[0].device))
-        return torch.linalg.vector_norm(torch.cat(norms), order)
-
-    def norm_into(
-        self,
-        grads: list[Tensor],
-        finish: Callable[..., Any],
-        scalars: Sequence[Scalar],
-        outputs: list[Tensor],
-    ) -> bool:
-        """Store `finish(L2 norm, *scalars)` in `outputs` with no torch op, or return False and do nothing."""
-        return False
 
     def graph_backend(self) -> Any:
         """The `torch.compile` backend for a model on this target."""

@@ -72,7 +72,7 @@ class CallerTarget(Target):
 
     def prepare(self, bucket: Bucket) -> Launch:
         """The launch's `run` only lists the work. Scalars enter as tensors, so schedules compile nothing."""
-        if bucket.key.amax or stages_of(bucket.key):  # Its result is needed before the graph can be called.
+        if stages_of(bucket.key):  # Its result is needed before the graph can be called.
             return eager.prepare(bucket)
         if bucket.key.reduces:
             whole = _whole_updates(bucket)

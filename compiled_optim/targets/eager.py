@@ -5,14 +5,15 @@ Each op has a fixed cost and makes a pass over memory, so small tensors are join
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from compiled_optim.ir.kernel import KernelKey, Row, positions
+from compiled_optim.ir.stages import Extent
 from compiled_optim.ir.whole_ops import BLOCK
-from compiled_optim.passes.kernel.stage_formula import stages_of
+from compiled_optim.passes.kernel.stage_formula import Stages, ordered_sum, stages_of
 from compiled_optim.targets.base import Bucket, Launch, Target, flat, is_disabled
 from compiled_optim.targets.in_place import InPlace, rewrite
 from compiled_optim.targets.reductions import on_grid
@@ -21,43 +22,57 @@ from compiled_optim.targets.reductions import on_grid
 _THREAD_PIECE = 1 << 17
 _MOST_THREADS = 16
 _DEVICE_PIECE = 1 << 24
+# For a sum, which must not depend on the number of threads.
+_SUMMED_PIECE = 1 << 18
 # Fewer elements than this would not repay the tracing.
 _WORTH_REWRITING = 1 << 19
 
 
 def prepare(bucket: Bucket) -> Launch:
-    if stages_of(bucket.key):
-        return Launch(lambda: _run_stages(bucket))
     key, on_cpu = bucket.key, bucket.device.type == "cpu"
     piece = _THREAD_PIECE * min(torch.get_num_threads(), _MOST_THREADS) if on_cpu else _DEVICE_PIECE
-    large = on_cpu and not (key.amax or key.blocked) and sum(bucket.sizes) >= _WORTH_REWRITING
-    plain = large and type(bucket.columns[0][0]) in (torch.Tensor, torch.nn.Parameter)
-    rewritten = _rewritten(key) if plain and not is_disabled() else None
-
-    def measure() -> torch.Tensor:
-        amax = []
-        for index, row in zip(bucket.set_of_row, bucket.rows, strict=True):
-            scalars = bucket.scalar_tensors(index)
-            found = [
-                torch.stack([m.max() for m in key.formula(*scalars, *cut)]) for cut in _cuts(key, row, piece)
-            ]
-            amax.append(torch.stack(found).amax(0))
-        return torch.stack(amax)
+    large = on_cpu and not key.blocked and sum(bucket.sizes) >= _WORTH_REWRITING
+    rewrites = (
+        large and type(bucket.columns[0][0]) in (torch.Tensor, torch.nn.Parameter) and not is_disabled()
+    )
+    if stages := stages_of(key):
+        # Only a stage that returns nothing and walks its tensors side by side is like an element-wise update.
+        is_plain = [
+            not (s.results or stages.walks_rows(s) or s.domain is Extent.TENSOR) for s in stages.stages
+        ]
+        updates = [
+            _Update(s.key, piece, rewrites and plain)
+            for s, plain in zip(stages.stages, is_plain, strict=True)
+        ]
+        return Launch(lambda: _run_stages(bucket, stages, updates))
+    update = _Update(key, piece, rewrites)
 
     def run() -> None:
-        buffers = _allocate([*key.dtypes, *rewritten.scratch], piece) if rewritten else ()
-        joined, scratch = buffers[: len(key.dtypes)], buffers[len(key.dtypes) :]
-
-        def update(scalars: Row, *tensors: torch.Tensor) -> None:
-            size = tensors[0].numel()
-            fitting = scratch if size == piece else [tensor[:size] for tensor in scratch]
-            (rewritten.body if rewritten else key.formula)(*fitting, *scalars, *tensors)
-
         for scalars, rows in bucket.by_scalars():
-            coefficients = rewritten.prologue(*scalars) if rewritten else tuple(scalars)
-            _run_rows(key, functools.partial(update, coefficients), rows, piece, joined)
+            _run_rows(key, update.given(scalars), rows, piece, update.buffers[: len(key.dtypes)])
 
-    return Launch(measure if key.amax else run)
+    return Launch(run)
+
+
+class _Update:
+    """A formula for one step's pieces, rewritten in place if asked and possible."""
+
+    def __init__(self, key: KernelKey, piece: int, rewrites: bool) -> None:
+        self.key, self.piece, self._rewritten = key, piece, _rewritten(key) if rewrites else None
+        self.buffers = _allocate([*key.dtypes, *self._rewritten.scratch], piece) if self._rewritten else ()
+
+    def given(self, scalars: Sequence[torch.Tensor], **options: Any) -> Callable[..., Any]:
+        """The function of a piece's tensors. `options` are for the formula as written."""
+        if self._rewritten is None:
+            return functools.partial(self.key.formula, *scalars, **options)
+        body, coefficients = self._rewritten.body, self._rewritten.prologue(*scalars)
+        scratch = self.buffers[len(self.key.dtypes) :]
+
+        def update(*tensors: torch.Tensor) -> None:
+            size = tensors[0].numel()
+            body(*(scratch if size == self.piece else [t[:size] for t in scratch]), *coefficients, *tensors)
+
+        return update
 
 
 class EagerTarget(Target):
@@ -65,11 +80,41 @@ class EagerTarget(Target):
     prepare = staticmethod(prepare)
 
 
-def _run_stages(bucket: Bucket) -> None:
+def _run_stages(bucket: Bucket, stages: Stages, updates: list[_Update]) -> None:
     scalars = {index: bucket.scalar_tensors(index) for index in set(bucket.set_of_row)}
     shared: dict[int, dict[int, torch.Tensor]] = {index: {} for index in scalars}
-    for index, *row in zip(bucket.set_of_row, *on_grid(bucket), strict=True):
-        bucket.key.formula(*scalars[index], *row, shared=shared[index])
+    columns = on_grid(bucket)
+    if stages.is_joined:
+        columns = [[torch.cat(columns[0], 2)], *(column[:1] for column in columns[1:])]
+    for index, *row in zip(bucket.set_of_row, *columns, strict=False):
+        call = functools.partial(_run_stage, stages, updates, scalars[index], shared[index])
+        stages.run(row, call, is_ordered=row[0].is_cpu)
+
+
+def _run_stage(
+    stages: Stages, updates: list[_Update], scalars: Any, shared: Any, index: int, tensors: list[Any]
+) -> Any:
+    """What the stage returns. Where it has cut the tensor, each piece's reductions."""
+    stage = stages.stages[index]
+    key, operands, ops = stage.key, tensors[: len(stage.operands)], [op for op, _ in stage.results]
+    numbers = [number.reshape(()) for number in tensors[len(operands) :]]
+    update, largest = (
+        updates[index].given([*scalars, *numbers], shared=shared),
+        max(operands, key=torch.numel),
+    )
+    piece = _SUMMED_PIECE if "sum" in ops and largest.is_cpu else updates[index].piece
+    if (
+        stages.walks_rows(stage)
+        or "store" in ops
+        or (largest.numel() <= piece and not updates[index].buffers)
+    ):
+        return update(*operands, *([positions(largest)] if key.positioned else []))
+    parts, add = [], ordered_sum if largest.is_cpu else torch.sum
+    for number, cut in enumerate(_cuts(key, tuple(operands), piece)):
+        where = [positions(max(cut, key=len), number * piece)] if key.positioned else []
+        found = zip(ops, update(*cut, *where) or (), strict=True)
+        parts.append([add(terms) if op == "sum" else terms.max() for op, terms in found])
+    return [torch.stack(column).view(1, 1, -1) for column in zip(*parts, strict=True)]
 
 
 @functools.cache

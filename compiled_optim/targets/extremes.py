@@ -17,9 +17,14 @@ def finite_factors(limits: torch.finfo) -> tuple[float, ...]:
     return 0.0, limits.tiny / 8, limits.max**0.39
 
 
+def huge_factors(limits: torch.finfo) -> tuple[float, ...]:
+    """A finite value whose square is not."""
+    return (limits.max**0.8,)
+
+
 def overflowing_factors(limits: torch.finfo) -> tuple[float, ...]:
     """These get a separate run, since in a sum they would hide what becomes of the others."""
-    return limits.max**0.8, math.inf, math.nan
+    return *huge_factors(limits), math.inf, math.nan
 
 
 class Extremes(NamedTuple):

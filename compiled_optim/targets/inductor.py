@@ -3,6 +3,7 @@
 Unused slots get scratch tensors, so neither shapes nor missing gradients lead to another graph.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,10 @@ from compiled_optim._torch.inductor import compile_aten_graph
 from compiled_optim._torch.tracing import FakeTensorMode, ShapeEnv, isolated, make_fx, symbolic_size
 from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
 from compiled_optim.ir.ops import keep_rounding
+from compiled_optim.ir.stages import Extent, Grid
 from compiled_optim.passes.analysis.nodes import op_name, value_of
 from compiled_optim.passes.build import build_kernel
-from compiled_optim.passes.kernel.stage_formula import stages_of
+from compiled_optim.passes.kernel.stage_formula import Stages, stages_of
 from compiled_optim.targets.base import Bucket, Launch, Target, flat
 from compiled_optim.targets.coefficients import coefficient_table, table_dtype, table_width
 from compiled_optim.targets.reductions import Chained, bodies_of, chained, on_grid, update_of
@@ -78,14 +80,13 @@ class InductorTarget(Target):
         program = _programs[key]
 
         rows: list[Any] = []
-        scalars, piece_counts = [], []
+        scalars = []
         for row, chosen, size in zip(bucket.rows, bucket.set_of_row, bucket.sizes, strict=True):
             views = [flat(row[index]) for index in kernel.operands]
             pieces = (
                 [views] if size <= _LONGEST else list(zip(*(v.split(_LONGEST) for v in views), strict=True))
             )
             rows += pieces
-            piece_counts.append(len(pieces))
             scalars += [bucket.scalar_sets[chosen]] * len(pieces)
         spare = -len(rows) % SLOTS
         # Eight elements apiece keep each scratch tensor aligned.
@@ -93,51 +94,63 @@ class InductorTarget(Target):
         rows += zip(*scratch, strict=True)
         table = coefficient_table(kernel, scalars + scalars[-1:] * spare, bucket.device)
 
-        def run() -> torch.Tensor | None:
-            results = [
+        def run() -> None:
+            for start in range(0, len(rows), SLOTS):
                 program(
                     table[start : start + SLOTS], *(t for row in rows[start : start + SLOTS] for t in row)
                 )
-                for start in range(0, len(rows), SLOTS)
-            ]
-            if not bucket.key.amax:
-                return None
-            amax = torch.cat([result[0] for result in results])[: len(scalars)]
-            if len(scalars) == len(piece_counts):
-                return amax
-            return torch.stack([pieces.amax(0) for pieces in amax.split(piece_counts)])
 
         return Launch(run, kernel, int(is_new))
 
 
 def _by_shape(kernel: Kernel | Chained, bucket: Bucket) -> Launch:
-    """For stages or blocks: a static graph over one tensor, since symbolic sizes would need guards."""
+    """For stages or blocks: a graph over one tensor. With blocks it is static, since they need guards."""
     key, known, calls = bucket.key, len(_programs), []
     table = coefficient_table(kernel, bucket.scalar_sets, bucket.device).unbind()
     dtypes = [value_of(node).dtype for node in kernel.coefficient_nodes]
 
-    def update(coefficients: torch.Tensor, *row: torch.Tensor) -> list[torch.Tensor]:
+    def update(coefficients: torch.Tensor, *row: torch.Tensor) -> Row:
         own = [coefficients[index].to(dtype) for index, dtype in enumerate(dtypes)]
         where = [positions(row[0])] if kernel.positioned else []
-        values = update_of(kernel)(*own, *(row[index] for index in kernel.operands), *where)
-        return [value.max() for value in values or ()]
+        update_of(kernel)(*own, *(row[index] for index in kernel.operands), *where)
+        return ()
 
     columns = on_grid(bucket) if bucket.grids else [list(map(flat, column)) for column in bucket.columns]
-    for index, *row in zip(bucket.set_of_row, *columns, strict=True):
+    for number, (index, *row) in enumerate(zip(bucket.set_of_row, *columns, strict=True)):
         inputs = table[index], *row
-        if (signature := (key, bucket.device, tuple([tensor.shape for tensor in row]))) not in _programs:
+        grid = None if key.blocked or math.prod(bucket.grids[number]) > _LONGEST else bucket.grids[number]
+        example = grid and _example_grid(key.formula, grid)  # type: ignore[arg-type]
+        if (signature := (key, bucket.device, example or tuple([t.shape for t in row]))) not in _programs:
             with isolated():
-                with FakeTensorMode(shape_env=ShapeEnv()):
-                    fakes = [torch.empty(own.shape, dtype=own.dtype, device=own.device) for own in inputs]
-                    gm = make_fx(update)(*fakes)
+                with FakeTensorMode(shape_env=(shape_env := ShapeEnv(duck_shape=False))):
+                    shapes: list[Any] = [tensor.shape for tensor in inputs]
+                    if example:
+                        shapes[1:] = _symbolic_shapes(key.formula, example, shape_env)  # type: ignore[arg-type]
+                    pairs = zip(shapes, inputs, strict=True)
+                    fakes = [torch.empty(shape, dtype=t.dtype, device=t.device) for shape, t in pairs]
+                    gm = make_fx(update, tracing_mode="symbolic" if example else "real")(*fakes)
                 _programs[signature] = compile_aten_graph(gm, fakes, _options(kernel))
         calls.append((_programs[signature], inputs))
 
-    def run() -> Any:
-        results = [program(*inputs) for program, inputs in calls]
-        return torch.stack(list(map(torch.stack, results))) if key.amax else None
+    def run() -> None:
+        for program, inputs in calls:
+            program(*inputs)
 
     return Launch(run, bodies_of(kernel)[-1], len(_programs) - known)
+
+
+def _example_grid(stages: Stages, grid: Grid) -> Grid:
+    """The sizes for which Inductor plans a graph that serves this grid. Only those of 1 are fixed in it."""
+    if stages.is_flat and grid[:2] == (1, 1):
+        return Grid(1, 1, _EXAMPLE_LENGTH)
+    is_stack = grid.matrices > 1 or any(value.extent is Extent.MATRIX for value in stages.values)
+    return Grid(4096, 16, 24) if is_stack else Grid(1, 1024, 1536)
+
+
+def _symbolic_shapes(stages: Stages, example: Grid, shape_env: ShapeEnv) -> list[Grid]:
+    sizes = zip(Grid._fields, example, strict=True)
+    grid = Grid(*[1 if size == 1 else symbolic_size(shape_env, name, size) for name, size in sizes])
+    return [grid.shape_of(value.extent) for value in stages.values[: stages.operand_count]]
 
 
 def multi_tensor_graph(kernel: Kernel, device: torch.device) -> tuple[GraphModule, list[torch.Tensor]]:
@@ -177,8 +190,7 @@ def _over_slots(kernel: Kernel, table: torch.Tensor, tensors: Row) -> Row:
             values[node] = [target(*args, **options) for args in zip(*columns, strict=True)]
             if _rounds_midway(node):
                 values[node] = list(map(keep_rounding, values[node]))
-    amax = [torch.stack([value.max() for value in values[node]]) for node in kernel.result_nodes]
-    return (torch.stack(amax, 1),) if amax else ()
+    return ()
 
 
 def _compile(kernel: Kernel, device: torch.device) -> Callable[..., Any]:

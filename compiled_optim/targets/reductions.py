@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from compiled_optim.ir.kernel import Kernel
+from compiled_optim.ir.kernel import Kernel, positions
 from compiled_optim.ir.stages import Grid
 from compiled_optim.ir.whole_ops import BLOCK, spelled_out
 from compiled_optim.passes.kernel.stage_formula import Stages, stages_of
@@ -79,8 +79,10 @@ class Chained:
 
         def call(index: int, tensors: list[Tensor]) -> Any:
             kernel = self.kernels[index]
-            operands = [tensors[operand] for operand in (*kernel.operands, *[-1] * kernel.positioned)]
-            return spelled_out(kernel.body)(*coefficients[index], *operands)
+            where = [positions(max(tensors, key=Tensor.numel))] if kernel.positioned else []
+            return spelled_out(kernel.body)(
+                *coefficients[index], *(tensors[k] for k in kernel.operands), *where
+            )
 
         self.stages.run(list(given), call)
 

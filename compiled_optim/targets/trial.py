@@ -5,14 +5,14 @@ The eager side runs on the CPU.
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from compiled_optim._torch.tracing import isolated
-from compiled_optim.ir.kernel import Advance, KernelKey, Scalar
+from compiled_optim.ir.kernel import Advance, KernelKey
 from compiled_optim.ir.stages import Grid
 from compiled_optim.passes.kernel.stage_formula import stages_of
 from compiled_optim.targets import eager
@@ -22,6 +22,7 @@ from compiled_optim.targets.extremes import (
     Extremes,
     Factors,
     finite_factors,
+    huge_factors,
     is_float,
     is_plausible,
     overflowing_factors,
@@ -36,6 +37,8 @@ NPU_OUTLIERS = 0.005
 _BOUND_AT_EXTREMES = 1e-3
 # Whole tiles and parts of them, rows that are not aligned, and many small matrices.
 _GRIDS = Grid(2, 35, 96), Grid(1, 5, 67), Grid(37, 3, 3)
+# Several partial results with a tail, and a misaligned view.
+_FLAT_GRIDS = Grid(1, 1, 16384 + 37), Grid(1, 1, 101)
 # Where the terms of a sum cancel, its error is large beside it, and every element may depend on it.
 _BOUND_AFTER_SUMS = 2e-4
 # Elements after the last row, which must not change.
@@ -90,7 +93,7 @@ class Trial:
             tried = _runner(key, bind, self.device, buffers, places, advance)
             eagerly = _runner(key, _bind_eagerly, _CPU, buffers, places, advance)
             yield from zip(tried(buffers), eagerly(buffers), strict=True)
-            for factors in () if self.is_exact else (finite_factors, overflowing_factors):
+            for factors in () if self.is_exact else _kinds_of_extremes(key):
                 self._try_extremes(planted(buffers, key.blocked, factors), factors, tried, eagerly)
 
         self.compare(pairs, _BOUND_AFTER_SUMS if stages_of(key) else 0.0)
@@ -101,7 +104,7 @@ class Trial:
         for found, *wanted in zip(*outcomes, strict=True):
             if not is_float(found):
                 continue
-            if not self.is_ieee and factors is overflowing_factors:  # They only must not spread.
+            if not self.is_ieee and factors is not finite_factors:  # They only must not spread.
                 if found.shape != extremes.is_ordinary.shape:
                     continue
                 found, *wanted = (tensor[extremes.is_ordinary] for tensor in (found, *wanted))
@@ -151,9 +154,17 @@ class Trial:
         return bool((~close).sum() <= self.outliers * close.numel())
 
 
+def _kinds_of_extremes(key: KernelKey) -> tuple[Factors, ...]:
+    """The gradient norm must stay finite for finite values, and one NaN among them would hide that."""
+    stages = stages_of(key)
+    return finite_factors, *[huge_factors] * bool(stages and stages.is_joined), overflowing_factors
+
+
 def _grids(key: KernelKey) -> tuple[Grid, ...]:
     stages = stages_of(key)
-    return () if stages is None else _GRIDS[:1] if needs_whole_blocks(stages) else _GRIDS
+    if stages is None or stages.is_flat:
+        return () if stages is None else _FLAT_GRIDS
+    return _GRIDS[:1] if needs_whole_blocks(stages) else _GRIDS
 
 
 def _places(grids: Sequence[Grid]) -> list[slice]:
@@ -178,18 +189,17 @@ def _runner(
     def run(values: list[Tensor]) -> list[Tensor]:
         for tensor, value in (*zip(buffers, values, strict=True), *cells):
             tensor.copy_(value)
-        return [tensor.to(_CPU, copy=True) for tensor in _outcome(bucket, list(buffers), rows, launch())]
+        launch()
+        return [tensor.to(_CPU, copy=True) for tensor in _outcome(bucket, list(buffers), rows)]
 
     return run
 
 
-def _outcome(bucket: Bucket, buffers: list[Tensor], rows: Sequence[slice], results: Any) -> list[Tensor]:
-    key = bucket.key
+def _outcome(bucket: Bucket, buffers: list[Tensor], rows: Sequence[slice]) -> list[Tensor]:
     # Only so much of these is used, and a share of outliers must not count the rest.
-    for index in key.blocked if len(rows) == 1 else ():
+    for index in bucket.key.blocked if len(rows) == 1 else ():
         buffers.append(bucket.columns[index][0])
-    written = [*buffers, *(cell for column in bucket.cell_columns for cell in column)]
-    return [*written, results] if key.amax else written
+    return [*buffers, *(cell for column in bucket.cell_columns for cell in column)]
 
 
 def _bucket(
@@ -199,7 +209,7 @@ def _bucket(
     rows: Sequence[slice],
     advance: Advance | None,
 ) -> Bucket:
-    values = example_scalars(key, key.scalar_count - (advance.measured if advance else 0))
+    values = example_scalars(key, key.scalar_count)
     # The first row takes its scalars by value, and any other by address.
     sets: list[Any] = [tuple(as_tensors(values, device) if index else values) for index in range(len(rows))]
     columns = list(map(list, zip(*(cut(key, buffers, row) for row in rows), strict=True)))
@@ -218,19 +228,13 @@ def _bucket(
 
 
 def _bind_eagerly(bucket: Bucket) -> Callable[[], Any]:
-    return lambda: _run_eagerly(replace(bucket))
+    return lambda: _run_eagerly(bucket)
 
 
-def _run_eagerly(bucket: Bucket) -> Any:
+def _run_eagerly(bucket: Bucket) -> None:
     """The eager target leaves an `advance` to the plan, so it is carried out here."""
-    if advance := bucket.advance:
-        cells, sets = len(advance.cells), list[tuple[Scalar, ...]]()
-        for index, row in enumerate(bucket.rows):
-            scalars = bucket.scalar_tensors(index)
-            magnitudes = advance.measure.formula(*scalars, *row) if advance.measure else ()
-            new = advance.formula(*scalars, *(magnitude.max() for magnitude in magnitudes))
-            for column, value in zip(bucket.cell_columns, new[:cells], strict=True):
-                column[index].copy_(value)
-            sets.append((*scalars, *new[cells:]))
-        bucket.scalar_sets = sets
-    return eager.prepare(bucket).run()
+    for index in range(len(bucket.sizes)) if bucket.advance else ():
+        new = bucket.advance.formula(*bucket.scalar_tensors(index))  # type: ignore[union-attr]
+        for column, value in zip(bucket.cell_columns, new, strict=True):
+            column[index].copy_(value)
+    eager.prepare(bucket).run()

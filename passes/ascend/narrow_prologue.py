@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from compiled_optim.passes.analysis.nodes import op_name
+from compiled_optim.passes.analysis.nodes import op_name, value_of
 from compiled_optim.passes.splice import extract
 
 
@@ -53,7 +53,7 @@ def _suits_fp32(node: Node, late: set[Node]) -> bool:
             return all(map(is_exact, value.args))
         return value.op == "placeholder" and value in late
 
-    if op_name(node) not in ("add", "sub"):
+    if op_name(node) not in ("add", "sub") or not value_of(node).is_floating_point():
         return op_name(node) != "floor"
     is_last = all(user.kwargs.get("dtype") == torch.float32 for user in node.users)
     return is_exact(node) or (is_last and any(map(is_exact, node.args)))

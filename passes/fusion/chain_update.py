@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 
 from compiled_optim.ir.fused import MultiTensorUpdate
 from compiled_optim.ir.kernel import KernelKey
-from compiled_optim.ir.stages import Shape, stand_in_shape
+from compiled_optim.ir.stages import any_vector
 from compiled_optim.passes.analysis.nodes import is_scalar, value_of
 from compiled_optim.passes.explicit import ExplicitArithmetic
 
@@ -29,13 +29,8 @@ def update_of(fused: MultiTensorUpdate) -> KernelKey:
     inputs = fused.chain.graph.find_nodes(op="placeholder")
     dtypes = tuple(value_of(node).dtype for node in inputs if not is_scalar(node))
     formula = ChainFormula(fused.signature, ExplicitArithmetic(fused.chain, exact_scalars=True))
-    stand_in = _any_vector if fused.reduces else None
+    stand_in = any_vector if fused.reduces else None
     return KernelKey(formula, len(inputs) - len(dtypes), dtypes, fused.writes, stand_in=stand_in)
-
-
-def _any_vector(shape: Shape) -> Shape | None:
-    """A chain reduces only over whole tensors, so their shapes make no difference."""
-    return stand_in_shape(1)
 
 
 def fused_nodes(gm: GraphModule) -> list[tuple[torch.fx.Node, KernelKey]]:

@@ -45,8 +45,7 @@ def trace_update(key: KernelKey, shape: Shape) -> GraphModule:
     shapes.update(dict.fromkeys(key.blocked, (block_count(math.prod(shape)),)))
 
     def update(*inputs: Tensor) -> list[Tensor]:
-        results = key.formula(*inputs) or ()
-        return [result.max() if key.amax else result for result in results]
+        return list(key.formula(*inputs) or ())
 
     with FakeTensorMode():
         inputs = [torch.empty((), dtype=torch.float64) for _ in range(key.scalar_count)]
@@ -92,8 +91,6 @@ class _Splitter:
         self.writes = self._take_writes()
         self.outputs: list[Node] = list(gm.graph.output_node().args[0])  # type: ignore[arg-type]
         self.totals = gm.graph.find_nodes(op="call_function", target=sum_over_params.op)
-        if key.amax:  # The maxima need only the totals that the scaled state depends on.
-            self.totals = list(filter(ancestors(self.outputs).__contains__, self.totals))
         needed = ancestors([*self.writes.values(), *self.outputs, *self.totals])
         self.calls: list[Any] = [n for n in gm.graph.nodes if n in needed and n.op != "placeholder"]
         small, blocked = ([tensors[index] for index in indices] for indices in (dict(key.small), key.blocked))
@@ -197,7 +194,7 @@ class _Splitter:
             steps += [stage for (own_level, _), stage in sorted(stages.items()) if own_level == level]
         coefficients = [node for node in dict.fromkeys(read) if node in self.scalars]
         is_wide = any(dtype_of(node) == torch.float64 and not is_scalar(node) for node in self.level)
-        dtype = torch.float64 if is_wide or (self.outputs and not self.key.amax) else torch.float32
+        dtype = torch.float64 if is_wide or self.outputs else torch.float32
         return StagedUpdate(
             self.key,
             tuple(steps),
@@ -250,7 +247,8 @@ class _Splitter:
             if (node := self._source(pending.pop())) in inside or node in reads:
                 continue
             extent, is_operand = self.extent.get(node), node in self.operands
-            if is_operand and extent is domain:
+            is_number = extent is Extent.TENSOR and dtype_of(node) in (torch.float32, torch.float64)
+            if is_operand and (extent is domain or is_number):
                 reads[node] = self.operands.index(node)
             elif is_operand or self._is_handed_over(node) or extent not in (None, domain, Extent.TENSOR):
                 reads[node] = self._slot(node)
@@ -266,7 +264,7 @@ class _Splitter:
         places = {node: index for index, node in enumerate([*scalars, *operands, *position])}
         ops, first = list[Op](), len(places)
         writes = [places[target] for target, _ in work.writes]
-        for node in (node for node in ordered if reads[node] >= len(self.operands)):
+        for node in (node for node in ordered if reads[node] >= len(self.operands) or node in numbers):
             # Kernels lack int64, so a count stays the float that it was summed in.
             dtype = self.values[reads[node]].dtype if dtype_of(node) == torch.int64 else dtype_of(node)
             if node in numbers or dtype != self.values[reads[node]].dtype:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compiled_optim.ir.kernel import KernelKey, positions
+from compiled_optim.ir.kernel import KernelKey
 from compiled_optim.ir.stages import REDUCED, Extent, Result, Value
 
 _RUN = 128
@@ -103,7 +103,7 @@ class Stage(NamedTuple):
 
     @property
     def reads(self) -> tuple[int, ...]:
-        return (*self.numbers, *self.operands)
+        return (*self.operands, *self.numbers)
 
     @property
     def writes(self) -> tuple[int, ...]:
@@ -117,37 +117,37 @@ class Stage(NamedTuple):
         )
 
 
-# From a stage's index and its tensors (numbers, operands and any positions) to what it returns.
+# From a stage's index and the tensors that it `reads` to what it returns.
 CallStage = Callable[[int, list[Tensor]], Sequence[Tensor] | None]
 
 
 @dataclass(frozen=True)
 class Stages:
-    """The formula of a key whose rows each have a grid. Called, it takes a row that is viewed on its grid."""
+    """The formula of a key whose rows each have a grid."""
 
     stages: tuple[Stage, ...]
     # The key's operands, and then the values that never leave these stages, which the target keeps.
     values: tuple[Value, ...]
     operand_count: int
+    # Whether the rows are the parts of one tensor. The first stage then sums over them all, and the second,
+    # which is the last, works on that total with the first row's operands.
+    is_joined: bool = False
+    name: str = ""
 
-    def __call__(self, *inputs: Tensor, shared: dict[int, Tensor] | None = None) -> None:
-        scalars = inputs[: -self.operand_count]
-
-        def call(index: int, tensors: list[Tensor]) -> Any:
-            count = len(self.stages[index].numbers)
-            numbers = [tensor.reshape(()) for tensor in tensors[:count]]
-            return self.stages[index].key.formula(*scalars, *numbers, *tensors[count:], shared=shared)
-
-        self.run(inputs[-self.operand_count :], call, is_ordered=inputs[-1].is_cpu)
+    def __call__(self, *inputs: Tensor) -> None:
+        raise TypeError("Stages run only on a target, which knows each row's grid")
 
     def run(self, row: Sequence[Tensor], call: CallStage, is_ordered: bool = False) -> None:
-        """The broadcasts and reductions as torch ops. Unless `is_ordered`, torchair converts them all."""
+        """The reductions as torch ops. Unless `is_ordered`, torchair converts them all.
+
+        The row is viewed on its grid. If the stages are flat, it may have any shape.
+        """
         values = dict(enumerate(row))
         for index, stage in enumerate(self.stages):
             tensors = [values[value] for value in stage.reads]
-            where = [positions(max(tensors, key=Tensor.numel))] if stage.key.positioned else []
-            for (op, value), found in zip(stage.results, call(index, tensors + where) or (), strict=True):
-                dims = [dim for dim in REDUCED[self.values[value].extent] if found.shape[dim] > 1]
+            for (op, value), found in zip(stage.results, call(index, tensors) or (), strict=True):
+                dims = list(range(found.dim()) if self.is_flat else REDUCED[self.values[value].extent])
+                dims = [dim for dim in dims if found.shape[dim] > 1]
                 if op == "sum" and dims:
                     found = ordered_sum(found, dims, True) if is_ordered else found.sum(dims, keepdim=True)
                 for dim in dims if op == "max" else ():
@@ -157,29 +157,50 @@ class Stages:
                 if value < len(row):
                     row[value].copy_(found)
 
+    def only_reduces(self, stage: Stage) -> bool:
+        """Whether a stage leaves nothing but numbers for its tensor."""
+        return all(self.values[value].extent is Extent.TENSOR is not stage.domain for value in stage.writes)
+
     def walks_rows(self, stage: Stage) -> bool:
         """Whether it matters to a stage where on the grid an element is."""
         extents = {self.values[index].extent for index in (*stage.operands, *stage.writes)}
         return not extents <= {stage.domain, Extent.TENSOR}
 
+    @functools.cached_property
+    def is_flat(self) -> bool:
+        """Whether all reductions are over whole tensors, whose shapes then make no difference."""
+        return {value.extent for value in self.values} <= {Extent.TENSOR, Extent.ELEMENT}
+
     def broadcasting_key(self, stage: Stage) -> KernelKey:
-        """A stage's key with its numbers as operands, for a target that runs all prologues first."""
+        """A stage's key with its numbers as its last operands, for a target that runs all prologues first."""
         return _broadcasting(stage.key, tuple([self.values[index].dtype for index in stage.numbers]))
 
     def __str__(self) -> str:
-        return f"{len(self.stages)} stages"
+        return self.name or f"{len(self.stages)} stages"
 
 
 @functools.cache
 def _broadcasting(key: KernelKey, numbers: tuple[torch.dtype, ...]) -> KernelKey:
-    return dataclasses.replace(
-        key,
-        formula=dataclasses.replace(key.formula, avoids_fp64=True),  # type: ignore[type-var]
-        scalar_count=key.scalar_count - len(numbers),
-        dtypes=(*numbers, *key.dtypes),
-        writes=tuple([index + len(numbers) for index in key.writes]),
-        blocked=tuple([index + len(numbers) for index in key.blocked]),
-    )
+    count = key.scalar_count - len(numbers)
+    formula = dataclasses.replace(key.formula, avoids_fp64=True)  # type: ignore[type-var]
+    moved = _NumbersLast(formula, count, count + len(key.dtypes), len(numbers))
+    return dataclasses.replace(key, formula=moved, scalar_count=count, dtypes=(*key.dtypes, *numbers))
+
+
+@dataclass(frozen=True)
+class _NumbersLast:
+    formula: Callable[..., Any]
+    # Where the operands start and end among the inputs, and how many numbers follow them.
+    start: int
+    end: int
+    count: int
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        start, end, last = self.start, self.end, self.end + self.count
+        return self.formula(*inputs[:start], *inputs[end:last], *inputs[start:end], *inputs[last:])
+
+    def __str__(self) -> str:
+        return str(self.formula)
 
 
 def stages_of(key: KernelKey) -> Stages | None:

@@ -98,7 +98,8 @@ class StagedUpdate:
         return Grid(math.prod(shape[:first]), math.prod(shape[first:second]), math.prod(shape[second:]))
 
     def shape_of(self, value: int, shape: Shape) -> Shape:
-        return shape_of(self.values[value].extent, shape, self.dims)
+        dims = *self.dims[:2], range(self.dims[2].start, len(shape))  # As in `grid`.
+        return shape_of(self.values[value].extent, shape, dims)
 
     @functools.cached_property
     def needs_torch(self) -> bool:

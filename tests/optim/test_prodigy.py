@@ -126,17 +126,13 @@ def test_a_checkpoint_of_adamw_is_refused():
 
 @pytest.mark.parametrize("name", AUTHORS)
 @pytest.mark.parametrize("form", FORMATS)
-def test_each_format_follows_the_authors_fp32_run_or_is_refused(name, form):
+def test_each_format_follows_the_authors_fp32_run(name, form):
     dtype, keywords = FORMATS[form]
     start = [(param / 16).to(dtype) for param in parameters([(40, 32), (64,)])]
     optimizer, reference = (
         ours(name, clones(start), **keywords),
         theirs(name, clones(p.float() for p in start)),
     )
-    if (name, form) == (NAME, "fp16_master"):  # Its scale would have to be found after the totals.
-        with pytest.raises(RuntimeError, match="cannot be fp16"):
-            descend(optimizer, range(1))
-        return torch.testing.assert_close(params_of(optimizer), start, rtol=0, atol=0)
     found, expected, first = (
         torch.cat([param.detach().float().flatten() for param in params])
         for params in (*(params_of(descend(own, range(8))) for own in (optimizer, reference)), start)

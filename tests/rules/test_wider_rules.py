@@ -99,6 +99,21 @@ def test_totals_can_count_elements_and_parameters():
     torch.testing.assert_close(params, expected)
 
 
+def test_a_scaled_master_may_depend_on_a_total():
+    params = parameters(SHAPES, torch.bfloat16)
+    plain = PlainSteps(make("total", [param.detach().double() for param in params]))
+    optimizer = co.compile_step(make("total", params, master_weights=torch.float16), strict=True)
+    exact = [param for group in plain.optimizer.param_groups for param in group["params"]]
+    for _ in range(2):
+        give_gradients(params)
+        for wide, param in zip(exact, params, strict=True):
+            wide.grad = param.grad.double()
+        optimizer.step()
+        plain.step()
+    masters = [own["master_param"].double() * own["master_param_scale"] for own in optimizer.state.values()]
+    torch.testing.assert_close(masters, exact, rtol=2e-3, atol=2e-3)
+
+
 def test_a_skipped_step_leaves_the_groups_state():
     optimizer = train(pair("group", capturable=True, skip_nonfinite=True)[0], range(2))
     before, distances = snapshot(optimizer), [group["distance"] for group in optimizer.param_groups]
@@ -127,33 +142,25 @@ def test_periodic_work_is_done_only_for_the_parameters_whose_step_it_is():
 
 
 @pytest.mark.parametrize(
-    ("update", "options", "error", "message"),
+    ("update", "error", "message"),
     [
         (
             lambda rule, p, g, d: (p - g, d + g.sum()),
-            {},
             TypeError,
             "must make 'distance' of options and totals",
         ),
-        (lambda rule, p, g, d: (p - g,), {}, TypeError, "then each of group_keys"),
+        (lambda rule, p, g, d: (p - g,), TypeError, "then each of group_keys"),
         (
             lambda rule, p, g, d: (
                 p - g / rule.total(g) if p.dim() == 1 else p - g / rule.total(g * rule.total(p)),
                 d,
             ),
-            {},
             RuntimeError,
             "the same totals",
         ),
-        (
-            lambda rule, p, g, d: (p - g / rule.total(g), d),
-            {"master_weights": torch.float16},
-            RuntimeError,
-            "cannot be fp16",
-        ),
     ],
 )
-def test_what_cannot_be_right_is_refused_before_any_write(update, options, error, message):
+def test_what_cannot_be_right_is_refused_before_any_write(update, error, message):
     class Rule(co.Rule):
         group_keys = ("distance",)
 
@@ -161,7 +168,7 @@ def test_what_cannot_be_right_is_refused_before_any_write(update, options, error
             return update(self, param, grad, distance)
 
     give_gradients(params := parameters([(3,), (3, 3)], torch.bfloat16))
-    optimizer = type("Optimizer", (co.RuleOptimizer,), {"rule": Rule})(params, {"distance": 1.0}, **options)
+    optimizer = type("Optimizer", (co.RuleOptimizer,), {"rule": Rule})(params, {"distance": 1.0})
     before = snapshot(optimizer)
     with pytest.raises(error, match=message):
         optimizer.step()

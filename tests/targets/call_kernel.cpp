@@ -1,5 +1,5 @@
 // call_kernel LIBRARY FUNCTION FILE... maps the files, and calls a kernel on them in place.
-// The first four are the function's tables, and the rest are tensors.
+// `step` takes three tables and then tensors. A stage takes a size, its scalars, and then tensors.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <stdint.h>
@@ -7,6 +7,8 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+struct Walk { bool (*next)(Walk*); void** tensors; int64_t begin, end; };
 
 int main(int count, char** arguments) {
   void* library = dlopen(arguments[1], RTLD_NOW);
@@ -18,10 +20,11 @@ int main(int count, char** arguments) {
     files[k] = mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   }
   if (!strcmp(arguments[2], "step")) {
-    using Step = void(int64_t, int, void*, void*, void*, void*, void*, void*);
-    ((Step*)function)(1, 2, files[0], files + 4, files[1], files[2], nullptr, files[3]);
+    using Step = void(int64_t, int, void*, void*, void*, void*, void*);
+    ((Step*)function)(1, 2, files[0], files + 3, files[1], files[2], nullptr);
   } else {
-    using SumSquares = double(int64_t, int, int64_t, void*, void*, void*, void*);
-    *(double*)files[3] = ((SumSquares*)function)(count - 7, 2, 1 << 18, files[0], files + 4, files[1], files[2]);
+    static int pieces = 1;
+    Walk walk = {[](Walk*) { return pieces-- > 0; }, files + 2, 0, *(int64_t*)files[0]};
+    ((void (*)(void*, Walk*))function)(files[1], &walk);
   }
 }

@@ -6,17 +6,21 @@ import re
 import shutil
 import subprocess
 from importlib import resources
-from itertools import accumulate
 from pathlib import Path
 
 import pytest
 import torch
 
+from compiled_optim.ir.ops import FLOATS
+from compiled_optim.passes.build import build_kernel
+from compiled_optim.step.norm import _norm_key, norm_itself
 from compiled_optim.targets.base import Launch
 from compiled_optim.targets.cpu import build
 from compiled_optim.targets.cpu import target as cpu
-from compiled_optim.targets.cpu.source import Printer, with_runtime
-from tests.support.kernel_cases import gradients_of_every_dtype, run_every_load_and_store
+from compiled_optim.targets.cpu.source import Printer
+from compiled_optim.targets.cpu.stage import print_stages
+from compiled_optim.targets.examples import example_buffers, example_scalars
+from tests.support.kernel_cases import run_every_load_and_store
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 FLAGS = [flag for flag in build._FLAGS if not flag.endswith("=native")]
@@ -35,11 +39,12 @@ def output_of(*command):
     return finished.stdout
 
 
-class Emulated:
-    def __init__(self, folder):
-        self.folder, self.libraries, self.assembly = folder, {}, {}
-        output_of(COMPILER, Path(__file__).with_name("call_kernel.cpp"), "-o", folder / "call", "-ldl")
-        self.root = Path(output_of(COMPILER, "-print-file-name=libc.so.6").strip()).resolve().parents[1]
+class Machine:
+    def __init__(self, folder, compiler):
+        self.folder, self.compiler, self.libraries, self.assembly = folder, compiler, {}, {}
+        output_of(compiler, Path(__file__).with_name("call_kernel.cpp"), "-o", folder / "call", "-ldl")
+        root = Path(output_of(compiler, "-print-file-name=libc.so.6").strip()).resolve().parents[1]
+        self.emulator = (EMULATOR, "-L", root) if compiler == COMPILER else ()
 
     def call(self, source, function, tensors):
         """Returns the tensors as the function leaves them."""
@@ -47,13 +52,13 @@ class Emulated:
             stem = self.folder / f"kernel{len(self.libraries)}"
             code, assembly, self.libraries[source] = map(stem.with_suffix, (".cpp", ".s", ".so"))
             code.write_text(source)
-            output_of(COMPILER, *FLAGS, "-S", code, "-o", assembly)
-            output_of(COMPILER, *FLAGS, "-shared", assembly, "-o", self.libraries[source])
+            output_of(self.compiler, *FLAGS, "-S", code, "-o", assembly)
+            output_of(self.compiler, *FLAGS, "-shared", assembly, "-o", self.libraries[source])
             self.assembly[source] = assembly.read_text()
         files = [self.folder / f"tensor{index}" for index in range(len(tensors))]
         for file, tensor in zip(files, tensors, strict=True):
             file.write_bytes(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
-        output_of(EMULATOR, "-L", self.root, self.folder / "call", self.libraries[source], function, *files)
+        output_of(*self.emulator, self.folder / "call", self.libraries[source], function, *files)
         return [tensor_of(file.read_bytes(), t.dtype) for file, t in zip(files, tensors, strict=True)]
 
 
@@ -70,11 +75,36 @@ def bits(tensor):
 
 @pytest.fixture(scope="module")
 def emulated(tmp_path_factory):
-    return Emulated(tmp_path_factory.mktemp("aarch64"))
+    return Machine(tmp_path_factory.mktemp("aarch64"), COMPILER)
 
 
-def test_steps(emulated, monkeypatch):
-    prepare, calls = cpu.CpuTarget.prepare, {}
+@pytest.fixture(scope="module")
+def native(tmp_path_factory):
+    return Machine(tmp_path_factory.mktemp("native"), "g++")
+
+
+def check_stages(stages, emulated, native):
+    """Each stage on one piece, in which narrow operands have random bits. Returns the assembly."""
+    kernels, size = [build_kernel(stage.key) for stage in stages.stages], 2003
+    source, generator = print_stages(stages, kernels), torch.Generator().manual_seed(0)
+    for index, (stage, kernel) in enumerate(zip(stages.stages, kernels, strict=True)):
+        scalars, row = example_scalars(stage.key, stage.key.scalar_count), example_buffers(stage.key, size)
+        for tensor in row if len(row) > 1 else ():  # In the norm, one NaN would hide all else.
+            if tensor.itemsize < 4:
+                tensor.view(torch.uint8).random_(generator=generator)
+        tensors = [torch.tensor([size]), torch.tensor([*(scalars[k] for k in kernel.scalars), 0.0]).double()]
+        tensors += [row[k] for k in kernel.operands]
+        tensors += [torch.zeros(1, dtype=stages.values[value].dtype) for _, value in stage.results]
+        found, wanted = (machine.call(source, f"stage{index}", tensors) for machine in (emulated, native))
+        torch.testing.assert_close([*map(bits, found)], [*map(bits, wanted)], rtol=0, atol=0)
+        assert any(not torch.equal(bits(new), bits(old)) for new, old in zip(found, tensors, strict=True))
+    # A prologue takes its roots once for a tensor.
+    roots = sum(kernel.prologue.code.count("aten.sqrt") for kernel in kernels)
+    return emulated.assembly[source].replace("fsqrt\ts", "", roots)
+
+
+def test_steps(emulated, native, monkeypatch):
+    prepare, calls, staged = cpu.CpuTarget.prepare, {}, set()
 
     def first_row(bucket):
         starts = bucket.addresses[:: len(bucket.sizes)]
@@ -85,39 +115,38 @@ def test_steps(emulated, monkeypatch):
 
     def recording(target, bucket):
         launch = prepare(target, bucket)
+        if bucket.grids:
+            staged.add(bucket.key.formula)
+            return launch
 
         def run():
             scalars = [float(bucket.scalar_sets[bucket.set_of_row[0]][i]) for i in launch.kernel.scalars]
-            before, amax = first_row(bucket), launch.run()
-            calls[launch.kernel] = scalars, before, first_row(bucket), amax
-            return amax
+            before = first_row(bucket)
+            launch.run()
+            calls[launch.kernel] = scalars, before, first_row(bucket)
 
         return Launch(run, launch.kernel, launch.compilations)
 
     monkeypatch.setattr(cpu.CpuTarget, "prepare", recording)
     run_every_load_and_store()
 
-    assert len(calls) == 9
-    used = ""
-    for kernel, (scalars, before, after, amax) in calls.items():
-        amax = torch.zeros(1) if amax is None else amax[0]
+    assert (len(calls), len(staged)) == (5, 2)
+    used = "".join(check_stages(stages, emulated, native) for stages in staged)
+    for kernel, (scalars, before, after) in calls.items():
         tables = [torch.tensor([len(before[0])]), torch.tensor(kernel.operands)]
-        tables += [torch.tensor(scalars, dtype=torch.float64), torch.zeros_like(amax)]
+        tables += [torch.tensor(scalars, dtype=torch.float64)]
         found = emulated.call(source := Printer(kernel).source(), "step", [*tables, *before])
-        torch.testing.assert_close([*map(bits, found[3:])], [*map(bits, (amax, *after))], rtol=0, atol=0)
+        torch.testing.assert_close([*map(bits, found[3:])], [*map(bits, after)], rtol=0, atol=0)
         used += emulated.assembly[source]
     assert not re.search(BY_LANE, used)
     for vector in (r"fsqrt v\d+\.4s", r"fsqrt v\d+\.2d", r"fdiv\tv\d+\.4s", "fcvtl v", "fcvtn v", "sxtl v"):
         assert re.search(vector, used), vector
 
 
-def test_norm(emulated):
-    grads, source = gradients_of_every_dtype(), with_runtime("norm.h", 8)
-    tables = [torch.tensor(list(accumulate(map(len, grads)))), torch.arange(len(grads))]
-    found = emulated.call(source, "sum_squares", [*tables, *torch.zeros(2, 1, dtype=torch.float64), *grads])
-
-    assert math.sqrt(found[3]) == cpu.native_norm(grads)
-    assert not re.search(BY_LANE + r"|fcvt\td\d+, s", emulated.assembly[source])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_norm(dtype, emulated, native):
+    assembly = check_stages(_norm_key(norm_itself, 0, (dtype, torch.float64)).formula, emulated, native)
+    assert not re.search(BY_LANE + r"|fcvt\td\d+, s", assembly)
 
 
 def test_the_native_scan_compiles(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import compiled_optim as co
+from compiled_optim.step.execute import Executor
 from compiled_optim.targets.cpu import target as cpu
 from compiled_optim.targets.cpu.build import load_library
 from tests.support.kernel_cases import gradients_of_every_dtype, run_every_load_and_store
@@ -13,7 +14,7 @@ from tests.support.kernel_cases import gradients_of_every_dtype, run_every_load_
 
 def results():
     grads = gradients_of_every_dtype()
-    norm = cpu.native_norm(grads)
+    norm = Executor("cpu", strict=True).norm(grads, 2).item()
     assert norm == pytest.approx(torch.cat([grad.double() for grad in grads]).norm().item(), rel=1e-12)
     return run_every_load_and_store(), norm
 
@@ -25,7 +26,7 @@ def test_narrower_registers(capability, absent, monkeypatch):
     monkeypatch.setenv("ATEN_CPU_CAPABILITY", capability)
     monkeypatch.setattr(cpu, "PROGRAMS", {})
     monkeypatch.setattr(cpu, "_functions", {})
-    monkeypatch.setattr(cpu, "_sum_squares", cpu._sum_squares.__wrapped__)
+    monkeypatch.setattr(cpu, "STAGE_PROGRAMS", {})
     load_library(f"#ifdef {absent}\n#error the setting was ignored\n#endif\n")
     torch.testing.assert_close(results(), expected, rtol=0, atol=0, equal_nan=True)
 

@@ -29,7 +29,7 @@ from compiled_optim.state.validate import is_new
 from compiled_optim.step.begin import begin
 from compiled_optim.step.emit import as_tensor, check_all, emit
 from compiled_optim.step.execute import Executor
-from compiled_optim.step.formula import has_stages, kernel_key
+from compiled_optim.step.formula import kernel_key, needs_whole_tensors
 from compiled_optim.step.report import BucketReport, Report, merged
 from compiled_optim.step.scaling import GradScaling, emit_norm, unscaled
 from compiled_optim.step.selection import GroupSlice
@@ -102,7 +102,7 @@ def _has_collectives(optimizer: Any) -> bool:
     spec = spec_of(optimizer)
     return any(
         (shards.is_sharded(param) or spec.fixed.get("process_group"))
-        and has_stages(spec.state_spec(group, param))
+        and needs_whole_tensors(spec.state_spec(group, param))
         for group in optimizer.param_groups
         for param in group["params"]
     )

@@ -93,7 +93,7 @@ def _check(trial: Trial, update: KernelKey, kernel: Kernel, config: Any) -> None
     if trial.is_new and (results := [value_of(node).dtype for node in kernel.result_nodes]):
         dtypes = (*update.dtypes, *results)
         writes = (*update.writes, *range(len(update.dtypes), len(dtypes)))
-        update = dataclasses.replace(update, formula=_Storing(update), dtypes=dtypes, writes=writes, amax=0)
+        update = dataclasses.replace(update, formula=_Storing(update), dtypes=dtypes, writes=writes)
     trial.check(update, functools.partial(_bind, kernel, config))
     if _has_integers(kernel):
         shifts = _build(_SHIFTS, _RECOGNISERS)

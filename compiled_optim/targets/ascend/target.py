@@ -104,21 +104,17 @@ class AscendTarget(Target):
 
     def _in_graphs(self, bucket: Bucket, private: dict[Formats, Any]) -> Launch:
         known = len(_graphs)
-        key, calls, order = bucket.key, list[Any](), list[int]()
-        if private and (bucket.grids or key.blocked):
+        stages, calls = stages_of(bucket.key), list[Any]()
+        if private and (bucket.key.blocked or (stages and not stages.is_flat)):
             raise TargetError("a tensor in a private format cannot be viewed as rows or blocks")
         for formats, rows in (private or {(): range(len(bucket.sizes))}).items():
             kernel = self._kernel(bucket, formats)
-            calls += self._calls(bucket.only(rows) if private else bucket, kernel, formats, rows, order)
+            calls += self._calls(bucket.only(rows) if private else bucket, kernel, formats)
 
-        def run() -> Any:
+        def run() -> None:
             with on_graph_device(bucket.device):
-                results = [graph(*inputs) for graph, inputs in calls]
-            if not bucket.key.amax:
-                return None
-            amax = torch.cat([result[0] for result in results]).view(len(order), -1)
-            places = sorted(range(len(order)), key=order.__getitem__)
-            return amax if places == order == sorted(order) else torch.stack([amax[i] for i in places])
+                for graph, inputs in calls:
+                    graph(*inputs)
 
         route = f"{len(calls)} GE graph call{'s' * (len(calls) > 1)}"
         return Launch(run, bodies_of(kernel)[-1], len(_graphs) - known, route)
@@ -145,17 +141,14 @@ class AscendTarget(Target):
         return {} if is_plain else rows
 
     def _calls(
-        self,
-        bucket: Bucket,
-        kernel: Kernel | Chained,
-        formats: Formats,
-        rows: Sequence[int],
-        order: list[int],
+        self, bucket: Bucket, kernel: Kernel | Chained, formats: Formats
     ) -> Iterator[tuple[Callable[..., Any], list[Tensor]]]:
-        """Each graph with its inputs. `order` receives `rows` as the calls take them."""
+        """Each graph with its inputs."""
         config, device, stream = self.compiler_config, bucket.device, bridge.current_stream(bucket.device)
-        sets, columns = bucket.set_of_row, on_grid(bucket)
-        shapes: tuple[Shape, ...] = bucket.grids or tuple([tensor.shape for tensor in columns[0]])
+        sets, rows = bucket.set_of_row, range(len(bucket.sizes))
+        columns = _with_equal_ranks(bucket.columns) if formats else on_grid(bucket)
+        shapes: tuple[Shape, ...] = tuple([tensor.shape for tensor in columns[0]])
+        shapes = shapes if formats else bucket.grids or shapes
         pattern = shapes, tuple(sets), stream
         is_steady = self._patterns[bucket.key, device, bucket.staged, formats, bucket.grids[:1]].is_steady(
             pattern
@@ -170,7 +163,7 @@ class AscendTarget(Target):
         operands, chunks = list(zip(*taken, strict=True)) or [()] * len(rows), list[Sequence[int]]()
         if is_steady:
             most = max(1, _MOST_NODES // sum(len(k.body.graph.nodes) for k in bodies_of(kernel)))
-            chunks += [range(len(rows))[start : start + most] for start in range(0, len(rows), most)]
+            chunks += [rows[start : start + most] for start in range(0, len(rows), most)]
             tables = [coefficient_table(kernel, bucket.scalar_sets, device, avoids_fp64=True)] * len(chunks)
         else:
             chunks += _by_shape(shapes)
@@ -184,10 +177,15 @@ class AscendTarget(Target):
                 kernel, device, own_shapes, (*own_sets, len(table)), id(config), formats, stream
             )
             if (found := _graphs.get(signature)) is None:
-                graph = _compile(signature, bucket.key, [operands[index] for index in chunk], config)
+                graph = _compile(signature, [operands[index] for index in chunk], config)
                 found = _graphs[signature] = graph, config
-            order += map(rows.__getitem__, chunk)
             yield found[0], [table.view(-1), *chain.from_iterable(map(operands.__getitem__, chunk))]
+
+
+def _with_equal_ranks(columns: list[list[Tensor]]) -> list[list[Tensor]]:
+    """A private format allows no view, so a tensor's numbers are viewed to broadcast with it as it is."""
+    ranks = [max(map(Tensor.dim, row)) for row in zip(*columns, strict=True)]
+    return [[t if t.dim() == n else t.view([1] * n) for t, n in zip(c, ranks, strict=True)] for c in columns]
 
 
 def _by_shape(shapes: Sequence[Shape]) -> Iterator[list[int]]:
@@ -200,12 +198,12 @@ def _by_shape(shapes: Sequence[Shape]) -> Iterator[list[int]]:
         yield from ([index] for index in indices[full:])
 
 
-def _compile(signature: _Signature, key: KernelKey, rows: list[Row], config: Any) -> Callable[..., Any]:
+def _compile(signature: _Signature, rows: list[Row], config: Any) -> Callable[..., Any]:
     kernel, width, (*sets, set_count) = signature.kernel, table_width(signature.kernel), signature.sets
     dtypes, body = [value_of(node).dtype for node in kernel.coefficient_nodes], update_of(kernel)
 
     def step(table: Tensor, *inputs: Tensor) -> Row:
-        values, tensors, results = table.unbind() if dtypes else (), iter(inputs), []
+        values, tensors = table.unbind() if dtypes else (), iter(inputs)
         coefficients = {
             own: [values[own * width + index].to(dtype) for index, dtype in enumerate(dtypes)]
             for own in dict.fromkeys(sets)
@@ -213,8 +211,8 @@ def _compile(signature: _Signature, key: KernelKey, rows: list[Row], config: Any
         for own in sets:
             row = [next(tensors) for _ in kernel.operands]
             where = [positions(max(row, key=Tensor.numel))] if kernel.positioned else []
-            results += [magnitudes.max() for magnitudes in body(*coefficients[own], *row, *where) or ()]
-        return (torch.stack(results),) if key.amax else ()
+            body(*coefficients[own], *row, *where)
+        return ()
 
     table = torch.zeros(set_count * width, dtype=table_dtype(kernel), device=signature.device)
     scratch = [table, *chain(*_scratch(rows, signature.formats))]

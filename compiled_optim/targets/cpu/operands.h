@@ -4,7 +4,6 @@
 struct Row {
   void* const* first_column;
   const int64_t* column_starts;
-  int64_t index;
   void* operator[](int operand) const { return first_column[column_starts[operand]]; }
 };
 
@@ -27,7 +26,7 @@ template <class T> struct Operand {
 
   Operand(void* tensor, int64_t begin, int64_t end)
       : data((T*)tensor + begin), whole((end - begin) / STRIDE * STRIDE), left((end - begin) % STRIDE) {}
-  // The spare lanes repeat an element, so that they cannot raise an amax.
+  // The spare lanes repeat an element, so that they cannot raise a maximum.
   __attribute__((noinline)) T* padded() {
     for (int lane = 0; lane < STRIDE; ++lane) tail[lane] = data[whole + (lane < left ? lane : 0)];
     return tail;

@@ -12,7 +12,7 @@
 #endif
 
 // Threads take blocks of the rows laid end to end, so large and small tensors balance alike.
-// `visit(block, row, begin, end)` gets each part of a row that falls in a block.
+// `visit(row, begin, end)` gets each part of a row that falls in a block.
 template <class Visit> void for_each_piece(int64_t rows, int threads, int64_t block, const int64_t* ends, Visit visit) {
   const int64_t total = ends[rows - 1];
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (threads > 1 && total > block)
@@ -25,7 +25,7 @@ template <class Visit> void for_each_piece(int64_t rows, int threads, int64_t bl
     }
     for (int64_t at = first; at < last; at = ends[row++]) {
       const int64_t start = row ? ends[row - 1] : 0;
-      visit(first / block, row, at - start, (ends[row] < last ? ends[row] : last) - start);
+      visit(row, at - start, (ends[row] < last ? ends[row] : last) - start);
     }
   }
 }

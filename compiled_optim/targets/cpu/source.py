@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from compiled_optim.ir.kernel import Kernel
+from compiled_optim.ir.kernel import Kernel, KernelKey
 from compiled_optim.ir.whole_ops import BLOCK, block_max, spread_blocks
 from compiled_optim.passes.analysis.nodes import is_scalar, op_name, value_of
 from compiled_optim.targets.base import TargetError
@@ -62,9 +62,7 @@ _FROM_BITS = {
     torch.float16: "from_float16({0})",
     torch.float8_e4m3fn: "from_float8({0})",
 }
-_SIGNATURE = (
-    "void update(const double* sets, int set, Row tensors, int64_t begin, int64_t end, int32_t* amax)"
-)
+_SIGNATURE = "void update(const double* sets, int set, Row tensors, int64_t begin, int64_t end)"
 
 
 def with_runtime(name: str, widest: int) -> str:
@@ -79,6 +77,11 @@ def with_runtime(name: str, widest: int) -> str:
             "}",
         ]
     return "\n".join([*parts, header(name), ""])
+
+
+def may_reorder(key: KernelKey) -> bool:
+    """An fp8 kernel is short of registers as it is, and reordering costs it up to 10% on Zen 5."""
+    return torch.float8_e4m3fn not in key.dtypes
 
 
 def header(name: str) -> str:
@@ -121,11 +124,8 @@ class Printer:
         self.blocks = f"const int BLOCK = {BLOCK}, IS_BLOCKED = {int(bool(self._per_block))};"
 
     def source(self) -> str:
-        amax = range(len(self._kernel.result_nodes))
         lines = [f"const double* scalars = sets + {len(self._kernel.scalars)} * set;", *self._coefficients()]
-        lines += ["using namespace many;", *(f"Ints amax{k} = {{}};" for k in amax)]
-        lines += self._open(self._walked) + self._piece()
-        lines += [f"raise_amax(amax + tensors.index * {len(amax)} + {k}, amax{k});" for k in amax]
+        lines += ["using namespace many;", *self._open(self._walked), *self._piece()]
         headers = with_runtime("operands.h", self.widest), header("step.h"), header("pairs.h")
         return "\n".join([self.blocks, *headers, *code_block(_SIGNATURE, lines), ""])
 
@@ -133,8 +133,7 @@ class Printer:
         return [f"Operand<{type_of(n).memory}> o{k}(tensors[{k}], begin, end);" for k, n in nodes.items()]
 
     def _results(self, part: str, names: dict[Node, str]) -> list[str]:
-        amax = enumerate(self._kernel.result_nodes)
-        return [f"amax{k} = maximum(amax{k}, (Ints){names[node]});" for k, node in amax]
+        return []
 
     def _coefficients(self) -> list[str]:
         """Works out the scalars, and then spreads those that the loop reads over all lanes."""

@@ -11,6 +11,8 @@ struct Walk {
 // What a stage does with a value. Mirrored in stage.py.
 enum Op : int64_t { DIRECT, SPREAD, SUM, MAX };
 
+template <Op op> constexpr double IDENTITY = op == SUM ? 0 : -__builtin_inf();
+
 // As in torch, a NaN wins a maximum.
 template <Op op, class T> INLINE T joined(T a, T b) {
   if constexpr (op == SUM) return a + b;
@@ -29,3 +31,27 @@ template <Op op, class Vector> INLINE auto of_lanes(Vector x) {
     return of_lanes<op>(joined<op>(halves[0], halves[1]));
   }
 }
+
+// A reduction over a piece. A sum has the lanes of 128 bytes of registers on every processor, and so the same bits.
+// Its vectors take turns. Halving them gives the same result whichever came last.
+template <Op op, class Vector> struct Reduction {
+  static const int COUNT = op == SUM ? 128 / REGISTER_BYTES : 2;
+  Vector parts[COUNT];
+
+  __attribute__((always_inline)) Reduction() {
+#pragma GCC unroll 8
+    for (int k = 0; k < COUNT; ++k) parts[k] = Vector{} + (__typeof__(+parts[0][0]))IDENTITY<op>;
+  }
+  __attribute__((always_inline)) void take(Vector terms) {
+    terms = joined<op>(parts[0], terms);
+#pragma GCC unroll 8
+    for (int k = 0; k < COUNT; ++k) parts[k] = k + 1 < COUNT ? parts[k + 1] : terms;
+  }
+  __attribute__((always_inline)) auto result() {
+#pragma GCC unroll 3
+    for (int half = COUNT / 2; half; half /= 2)
+#pragma GCC unroll 4
+      for (int k = 0; k < half; ++k) parts[k] = joined<op>(parts[k], parts[k + half]);
+    return of_lanes<op>(parts[0]);
+  }
+};

@@ -15,7 +15,7 @@ from compiled_optim.ir.stages import Extent, Grid
 from compiled_optim.passes.build import build_kernel
 from compiled_optim.passes.kernel.stage_formula import Stage, Stages
 from compiled_optim.targets.cpu.build import load_library
-from compiled_optim.targets.cpu.source import Printer, code_block, header, type_of, with_runtime
+from compiled_optim.targets.cpu.source import Printer, code_block, header, may_reorder, type_of, with_runtime
 from compiled_optim.targets.reductions import require_whole_blocks
 
 # `Op` in stage.h.
@@ -45,17 +45,14 @@ class _StagePrinter(Printer):
         ]
         lines += self._open({**self._walked, **self._stored})
         for k, (result, node) in self._folded.items():
-            kind, identity = type_of(node), "0" if result.op == "sum" else "-__builtin_inf()"
-            lines.append(f"{kind.register} a{k} = splat<{kind.register}>({kind.memory}({identity}));")
+            lines.append(f"Reduction<{result.op.upper()}, {type_of(node).register}> a{k};")
         before = [
             f"{type_of(node).memory}* __restrict t{k} = is_tail ? o{k}.tail : o{k}.data;"
             for k, node in self._stored.items()
         ]
         lines += self._piece(before, [f"if (is_tail) o{k}.write_back();" for k in self._stored])
-        for k, (result, node) in self._folded.items():
-            lines.append(
-                f"(({type_of(node).memory}*)tensors[{k}])[begin] = of_lanes<{result.op.upper()}>(a{k});"
-            )
+        for k, (_, node) in self._folded.items():
+            lines.append(f"(({type_of(node).memory}*)tensors[{k}])[begin] = a{k}.result();")
         body = [*coefficients, "using namespace many;", *code_block("while (walk->next(walk))", lines)]
         function = code_block(f'extern "C" void {name}(const double* scalars, Walk* walk)', body)
         return code_block(f"namespace for_{name}", [self.blocks, header("operands.h"), *function])
@@ -63,11 +60,10 @@ class _StagePrinter(Printer):
     def _results(self, part: str, names: dict[Node, str]) -> list[str]:
         lines = [f"store(t{k} + i + {part} * LANES, {names[node]});" for k, node in self._stored.items()]
         for k, (result, node) in self._folded.items():
+            term = names[node]
             if result.op == "sum":  # Spare lanes repeat an element, which only a sum must leave out.
-                is_live = f"lane_numbers() + {part} * LANES < live"
-                lines.append(f"a{k} += select({is_live}, {names[node]}, {type_of(node).register}{{}});")
-            else:
-                lines.append(f"a{k} = maximum(a{k}, {names[node]});")
+                term = f"select(lane_numbers() + {part} * LANES < live, {term}, {type_of(node).register}{{}})"
+            lines.append(f"a{k}.take({term});")
         return lines
 
 
@@ -110,7 +106,7 @@ class StageProgram:
         with ThreadPoolExecutor(1) as pool:
             walker = pool.submit(_walker)
             kernels = [build_kernel(stage.key) for stage in stages.stages]
-            library = load_library(print_stages(stages, kernels), reorder=True)
+            library = load_library(print_stages(stages, kernels), reorder=may_reorder(key))
         self._walker, self.kernel = walker.result(), max(kernels, key=lambda k: len(k.body.graph.nodes))
         described = [
             (_address(library[f"stage{index}"]), stage.domain, waits, *self._describe(key, stage, kernel))
@@ -119,7 +115,8 @@ class StageProgram:
             )
         ]
         values = [(value.extent, value.dtype.itemsize) for value in stages.values]
-        counts = len(described), len(values), stages.operand_count, key.scalar_count
+        total = stages.stages[0].results[0].value if stages.is_joined else -1
+        counts = len(described), len(values), stages.operand_count, key.scalar_count, total
         self._program = self._table(
             [*counts, self._table([*chain(*described)]), self._table([*chain(*values)])]
         )

@@ -27,6 +27,8 @@ struct Stage {
 };
 struct Program {
   int64_t stages, values, operands, set_size;
+  // If the rows are joined, the value that the first stage sums over them all. Otherwise -1.
+  int64_t total;
   const Stage* stage;
   const Value* value;
 };
@@ -51,10 +53,11 @@ struct Tiling {
   int64_t length, row_tiles = 1, tiles;
 
   Tiling(const Program& program, const Stage& stage, const Grid& tensor) : full(tensor.shape_of(stage.domain)), grid(full) {
-    bool is_flat = true;
+    bool is_flat = true, rounds = false;
     for (int64_t k = 0; k < stage.uses; ++k) {
       const Extent extent = program.value[stage.use[k].value].extent;
       is_flat &= extent == TENSOR || is_direct(stage.use[k], extent);
+      rounds |= stage.use[k].op == SUM && program.value[stage.use[k].value].itemsize == 4;
     }
     if (is_flat) grid = {full.size(), 1, 1};
     has_whole_matrices = grid.rows * grid.columns <= PIECE;
@@ -63,6 +66,8 @@ struct Tiling {
     if (has_whole_matrices) {
       piece = {is_flat ? PIECE : fitting(grid.rows * grid.columns), grid.rows, grid.columns};
       length = 8 * piece.matrices;
+      // A flat piece needs no buffer, and is short only for the accuracy of an fp32 sum.
+      if (is_flat && !rounds) piece.matrices = length;
       if (tensor.has_small_matrices() && stage.domain != TENSOR)
         length = ((8 * fitting(tensor.rows * tensor.columns) + 31) & ~31) * (grid.matrices / tensor.matrices);
       tiles = divided_up(grid.matrices, length);
@@ -80,8 +85,6 @@ struct Tiling {
     return extent == TENSOR ? 1 : has_whole_matrices || extent == ROW ? 0 : extent == COLUMN ? grid.columns : 1;
   }
 };
-
-template <Op op> constexpr double IDENTITY = op == SUM ? 0 : -__builtin_inf();
 
 // With a size that it knows, the compiler makes vectors across rows and matrices.
 template <class F> INLINE void with_size(int64_t size, F f) {
@@ -312,19 +315,23 @@ struct Rows {
   void* const* addresses;
   const double* scalar_sets;
   const int* set_of_row;
+  // Each row's term of the total.
+  double* terms;
 };
 
 // `memory` takes the values that are not operands, and then the partial results.
-template <bool is_shared> void run_tensor(const Program& program, const Rows& rows, int64_t row, char* memory, char* buffers) {
+template <bool is_shared> void run_tensor(const Program& program, const Rows& rows, int64_t row, char* memory, char* buffers,
+                                          int64_t first, int64_t end) {
   char* values[program.values + 1];
   for (int64_t v = 0; v < program.values; ++v) {
     values[v] = v < program.operands ? (char*)rows.addresses[v * rows.count + row] : memory;
     if (v >= program.operands) memory += value_bytes(program, v, rows.grids[row]);
   }
   values[program.values] = (char*)(rows.scalar_sets + rows.set_of_row[row] * program.set_size);
+  if (program.total >= 0) values[program.total] = (char*)(rows.terms + row);
   const Grid& grid = rows.grids[row];
-  for (int64_t first = 0, last; first < program.stages; first = last) {
-    for (last = first + 1; last < program.stages && grid.has_small_matrices() && !program.stage[last].waits;) ++last;
+  for (int64_t last; first < end; first = last) {
+    for (last = first + 1; last < end && grid.has_small_matrices() && !program.stage[last].waits;) ++last;
     const Pass leading = {program, program.stage[first], values, (double*)memory, {program, program.stage[first], grid}};
     auto for_passes = [&](auto work) {
       work(leading);
@@ -365,13 +372,15 @@ extern "C" void measure(const Program* program, int64_t count, const Grid* grids
     int64_t& most = bytes[grid->size() > ALONE];
     most = std::max(most, kept + whole_lines(partials * sizeof(double)));
   }
-  bytes[0] += buffer_bytes(*program);
+  bytes[0] += buffer_bytes(*program), bytes[1] += whole_lines(count * sizeof(double));
 }
 
 // `memory` has `thread_bytes` for each thread, and then the shared bytes.
 extern "C" void step(const Program* program, int64_t count, const Grid* grids, int threads, int64_t thread_bytes, char* memory,
                      void* const* addresses, const double* scalar_sets, const int* set_of_row) {
-  const Rows rows = {count, grids, addresses, scalar_sets, set_of_row};
+  const Rows rows = {count, grids, addresses, scalar_sets, set_of_row, (double*)(memory + threads * thread_bytes)};
+  char* shared = (char*)rows.terms + whole_lines(count * sizeof(double));
+  const int64_t end = program->total < 0 ? program->stages : 1;
   int64_t total = 0;
   for (int64_t row = 0; row < count; ++row) total += grids[row].size();
   const int64_t together = std::max<int64_t>(1, std::min<int64_t>(16, (count << 14) / total));
@@ -380,8 +389,11 @@ extern "C" void step(const Program* program, int64_t count, const Grid* grids, i
     char* buffers = memory + omp_get_thread_num() * thread_bytes;
 #pragma omp for schedule(dynamic, together) nowait
     for (int64_t row = 0; row < count; ++row)
-      if (grids[row].size() <= ALONE) run_tensor<false>(*program, rows, row, buffers + buffer_bytes(*program), buffers);
+      if (grids[row].size() <= ALONE) run_tensor<false>(*program, rows, row, buffers + buffer_bytes(*program), buffers, 0, end);
     for (int64_t row = 0; row < count; ++row)
-      if (grids[row].size() > ALONE) run_tensor<true>(*program, rows, row, memory + threads * thread_bytes, buffers);
+      if (grids[row].size() > ALONE) run_tensor<true>(*program, rows, row, shared, buffers, 0, end);
   }
+  if (program->total < 0) return;
+  for (int64_t row = 1; row < count; ++row) rows.terms[0] += rows.terms[row];
+  run_tensor<false>(*program, rows, 0, shared, memory, end, program->stages);
 }

@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compiled_optim.ir.kernel import Kernel
+from compiled_optim.ir.stages import Result
 from compiled_optim.ir.whole_ops import BLOCK, block_max, spread_blocks
 from compiled_optim.passes.analysis.nodes import is_scalar, op_name, value_of
 from compiled_optim.targets import operators
@@ -80,6 +81,14 @@ def type_of(node: Node) -> Type:
     return TYPES[dtype]
 
 
+def joined(result: Result, first: str, second: str) -> str:
+    return f"{first} + {second}" if result.op == "sum" else f"maximum({first}, {second})"
+
+
+def reduced(result: Result, terms: str, axis: int) -> str:
+    return f"{'tl.sum' if result.op == 'sum' else 'largest'}({terms}, {axis})"
+
+
 def block(opening: str, lines: Sequence[str]) -> list[str]:
     return [f"{opening}:", *(f"    {line}" for line in lines)]
 
@@ -125,6 +134,14 @@ class Printer:
                 self.define(node)
         results: Any = gm.graph.output_node().args[0]
         return [self.names[node] for node in results]
+
+    def define_scalars(self, kernel: Kernel, coefficients: Sequence[str]) -> None:
+        """A body's coefficients, and all that it works out from them alone."""
+        for node, expression in zip(kernel.coefficient_nodes, coefficients, strict=True):
+            self.define(node, expression)
+        for node in kernel.body.graph.nodes:
+            if node.op == "call_function" and is_scalar(node):
+                self.define(node)
 
     def update_lanes(
         self, kernel: Kernel, places: Sequence[str], at: str, live: str | None, lanes: int

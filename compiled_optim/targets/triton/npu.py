@@ -1,4 +1,4 @@
-"""The `triton` target on an Ascend NPU, through triton-ascend: one launch for any rule and format.
+"""The `triton` target on an Ascend NPU, through triton-ascend: one launch for each kernel or stage.
 
 That compiler has no fp64 and wants a program per vector core. So the coefficients arrive in fp32, and each
 program loops over all tensors and takes every `cores`-th block.
@@ -14,15 +14,25 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir import whole_ops
-from compiled_optim.ir.kernel import Kernel
-from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar
+from compiled_optim.ir.kernel import Kernel, KernelKey
+from compiled_optim.ir.stages import Extent, Result
+from compiled_optim.passes.analysis.nodes import dtype_of
 from compiled_optim.passes.build import build_kernel
+from compiled_optim.passes.kernel.stage_formula import Stage, Stages, stages_of
 from compiled_optim.targets.ascend import bridge
 from compiled_optim.targets.ascend.device import on_device
 from compiled_optim.targets.base import Bucket, Launch, Target, TargetError
 from compiled_optim.targets.coefficients import coefficient_table, table_width, upload
 from compiled_optim.targets.trial import NPU_OUTLIERS, SIZE, Trial
-from compiled_optim.targets.triton.expressions import Printer, block, function, module, type_of
+from compiled_optim.targets.triton.expressions import (
+    Printer,
+    block,
+    function,
+    joined,
+    module,
+    reduced,
+    type_of,
+)
 from compiled_optim.targets.triton.runtime import module_from
 
 # Larger blocks overflow a core's buffer, and the compiler then stops overlapping copies with arithmetic.
@@ -41,13 +51,18 @@ class NpuTritonTarget(Target):
     def prepare(self, bucket: Bucket) -> Launch:
         if any(bridge.private_format(tensor) is not None for column in bucket.columns for tensor in column):
             raise TargetError("a tensor has a private format, which a Triton kernel cannot read")
-        if bucket.grids:
-            raise TargetError("it has no kernels for reductions on an NPU")
-        key, name = bucket.key, f"the triton kernel for {bucket.key}"
-        trial = Trial((_bind, key), bucket.device, name, NPU_OUTLIERS)
+        key, stages = bucket.key, stages_of(bucket.key)
+        if stages and not _reduces_whole_tensors(stages):
+            raise TargetError("on an NPU it has kernels only for reductions over whole tensors")
+        trial = Trial((_bind, key), bucket.device, f"the triton kernel for {key}", NPU_OUTLIERS)
         is_new = trial.is_new
         trial.check(key, _bind, [slice(0, BLOCK + SIZE)])
-        return Launch(_bind(bucket), build_kernel(bucket.key), int(is_new), "triton-ascend")
+        kernel = build_kernel(stages.stages[0].key if stages else key)
+        return Launch(_bind(bucket), kernel, int(is_new), "triton-ascend")
+
+
+def _reduces_whole_tensors(stages: Stages) -> bool:
+    return stages.is_flat and all(op != "store" for stage in stages.stages for op, _ in stage.results)
 
 
 class _TilePrinter(Printer):
@@ -70,26 +85,24 @@ class _TilePrinter(Printer):
         return f"tl.store({pointer}, tl.reshape(tl.broadcast_to({value}, {_TILE}), [{BLOCK}]), {live})"
 
 
-def print_update(kernel: Kernel) -> str:
+def print_update(kernel: Kernel, results: tuple[Result, ...]) -> str:
+    """Each core leaves its part of each tensor's `results` in `partials`."""
     if any(dtype_of(node) == torch.float64 for node in kernel.body.graph.nodes):
         raise TargetError("an NPU's vector cores have no fp64")
-    is_tiled, amax = bool(kernel.blocked_nodes), range(len(kernel.result_nodes))
+    is_tiled = bool(kernel.blocked_nodes)
     printer = (_TilePrinter if is_tiled else Printer)(for_npu=True)
     shape, lane, live = (_TILE, "tile", "live_tile") if is_tiled else ([BLOCK], "lane", "live")
     printer.lines += [f"row = table + index * {_ADDRESSES + len(kernel.operands)}"]
     printer.lines += [f"own = coefficients + tl.load(row + {_SET}) * {table_width(kernel)}"]
-    for slot, node in enumerate(kernel.coefficient_nodes):
-        printer.define(node, f"tl.load(own + {slot}){' != 0' * (dtype_of(node) == torch.bool)}")
-    calls: list[Any] = [node for node in kernel.body.graph.nodes if node.op == "call_function"]
-    for node in filter(is_scalar, calls):
-        printer.define(node)
+    masks = [" != 0" * (dtype_of(node) == torch.bool) for node in kernel.coefficient_nodes]
+    printer.define_scalars(kernel, [f"tl.load(own + {slot}){mask}" for slot, mask in enumerate(masks)])
     firsts = [
         printer.let(type_of(node).pointer(f"tl.load(row + {_ADDRESSES + column})"))
         for column, node in enumerate(kernel.operand_nodes)
     ]
     printer.lines += [f"size = tl.load(row + {_SIZE})", f"blocks = tl.load(row + {_BLOCKS}).to(tl.int32)"]
     printer.lines += [f"lead = (core + tl.load(row + {_LEAD}).to(tl.int32)) % cores"]
-    printer.lines += [f"largest{k} = tl.zeros({shape}, tl.float32)" for k in amax]
+    totals = [printer.let(f"tl.full({shape}, float('{r.identity}'), tl.float32)") for r in results]
     tensor = printer.take()
 
     printer.lines += [f"start = tl.cast(done, tl.int64) * {BLOCK}", f"lane = tl.arange(0, {BLOCK})"]
@@ -105,22 +118,21 @@ def print_update(kernel: Kernel) -> str:
         for node, first in zip(kernel.operand_nodes, firsts, strict=True)
     ]
     printer.update_lanes(kernel, places, f"start.to(tl.int32) + {lane}", "live", BLOCK)
-    for k, node in enumerate(kernel.result_nodes):
-        printer.lines.append(
-            f"largest{k} = tl.maximum(largest{k}, tl.where({live}, {printer.names[node]}, 0.0))"
-        )
+    for result, total, node in zip(results, totals, kernel.result_nodes, strict=True):
+        terms = f"tl.where({live}, {printer.names[node]}, float('{result.identity}'))"
+        printer.lines.append(f"{total} = {joined(result, total, terms)}")
 
     tensor += block("for done in range(lead, blocks, cores)", printer.take())
-    tensor += [
-        f"tl.store(amax + (index * {len(amax)} + {k}) * cores + core, tl.max(largest{k}))" for k in amax
-    ]
+    for k, (result, total) in enumerate(zip(results, totals, strict=True)):
+        found = reduced(result, f"tl.reshape({total}, [{BLOCK}])", 0)
+        tensor.append(f"tl.store(partials + ({k} * rows + index) * cores + core, {found})")
     lines = ["core, cores = tl.program_id(0), tl.num_programs(0)", *block("for index in range(rows)", tensor)]
-    return module(function("update", ("table", "rows", "coefficients", "amax"), lines))
+    return module(function("update", ("table", "rows", "coefficients", "partials"), lines))
 
 
 @functools.cache
-def _function(kernel: Kernel) -> Any:
-    return module_from(print_update(kernel)).update
+def _function(kernel: Kernel, results: tuple[Result, ...]) -> Any:
+    return module_from(print_update(kernel, results)).update
 
 
 @functools.cache
@@ -132,9 +144,38 @@ def _cores(device: torch.device) -> int:
         raise TargetError(f"on an NPU the triton target needs triton-ascend: {error!r}") from error
 
 
-def _bind(bucket: Bucket) -> Callable[[], Tensor | None]:
+def _bind(bucket: Bucket) -> Callable[[], Any]:
+    if (stages := stages_of(bucket.key)) is None:
+        return _bind_kernel(bucket)
+    rows, kept = len(bucket.sizes), stages.values[stages.operand_count :]
+    columns = [*bucket.columns, *(list(torch.empty(rows, dtype=v.dtype, device=bucket.device)) for v in kept)]
+
+    def run() -> None:
+        # A stage's coefficients depend on the reductions before it, so each is bound in its turn.
+        for stage in stages.stages:
+            numbers = [[number.reshape(()) for number in columns[value]] for value in stage.numbers]
+            sets = [
+                (*bucket.scalar_sets[index], *own)
+                for index, *own in zip(bucket.set_of_row, *numbers, strict=True)
+            ]
+            sizes = [grid.count_of(stage.domain) for grid in bucket.grids]
+            operands = [columns[value] for value in stage.operands]
+            part = Bucket(stage_key(stages, stage), bucket.device, operands, sizes, sets, list(range(rows)))
+            for (op, value), partials in zip(stage.results, _bind_kernel(part, stage.results)(), strict=True):
+                found = partials.sum(1) if op == "sum" else partials.amax(1)
+                torch._foreach_copy_([number.reshape(()) for number in columns[value]], found.unbind())
+
+    return run
+
+
+def stage_key(stages: Stages, stage: Stage) -> KernelKey:
+    """A stage on numbers must not take fp64 on from the scalars."""
+    return stages.broadcasting_key(stage) if stage.domain is Extent.TENSOR else stage.key
+
+
+def _bind_kernel(bucket: Bucket, results: tuple[Result, ...] = ()) -> Callable[[], Tensor]:
     kernel, device, cores = build_kernel(bucket.key), bucket.device, _cores(bucket.device)
-    update, rows = _function(kernel), len(bucket.sizes)
+    update, rows = _function(kernel, results), len(bucket.sizes)
     blocks = [-(-size // BLOCK) for size in bucket.sizes]
     # Each tensor starts on the core after the last one's end, so that small tensors spread over all cores.
     leads = [-before % cores for before in accumulate(blocks[:-1], initial=0)]
@@ -142,11 +183,11 @@ def _bind(bucket: Bucket) -> Callable[[], Tensor | None]:
     entries = list(zip(bucket.sizes, blocks, leads, bucket.set_of_row, *addresses, strict=True))
     table = upload(torch.tensor(entries, dtype=torch.int64, device="cpu"), device)
     coefficients = coefficient_table(kernel, bucket.scalar_sets, device, avoids_fp64=True)
-    amax = coefficients.new_empty(rows, bucket.key.amax, cores) if bucket.key.amax else coefficients
+    partials = coefficients.new_empty(len(results), rows, cores)
 
-    def run() -> Tensor | None:
+    def run() -> Tensor:
         with on_device(device):  # Triton launches there, and on that device's stream.
-            update[(cores,)](table, rows, coefficients, amax)
-        return amax.amax(2) if bucket.key.amax else None
+            update[(cores,)](table, rows, coefficients, partials if results else coefficients)
+        return partials
 
     return run

@@ -82,6 +82,13 @@ class Queue:
         if self._switch is not None:
             self._switch.__exit__(None, None, None)
 
+    def launch(self, launches: list[Callable[[], None]], held: list[Any]) -> None:
+        """`held` has the tensors that they reach by address. Only afterwards may the allocator have those."""
+        with self:
+            for launch in launches:
+                launch()
+        held.clear()
+
     def upload(self, data: bytes, dtype: torch.dtype) -> Tensor:
         """A copy on the device. torch reuses pinned memory only once the copy from it has been made."""
         source = torch.frombuffer(bytearray(data), dtype=dtype)

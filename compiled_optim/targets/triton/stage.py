@@ -20,7 +20,7 @@ _I32, _I64 = torch.int32, torch.int64
 
 
 class StageProgram:
-    """At most two launches for each stage, and one more if the last leaves a reduction to finish."""
+    """At most two launches for each stage. A stage on one number per tensor is part of a prologue."""
 
     def __init__(self, key: KernelKey, advance: Advance | None) -> None:
         stages = stages_of(key)
@@ -32,6 +32,7 @@ class StageProgram:
             (Function(code[name], THREADS, _I64, _I64, 2, _I32, 2, _I64, _I64), index, is_body)
             for name, index, is_body in printer.launches
         ]
+        self._is_joined = stages.is_joined
         coefficients = max(len(kernel.coefficient_nodes) for kernel in printer.kernels)
         self._layout = functools.lru_cache(64)(lambda grids: lay_out(stages, grids, coefficients))
 
@@ -44,14 +45,8 @@ class StageProgram:
         scalars, work = tables.scalars(queue, bucket.scalar_sets, held), queue.empty(layout.workspace, _I64)
         launches = []
         for function, index, is_body in self._launches:
-            span = layout.bodies[index] if is_body else layout.finishers[index - 1] if index else range(0)
+            span = layout.bodies[index] if is_body else layout.finishers[index] if index >= 0 else range(0)
             arguments = table, places, rows, row_of_program, span.start, scalars, work
-            launches.append(function.bind(queue, len(span) + (0 if is_body else rows), *arguments))
-
-        def run() -> None:
-            with queue:
-                for launch in launches:
-                    launch()
-            held.clear()  # Only now may the allocator have them back.
-
-        return run
+            tensors = 0 if is_body else 1 if self._is_joined else rows
+            launches.append(function.bind(queue, len(span) + tensors, *arguments))
+        return functools.partial(queue.launch, launches, held)

@@ -15,13 +15,18 @@ from compiled_optim.targets.triton.source import BLOCK, THREADS
 HEIGHT, WIDTH = 32, BLOCK // 32
 # Matrices of at most this many elements take a lane each, and no tiles.
 SMALL_MATRIX = 64
-_LONGEST_SIDE = 2**31 - 2 * BLOCK
+_LONGEST_SIDE = 2**31 - 16 * BLOCK
 
 
 def is_tiled(stages: Stages, stage: Stage) -> bool:
     return any(
         op != "store" and stages.values[value].extent is not Extent.TENSOR for op, value in stage.results
     )
+
+
+def span_of(stages: Stages, stage: Stage) -> int:
+    """The elements of a program that is not tiled. One that only reduces leaves fewer partial results."""
+    return 8 * BLOCK if stages.only_reduces(stage) else BLOCK
 
 
 def fields_of(stages: Stages) -> list[Hashable]:
@@ -53,7 +58,7 @@ def _division(stages: Stages, stage: Stage, tensor: Grid) -> tuple[int, dict[Ext
     """A stage's programs for one tensor, and the partial results that they leave for each extent."""
     matrices, rows, columns = tensor.shape_of(stage.domain)
     if not is_tiled(stages, stage):
-        return (programs := _up(matrices * rows * columns, BLOCK)), {Extent.TENSOR: programs}
+        return (programs := _up(matrices * rows * columns, span_of(stages, stage))), {Extent.TENSOR: programs}
     if rows * columns <= SMALL_MATRIX and not stage.key.blocked:
         return (programs := _up(matrices, THREADS)), {Extent.TENSOR: programs}
     if stage.domain is Extent.ROW:
@@ -90,10 +95,15 @@ def lay_out(stages: Stages, grids: Sequence[Grid], coefficients: int) -> Layout:
         for value in (value for op, value in stage.results if op != "store"):
             extent = stages.values[value].extent
             counts = [known[grid][1].get(extent, 0) for grid in grids]
+            if stages.is_joined:  # All rows' partial results are in one place.
+                counts = [*[0] * (len(grids) - 1), sum(counts)]
             end = place(("partials", value), value, counts, end)
             for row, grid in enumerate(grids if extent is not Extent.TENSOR else ()):
                 finishing[row] = max(finishing[row], _up(grid.count_of(extent), WIDTH) if counts[row] else 0)
-        workspace, columns["programs", index] = max(workspace, end), programs
+        workspace, columns["programs", index] = (
+            max(workspace, end),
+            [sum(programs)] * len(grids) if stages.is_joined else programs,
+        )
         for field, counts, spans in (("first", programs, bodies), ("first finisher", finishing, finishers)):
             *columns[field, index], total = accumulate(counts, initial=0)
             spans.append(range(len(rows), len(rows) + total))

@@ -2,11 +2,10 @@
 
 A body leaves partial results, with no atomic add, so a sum is the same on every run. The next prologue
 finishes them. It has a program for each tensor, which also works out the coefficients, and more for rows
-and columns.
+and columns. A stage on one number per tensor has no body: that program runs it too.
 """
 
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 
@@ -15,9 +14,16 @@ from compiled_optim.ir.kernel import Advance, KernelKey
 from compiled_optim.ir.stages import Extent, Result
 from compiled_optim.passes.build import build_kernel, build_scalar_graph
 from compiled_optim.passes.kernel.stage_formula import Stages
-from compiled_optim.targets.triton.expressions import TYPES, Printer, block, function, module
+from compiled_optim.targets.triton.expressions import TYPES, Printer, block, function, joined, module, reduced
 from compiled_optim.targets.triton.source import BLOCK, THREADS, load_coefficients, store_coefficients
-from compiled_optim.targets.triton.stage_layout import HEIGHT, SMALL_MATRIX, WIDTH, fields_of, is_tiled
+from compiled_optim.targets.triton.stage_layout import (
+    HEIGHT,
+    SMALL_MATRIX,
+    WIDTH,
+    fields_of,
+    is_tiled,
+    span_of,
+)
 
 # `table` has each row's set of scalars, its operands' addresses and those of its cells.
 _PARAMETERS = "table", "layout", "rows", "row_of_program", "first_program", "scalars", "work"
@@ -29,19 +35,32 @@ class StagePrinter:
     def __init__(self, key: KernelKey, stages: Stages, advance: Advance | None) -> None:
         self._key, self._stages, self._advance, self._fields = key, stages, advance, fields_of(stages)
         self.kernels = [build_kernel(stage.key) for stage in stages.stages]
-        # In the order of their launches: each function's name, its stage, and whether it is a body.
+        # In the order of their launches: each function's name, the stage that it is the body of or
+        # finishes (-1 for none), and whether it is a body.
         self.launches: list[tuple[str, int, bool]] = []
 
     def source(self) -> str:
-        functions, count = [], len(self.kernels)
-        for index in range(count + 1):
-            has_coefficients = index < count and self.kernels[index].coefficient_nodes
-            if has_coefficients or self._reductions(index - 1) or (self._advance and index == count - 1):
-                self.launches.append((f"prologue{index}", index, False))
-                functions.append(function(f"prologue{index}", _PARAMETERS, self._prologue(index)))
-            if index < count:
-                self.launches.append((f"body{index}", index, True))
-                functions.append(function(f"body{index}", _PARAMETERS, self._body(index)))
+        stages, functions = self._stages.stages, []
+        bodies = [index for index, stage in enumerate(stages) if stage.domain is not Extent.TENSOR]
+        # For each prologue, by the body that follows it: the stages whose work on numbers it does.
+        work: dict[int, list[int]] = {body: [] for body in (*bodies, len(stages))}
+        before = -1
+        for index, stage in enumerate(stages):
+            after = next(body for body in work if body >= index)
+            waits = before < 0 or work[after] or not set(stages[before].writes).isdisjoint(stage.reads)
+            work[after if waits or index == after else before].append(index)
+            before = index if index == after else before
+        last = max(body for body in work if work[body])
+        for before, body in zip((-1, *bodies), work, strict=True):
+            advances = self._advance is not None and body == last
+            is_idle = all(index == body and not self.kernels[index].coefficient_nodes for index in work[body])
+            if advances or self._reductions(before) or not is_idle:
+                self.launches.append((f"prologue{body}", before, False))
+                lines = self._prologue(before, work[body], advances)
+                functions.append(function(f"prologue{body}", _PARAMETERS, lines))
+            if body < len(stages):
+                self.launches.append((f"body{body}", body, True))
+                functions.append(function(f"body{body}", _PARAMETERS, self._body(body)))
         return module(*functions)
 
     def _reductions(self, index: int) -> list[Result]:
@@ -76,22 +95,21 @@ class StagePrinter:
             f"column_tiles = (columns + {WIDTH - 1}) // {WIDTH}",
         ]
 
-    def _prologue(self, index: int) -> list[str]:
+    def _prologue(self, before: int, work: list[int], advances: bool) -> list[str]:
         printer, values = Printer("[1]"), self._stages.values
         printer.lines += ["index = tl.program_id(0)", "one = tl.arange(0, 1)"]
-        found, others = {}, []
-        for result in self._reductions(index - 1):
+        others = []
+        for result in self._reductions(before):
             if values[result.value].extent is not Extent.TENSOR:
                 others.append(result)
                 continue
-            parts = printer.let(self._field("programs", index - 1))
+            parts = printer.let(self._field("programs", before))
             total = self._total(printer, result, parts, f"tl.arange(0, {BLOCK})", f"[{BLOCK}]", "{0}", "True")
-            found[result.value] = printer.let(
-                f"{total}.to({TYPES[values[result.value].dtype].memory}) + 0 * one"
+            memory = TYPES[values[result.value].dtype].memory
+            printer.lines.append(
+                f"tl.store({self._pointer(result.value)} + one, {total}.to({memory}) + 0 * one)"
             )
-            printer.lines.append(f"tl.store({self._pointer(result.value)} + one, {found[result.value]})")
-        if index < len(self.kernels):
-            self._coefficients(printer, index, found)
+        self._work_on_numbers(printer, work, advances)
         for_tensor = printer.take()
         if not others:
             return for_tensor
@@ -99,8 +117,8 @@ class StagePrinter:
             "program = tl.program_id(0) - rows",
             "index = tl.load(row_of_program + first_program + program)",
         ]
-        printer.lines += self._grid(index - 1)
-        first = self._field("first finisher", index - 1)
+        printer.lines += self._grid(before)
+        first = self._field("first finisher", before)
         printer.lines.append(f"at = (program - {first}) * {WIDTH} + tl.arange(0, {WIDTH})")
         for result in others:
             outputs, parts, place = {
@@ -132,12 +150,12 @@ class StagePrinter:
         identity = f"float('{result.identity}')"
         load = f"tl.load({first} + {place.format(part, parts)}, {mask}, {identity}).to(tl.float64)"
         step = f"{done} += {BLOCK if live == 'True' else HEIGHT}"
-        printer.lines += block(f"while {done} < {parts}", [f"{total} = {_joined(result, total, load)}", step])
-        return printer.let(_reduced(result, total, 0))
+        printer.lines += block(f"while {done} < {parts}", [f"{total} = {joined(result, total, load)}", step])
+        return printer.let(reduced(result, total, 0))
 
-    def _coefficients(self, printer: Printer, index: int, found: dict[int, str]) -> None:
-        stage, kernel, given = self._stages.stages[index], self.kernels[index], self._key.scalar_count
-        advance, is_last = self._advance, index == len(self.kernels) - 1
+    def _work_on_numbers(self, printer: Printer, work: list[int], advances: bool) -> None:
+        """Each stage's coefficients, and all of a stage that has no body. Barriers order loads and stores."""
+        advance, given = self._advance, self._key.scalar_count
         printer.lines.append(f"given = scalars + tl.load(table + index) * {2 * given} + one")
         cells, scalars = {}, {}
         for column, (position, dtype) in enumerate(
@@ -146,22 +164,38 @@ class StagePrinter:
             address = f"tl.load(table + {column} * rows + index)"
             cells[position] = printer.let(f"{TYPES[dtype].pointer(address)} + one"), TYPES[dtype].memory
             scalars[position] = printer.let(f"tl.load({cells[position][0]}).to(tl.float64)")
-        for position, value in enumerate(stage.numbers, given):
-            number = found.get(value) or f"tl.load({self._pointer(value)} + one)"
-            scalars[position] = printer.let(f"{number}.to(tl.float64)")
-        for position in range(given) if advance and is_last else kernel.scalars:
+        read = [position for index in work for position in self.kernels[index].scalars if position < given]
+        for position in range(given) if advances else read:
             if position not in scalars:
                 scalars[position] = printer.let(
                     f"read_scalar(given + {position}, given + {given + position}, one == 0)"
                 )
-        coefficients = printer.inline(kernel.prologue, [scalars[position] for position in kernel.scalars])
-        printer.lines += store_coefficients(kernel, coefficients, "(index + one)", "one == 0")
-        if advance and is_last:
+        for index in work:
+            stage, kernel = self._stages.stages[index], self.kernels[index]
+            printer.lines.append("tl.debug_barrier()")
+            for position, value in enumerate(stage.numbers, given):
+                scalars[position] = printer.let(f"tl.load({self._pointer(value)} + one).to(tl.float64)")
+            coefficients = printer.inline(kernel.prologue, [scalars[position] for position in kernel.scalars])
+            if stage.domain is Extent.TENSOR:
+                self._run_on_numbers(printer, index, coefficients)
+            else:
+                printer.lines += store_coefficients(kernel, coefficients, "(index + one)", "one == 0")
+        if advance and advances:
             graph = build_scalar_graph(advance.formula, (torch.float64,) * given)
             new = printer.inline(graph, [scalars[position] for position in range(given)])
             printer.lines.append("tl.debug_barrier()")  # Every thread has read the cells that one writes.
             for (pointer, memory), count in zip(cells.values(), new, strict=True):
                 printer.lines.append(f"tl.store({pointer}, {count}.to({memory}))")
+
+    def _run_on_numbers(self, printer: Printer, index: int, coefficients: list[str]) -> None:
+        """One thread reads and writes them."""
+        stage, kernel, at = self._stages.stages[index], self.kernels[index], f"tl.arange(0, {THREADS})"
+        printer.define_scalars(kernel, coefficients)
+        places = [f"{self._pointer(stage.operands[k])} + {at}" for k in kernel.operands]
+        printer.lines.append("tl.debug_barrier()")
+        printer.update_lanes(kernel, places, at, f"{at} == 0", THREADS)
+        for (_, value), node in zip(stage.results, kernel.result_nodes, strict=True):
+            printer.lines.append(f"tl.store({self._pointer(value)} + {at}, {printer.names[node]}, {at} == 0)")
 
     def _body(self, index: int) -> list[str]:
         stage, printer = self._stages.stages[index], Printer()
@@ -177,8 +211,8 @@ class StagePrinter:
             for v in addresses
             if self._stages.values[v].extent is stage.domain and v not in self._key.blocked
         ]
-        joined = " | ".join(map(addresses.__getitem__, walked)) or "program * 0"
-        printer.lines.append(f"is_aligned = (({joined}) & 15) == 0")
+        ored = " | ".join(map(addresses.__getitem__, walked)) or "program * 0"
+        printer.lines.append(f"is_aligned = (({ored}) & 15) == 0")
         lines, body = printer.take(), _Body(self, index, printer, addresses, walked)
         if not is_tiled(self._stages, stage):
             return lines + body.flat()
@@ -226,37 +260,42 @@ class _Body:
                 )
         return terms
 
-    def _identity(self, result: Result) -> str:
+    def _identity(self, result: Result, lanes: int = THREADS) -> str:
         memory = TYPES[self._owner._stages.values[result.value].dtype].memory
-        return f"tl.full([{THREADS}], float('{result.identity}'), {memory})"
+        return f"tl.full([{lanes}], float('{result.identity}'), {memory})"
 
-    def _leave(self, result: Result, terms: str) -> str:
+    def _leave(self, result: Result, value: str) -> str:
         """A program's one partial result."""
-        return f"tl.store({self._owner._partials(result.value)} + program, {_reduced(result, terms, 0)})"
+        program = "tl.program_id(0)" if self._owner._stages.is_joined else "program"
+        return f"tl.store({self._owner._partials(result.value)} + {program}, {value})"
 
     def flat(self) -> list[str]:
-        """`BLOCK` elements in a row, wherever the rows end."""
-        printer = self._printer
+        """A span of elements in a row, wherever the rows end: whole blocks, and then what is left."""
+        printer, span = self._printer, span_of(self._owner._stages, self._stage)
         lines = [
-            f"start = program * {BLOCK}",
-            f"left = tl.minimum(matrices * height * columns - start, {BLOCK}).to(tl.int32)",
+            f"start = program * {span}",
+            f"left = tl.minimum(matrices * height * columns - start, {span}).to(tl.int32)",
+            "done = left * 0",
         ]
-
-        def locate(suffix: str, lane: str) -> None:
-            printer.lines += _LOCATE.format(suffix, lane).splitlines()
-
-        locate("_whole", f"tl.arange(0, {BLOCK})")
-        terms = self._elements("_whole", None, BLOCK, True)
-        whole = printer.take() + [self._leave(*pair) for pair in terms.items()]
-        totals = {result: printer.let(self._identity(result)) for result in self._reductions}
-        rest = [*printer.take(), "done = left * 0"]
-        # One element a thread, or this branch would set the register count of the whole kernel.
-        locate("_part", f"done + tl.arange(0, {THREADS})")
-        terms = self._elements("_part", printer.let("lane_part < left"), THREADS, False)
-        printer.lines += [f"{totals[r]} = {_joined(r, totals[r], term)}" for r, term in terms.items()]
-        rest += block("while done < left", [*printer.take(), f"done += {THREADS}"])
-        rest += [self._leave(*pair) for pair in totals.items()]
-        return lines + block(f"if is_aligned & (left == {BLOCK})", whole) + block("else", rest)
+        found: dict[Result, list[str]] = {result: [] for result in self._reductions}
+        # The rest has one element a thread, or it would set the register count of the whole kernel.
+        for suffix, lanes in (("_whole", BLOCK), ("_part", THREADS)):
+            totals = {result: printer.let(self._identity(result, lanes)) for result in found}
+            lines, is_whole = lines + printer.take(), lanes == BLOCK
+            printer.lines += _LOCATE.format(suffix, f"done * {THREADS} + tl.arange(0, {lanes})").splitlines()
+            terms = self._elements(
+                suffix, None if is_whole else printer.let("lane_part < left"), lanes, is_whole
+            )
+            printer.lines += [f"{totals[r]} = {joined(r, totals[r], term)}" for r, term in terms.items()]
+            goes_on = (
+                f"is_aligned & (done * {THREADS} + {BLOCK} <= left)"
+                if is_whole
+                else f"done * {THREADS} < left"
+            )
+            lines += block(f"while {goes_on}", [*printer.take(), f"done += {lanes // THREADS}"])
+            for result, total in totals.items():
+                found[result].append(printer.let(reduced(result, total, 0)))
+        return lines + printer.take() + [self._leave(r, joined(r, *parts)) for r, parts in found.items()]
 
     def tile(self, is_aligned: bool) -> list[str]:
         printer, suffix = self._printer, "_wide" if is_aligned else "_any"
@@ -271,16 +310,16 @@ class _Body:
                     f"(strip{suffix} // row_tiles * height + {row}) * column_tiles + program % column_tiles"
                 )
                 printer.lines.append(
-                    f"tl.store({first} + {place}, {_reduced(result, square, 1)}, {row} < height)"
+                    f"tl.store({first} + {place}, {reduced(result, square, 1)}, {row} < height)"
                 )
             elif self._extent(result) is Extent.COLUMN:
                 column = printer.let(f"left{suffix} + tl.arange(0, {WIDTH})")
                 place = f"strip{suffix} * columns + {column}"
                 printer.lines.append(
-                    f"tl.store({first} + {place}, {_reduced(result, square, 0)}, {column} < columns)"
+                    f"tl.store({first} + {place}, {reduced(result, square, 0)}, {column} < columns)"
                 )
             else:
-                printer.lines.append(self._leave(result, terms))
+                printer.lines.append(self._leave(result, reduced(result, terms, 0)))
         return printer.take()
 
     def across(self) -> list[str]:
@@ -300,17 +339,17 @@ class _Body:
         for result, term in self._elements("", "live", THREADS, False).items():
             extent = self._extent(result)
             if extent is Extent.TENSOR:
-                after_matrix.append(self._leave(result, totals[result]))
+                after_matrix.append(self._leave(result, reduced(result, totals[result], 0)))
             elif extent is Extent.COLUMN:
                 place = printer.let(self._place(result.value, ""))
                 before = f"tl.load({place}, live & (down > 0), float('{result.identity}'))"
-                printer.lines.append(f"tl.store({place}, {_joined(result, before, term)}, live)")
+                printer.lines.append(f"tl.store({place}, {joined(result, before, term)}, live)")
                 continue
             else:
                 store = f"tl.store({self._place(result.value, '')}, {totals[result]}, live)"
                 after_row += [store, f"{totals[result]} = {self._identity(result)}"] * (extent is Extent.ROW)
                 after_matrix += [store] * (extent is Extent.MATRIX)
-            printer.lines.append(f"{totals[result]} = {_joined(result, totals[result], term)}")
+            printer.lines.append(f"{totals[result]} = {joined(result, totals[result], term)}")
         row = ["line = matrix * height + down", "column = columns * 0"]
         row += block("while column < columns", [*printer.take(), "column += 1"])
         return lines + block("while down < height", [*row, *after_row, "down += 1"]) + after_matrix
@@ -336,11 +375,3 @@ live{0} = (down{0} < height) & (column{0} < length{0})
 matrix{0} = strip{0} // row_tiles + lane{0} * 0
 line{0} = strip{0} // row_tiles * height + down{0}
 at{0} = line{0} * length{0} + column{0}"""
-
-
-def _joined(result: Result, first: str, second: str) -> str:
-    return f"{first} + {second}" if result.op == "sum" else f"maximum({first}, {second})"
-
-
-def _reduced(result: Result, terms: Any, axis: int) -> str:
-    return f"{'tl.sum' if result.op == 'sum' else 'largest'}({terms}, {axis})"

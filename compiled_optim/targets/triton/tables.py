@@ -16,7 +16,7 @@ from compiled_optim.ir.kernel import Scalar
 from compiled_optim.ir.layout import LARGEST_OFFSET, PLAIN, refuse_freed
 from compiled_optim.targets.triton.runtime import Queue
 
-# `TAG` is the set of scalars in an update's table, and the position in `FLOATS` in a norm's.
+# `TAG` is the row's set of scalars.
 SIZE, FIRST_BLOCK, TAG, ADDRESSES = range(4)
 # An address's lowest bits, as `read_scalar` takes them.
 _KINDS = {torch.float32: 0, torch.float64: 1, torch.int32: 2, torch.int64: 3}

@@ -17,13 +17,13 @@ SHAPES = [(6, 8)] * 3
 
 @pytest.mark.parametrize("case", STAGED)
 def test_one_graph_call_for_all_stages_and_shapes(case, device, engine):
-    shapes = SHAPES if case in ("muon", "normuon", "watched") else [(6, 8), (5, 3), (2, 7)]
+    shapes = SHAPES if "muon" in case else [(6, 8), (5, 3), (2, 7)]
     optimizer = co.compile_step(staged(case, shapes, device), "ascend", strict=True)
     assert_like_the_rule(case, run(optimizer), shapes)
     before = len(engine.runs)
     optimizer.step()
-    # Muon has products between two graphs, and scales take a pass first.
-    assert len(engine.runs) - before == 1 + (case in ("muon", "normuon", "watched"))
+    # Muon has products between two graphs.
+    assert len(engine.runs) - before == 1 + ("muon" in case)
     assert_safe(engine.runs[before:])
 
 

@@ -111,6 +111,5 @@ def stand_in(monkeypatch, gpu="sm_90", trials=False):
     monkeypatch.setattr(target, "PROGRAMS", {})
     runtime.load_source.cache_clear()
     if not trials:
-        for trial in ("try_kernel", "try_norm"):
-            monkeypatch.setattr(target, trial, lambda *_: None)
+        monkeypatch.setattr(target, "try_kernel", lambda *_: None)
     return driver

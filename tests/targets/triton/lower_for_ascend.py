@@ -12,7 +12,7 @@ import torch
 
 import compiled_optim as co
 from compiled_optim.passes.build import build_kernel
-from compiled_optim.step.formula import amax_key
+from compiled_optim.passes.kernel.split_stages import split_stages
 from compiled_optim.targets.triton import npu
 from tests.support.configurations import EVERY_RULE, FORMATS, build
 from tests.support.folders import CHECKOUT, installed
@@ -20,21 +20,24 @@ from tests.support.twins import parameters, train
 
 CHIPS = ("Ascend910B1", "Ascend910_9391")
 PACKAGES = ("triton-ascend==3.2.0", "ascendnpu-ir==1.2.0", "pybind11")
-SIGNATURE = {"table": "*i64", "rows": "i32", "coefficients": "*fp32", "amax": "*fp32"}
+SIGNATURE = {"table": "*i64", "rows": "i32", "coefficients": "*fp32", "partials": "*fp32"}
 
 
 def keys():
     cases = [(name, torch.float32, options) for name, options in EVERY_RULE]
     cases += [("AdamW", torch.bfloat16, {"master_weights": torch.float16, "state_dtype": torch.int8})]
+    cases += [("Lamb", torch.float32, {"weight_decay": 0.1, "track_norms": True})]
     for name, dtype, options in [*cases, *(("AdamW", *form) for form in FORMATS.values())]:
         optimizer = build(name, parameters([(4,)], dtype), None, **options)
         (bucket,) = co.explain(train(co.compile_step(optimizer, "eager", 1.0), range(1))).buckets
-        yield bucket._key
-        if bucket._key.formula.spec.storage.scaled:
-            yield amax_key(bucket._key)
+        if not bucket._key.reduces:
+            yield bucket._key, ()
+            continue
+        stages = split_stages(bucket._key, (4,)).runs[0].key.formula
+        yield from ((npu.stage_key(stages, stage), stage.results) for stage in stages.stages)
 
 
-def to_linalg(key, chip):
+def to_linalg(key, results, chip):
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
     from triton.compiler.compiler import ASTSource, make_backend
@@ -44,15 +47,15 @@ def to_linalg(key, chip):
     ir.load_dialects(context)
     backend.load_dialects(context)
     backend.add_stages(stages, options)
-    source = ASTSource(npu._function(build_kernel(key)), SIGNATURE, {})
+    source = ASTSource(npu._function(build_kernel(key), results), SIGNATURE, {})
     module = source.make_ir(options, backend.get_codegen_implementation(), backend.get_module_map(), context)
     metadata = {**vars(options), "hash": "lowering"}
     return stages["ttadapter"](stages["ttir"](module, metadata), metadata)
 
 
-def problem_with(key, chip, compiler):
+def problem_with(key, results, chip, compiler):
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.mlir").write_text(to_linalg(key, chip))
+        Path(folder, "kernel.mlir").write_text(to_linalg(key, results, chip))
         flags = ("auto-multi-buffer", "hfusion-compile", "hivm-compile", "triton-kernel-compile")
         command = [compiler, "kernel.mlir", f"--target={chip}", *(f"--enable-{flag}=true" for flag in flags)]
         done = subprocess.run(
@@ -68,9 +71,9 @@ def main():
     folder = installed(CHECKOUT / ".triton" / f"ascend-{sys.implementation.cache_tag}", *PACKAGES)
     sys.path.insert(0, str(folder))
     failures = 0
-    for key in keys():
+    for key, results in keys():
         for chip in CHIPS:
-            problem = problem_with(key, chip, folder / "ascendnpuir" / "bin" / "bishengir-compile")
+            problem = problem_with(key, results, chip, folder / "ascendnpuir" / "bin" / "bishengir-compile")
             print(f"{chip}, {key}: {problem or 'ok'}", flush=True)
             failures += problem is not None
     return failures

@@ -51,7 +51,7 @@ def _kinds_on_gpus():
 def test_code(kind, gpu, monkeypatch):
     name, dtype, options = KINDS[kind]
     code = assembly(monkeypatch, gpu, name, dtype, options)
-    body = code["body"]
+    body = code.get("body") or code["body1"]  # Scaled state takes two stages.
     if gpu == "gfx942":
         assert re.search("(global|buffer)_load_dwordx4", body) and re.search(
             "(global|buffer)_store_dwordx4", body
@@ -62,7 +62,7 @@ def test_code(kind, gpu, monkeypatch):
     wide = r"(v4\.b32|v2\.b64)"
     assert re.search(rf"ld\.global\.{wide}", body) and re.search(rf"st\.global\.{wide}", body)
     assert (dtype == torch.float64) == (".f64" in body)
-    for text in (body, code.get("measure_body", "")):
+    for text in (body, code.get("body0", "")):
         assert not re.findall(r"div\.full|\.approx|\.ftz|fma\.|e4m3|\.local", text)
     # Without a rounding mode, ptxas may contract them.
     assert not re.findall(r"\b(?:add|sub|mul)\.f(?:32|64)", body)
@@ -74,9 +74,9 @@ def test_code(kind, gpu, monkeypatch):
 @compiled
 def test_the_norm(gpu, monkeypatch):
     code = assembly(monkeypatch, gpu, "SGD", torch.float32, {}, 1.0)
-    assert set(code) == {"squares", "finish", "prologue", "body"}
-    assert re.search(r"(global|buffer)_load_dwordx4|ld\.global\.v4\.b32", code["squares"])
-    assert not re.search(r"\batom\.|global_atomic", code["squares"] + code["finish"]), (
+    assert set(code) == {"body0", "prologue2", "prologue", "body"}
+    assert re.search(r"(global|buffer)_load_dwordx4|ld\.global\.v4\.b32", code["body0"])
+    assert not re.search(r"\batom\.|global_atomic", code["body0"] + code["prologue2"]), (
         "the order must be fixed"
     )
 

@@ -10,11 +10,13 @@ import torch
 import compiled_optim as co
 from compiled_optim import doctor
 from compiled_optim.ir.kernel import KernelKey
+from compiled_optim.step.execute import Executor
 from compiled_optim.step.prepare import Planner
 from compiled_optim.targets import inductor
 from compiled_optim.targets.base import Bucket
-from compiled_optim.targets.triton import expressions, programs, tables, target
-from compiled_optim.targets.triton.source import BLOCK, LANES, NORM_BLOCK
+from compiled_optim.targets.triton import expressions, tables, target
+from compiled_optim.targets.triton.source import BLOCK, LANES
+from compiled_optim.targets.triton.stage_source import StagePrinter
 from tests.support.configurations import EVERY_RULE, FORMATS, FP8, label
 from tests.support.features import inductor_runs
 from tests.support.host_reads import HostReads
@@ -95,12 +97,14 @@ def test_scalars_on_the_device_are_read_there(monkeypatch):
 
 @interpreted
 def test_the_norm_of_mixed_and_misaligned_gradients():
-    grads = [torch.randn(NORM_BLOCK + BLOCK + 1), torch.randn(BLOCK + 2)[1:], torch.empty(0)]
+    grads = [torch.randn(9 * BLOCK + 1), torch.randn(BLOCK + 2)[1:], torch.empty(0)]
     grads += [torch.randn(BLOCK + 1).to(dtype) for dtype in (torch.float16, torch.bfloat16, torch.float64)]
     grads.append(torch.full((3,), 1e30))
     for some in (grads[:-1], grads):
         expected = torch.cat([grad.double() for grad in some]).norm()
-        torch.testing.assert_close(target.TritonTarget().norm(some, 2), expected, rtol=1e-14, atol=0)
+        torch.testing.assert_close(
+            Executor("triton", strict=True).norm(some, 2), expected, rtol=1e-14, atol=0
+        )
 
 
 @interpreted
@@ -249,14 +253,14 @@ def test_the_sign_of_a_nan_in_int8_state_fails_no_check():
 
 @interpreted
 def test_a_norm_that_overflows_is_noticed(monkeypatch):
-    printed = programs.print_norm
-    monkeypatch.setattr(
-        programs,
-        "print_norm",
-        lambda f: re.sub(r"sums \+= (part\d \* part\d)", r"sums += (\1).to(tl.float32)", printed(f)),
-    )
+    printed = StagePrinter.source
+
+    def in_fp32(printer):
+        return re.sub(r"= (v\d+) \* \1\n", r"= (\1 * \1).to(tl.float32).to(tl.float64)\n", printed(printer))
+
+    monkeypatch.setattr(StagePrinter, "source", in_fp32)
     monkeypatch.setattr(target, "PROGRAMS", {})
-    with pytest.raises(RuntimeError, match="the gradient norm failed its check"):
+    with pytest.raises(RuntimeError, match="the gradient norm on .* failed its check"):
         Twins(target="triton", max_grad_norm=1.0).step()
 
 
@@ -264,7 +268,7 @@ def test_a_norm_that_overflows_is_noticed(monkeypatch):
 def test_a_wrong_norm_is_noticed(monkeypatch):
     monkeypatch.setitem(expressions._EXPRESSIONS, "reciprocal", "{0}")
     monkeypatch.setattr(target, "PROGRAMS", {})
-    with pytest.raises(RuntimeError, match="the gradient norm failed its check"):
+    with pytest.raises(RuntimeError, match="the gradient norm on .* failed its check"):
         Twins(target="triton", max_grad_norm=1.0).step()
 
 

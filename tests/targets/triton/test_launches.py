@@ -22,7 +22,7 @@ from tests.targets.triton.driver import stand_in
 from tests.targets.triton.training import keep_scalars_in_tensors
 from tests.targets.triton.workers import compiled
 
-UPDATE = ["prologue", "body"]
+UPDATE, NORM = ["prologue", "body"], ["body0", "prologue2"]
 
 
 def optimizer_of(count, name="AdamW", max_norm=None, dtype=torch.float32, **options):
@@ -56,8 +56,8 @@ def test_clipping_adds_two_launches_and_no_torch_op(name, monkeypatch):
     optimizer.step()
     optimizer.step()
     with TorchOps() as ops:
-        assert driver.launches(optimizer.step) == ["squares", "finish", *UPDATE]
-    assert ops.names in ([], ["_to_copy"]), ops.names  # The upload of the scalars.
+        assert driver.launches(optimizer.step) == [*NORM, *UPDATE]
+    assert not ops.names, ops.names
 
 
 @compiled
@@ -69,7 +69,7 @@ def test_scaled_state_takes_four_launches_and_no_torch_op(monkeypatch):
     optimizer.step()
     optimizer.step()
     with TorchOps() as ops:
-        assert driver.launches(optimizer.step) == ["measure_prologue", "measure_body", *UPDATE]
+        assert driver.launches(optimizer.step) == ["prologue0", "body0", "prologue1", "body1"]
     assert not ops.names, ops.names
 
 
@@ -118,7 +118,7 @@ def test_a_recording_keeps_its_tables_and_no_later_step_relies_on_its_uploads(mo
 
 @compiled
 def test_a_recording_pins_no_memory(monkeypatch):
-    """Clipping's factor is made during the recording, so the scalars have to be uploaded there."""
+    """The gradients are made during the recording, so the tables have to be uploaded there."""
     driver = stand_in(monkeypatch)
     keep_scalars_in_tensors(monkeypatch)
     optimizer = optimizer_of(4, max_norm=1.0, capturable=True)
@@ -127,7 +127,7 @@ def test_a_recording_pins_no_memory(monkeypatch):
     driver.is_capturing = True
     for _ in range(3):
         give_gradients(params)
-        assert driver.launches(optimizer.step) == ["squares", "finish", *UPDATE]
+        assert driver.launches(optimizer.step) == [*NORM, *UPDATE]
         assert {param.grad.data_ptr() for param in params} <= set(driver.calls[2].arguments[0].tolist())
 
 

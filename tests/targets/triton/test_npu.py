@@ -9,6 +9,7 @@ from compiled_optim.targets.triton import npu
 from compiled_optim.targets.triton.runtime import module_from
 from tests.support.configurations import FORMATS, build
 from tests.support.overwriting import assert_a_write_is_honoured
+from tests.support.staged import assert_like_the_rule, run, staged
 from tests.support.twins import parameters, snapshot, train
 from tests.support.two_npus import TwoNpus
 from tests.targets.triton.workers import interpreted
@@ -50,6 +51,15 @@ def test_equals_the_cpu_target(name, form, monkeypatch):
     torch.testing.assert_close(*map(snapshot, runs), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("case", ["lamb", "watched"])
+@interpreted
+def test_reductions_over_whole_tensors(case, monkeypatch):
+    as_on_an_npu(monkeypatch)
+    optimizer = co.compile_step(staged(case, shapes := [(90, 70), (5,)]), "triton", strict=True)
+    assert_like_the_rule(case, run(optimizer, steps=2), shapes, steps=2)
+    assert co.explain(optimizer).buckets[0].target == "triton"
+
+
 @interpreted
 def test_a_write_through_data_is_honoured(monkeypatch):
     as_on_an_npu(monkeypatch)
@@ -68,7 +78,7 @@ def test_a_launch_goes_to_the_tensors_npu(monkeypatch):
 
     as_on_an_npu(monkeypatch)
     npus, function = TwoNpus(monkeypatch), npu._function
-    monkeypatch.setattr(npu, "_function", lambda kernel: Watched(function(kernel)))
+    monkeypatch.setattr(npu, "_function", lambda *kernel: Watched(function(*kernel)))
     monkeypatch.setattr(trial, "verdicts", {})
     train(build("SGD", parameters([(5,)]), "triton"), range(1))
     assert (npus.launches, npus.current) == (4, 0)  # The first-use check has three.
