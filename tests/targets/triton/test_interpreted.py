@@ -260,7 +260,7 @@ def test_a_norm_that_overflows_is_noticed(monkeypatch):
 
     monkeypatch.setattr(StagePrinter, "source", in_fp32)
     monkeypatch.setattr(target, "PROGRAMS", {})
-    with pytest.raises(RuntimeError, match="the gradient norm on .* failed its check"):
+    with pytest.raises(RuntimeError, match=r"the gradient norm on .* failed its check"):
         Twins(target="triton", max_grad_norm=1.0).step()
 
 
@@ -268,7 +268,7 @@ def test_a_norm_that_overflows_is_noticed(monkeypatch):
 def test_a_wrong_norm_is_noticed(monkeypatch):
     monkeypatch.setitem(expressions._EXPRESSIONS, "reciprocal", "{0}")
     monkeypatch.setattr(target, "PROGRAMS", {})
-    with pytest.raises(RuntimeError, match="the gradient norm on .* failed its check"):
+    with pytest.raises(RuntimeError, match=r"the gradient norm on .* failed its check"):
         Twins(target="triton", max_grad_norm=1.0).step()
 
 
