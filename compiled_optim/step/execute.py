@@ -40,10 +40,6 @@ def _needs_row_major(bucket: Bucket) -> bool:
     return any(needs_row_major(bucket.key, shape) for shape in set(bucket.shapes) or [()])
 
 
-def _can_be_whole(bucket: Bucket) -> bool:
-    return bucket.placement is None and not spans_params(bucket.key, bucket.shapes)
-
-
 class Executor:
     def __init__(
         self,
@@ -96,21 +92,7 @@ class Executor:
             if bucket.staged
             for pair in bucket.stage(_needs_row_major(bucket))
         ]
-        launches: dict[Target, list[Launch]] = {}
-        staged: dict[Bucket, Launch] = {}
-        reports, in_stages = [], StagedLaunches(self._prepare_stage)
-        for bucket in plan.buckets:
-            target = self.target_for(bucket.device)
-            if not bucket.key.reduces or (target.takes_whole_updates and _can_be_whole(bucket)):
-                target, launch = self._prepare(bucket)
-                launches.setdefault(target, []).append(launch)
-            else:
-                used, launch = in_stages.add(bucket)
-                target, staged[bucket] = used or target, launch
-            if target.takes_addresses and bucket.columns:
-                self.addressable.setdefault(bucket.device, set()).add(bucket.key)
-            reports.append(BucketReport.of(bucket, target.name, launch.kernel, launch.route))
-        self.last = reports
+        in_stages, launches = self._compile(plan.buckets)
 
         def write() -> None:
             if plan.leftovers:  # First, since torch's step may still refuse them.
@@ -126,13 +108,47 @@ class Executor:
                 raise
             for target, own in launches.items():
                 target.run(own)
-            plan.results = {bucket: staged[bucket].run() for _, _, bucket, _ in plan.group_state}
+            plan.results = [in_stages.results(bucket, row) for _, _, bucket, row in plan.group_state]
             for original, copy in write_backs:
                 original.copy_(copy)
             plan.commit()
 
         with named_range("update"):
             uninterrupted(write)
+
+    def _compile(self, buckets: list[Bucket]) -> tuple[StagedLaunches, dict[Target, list[Launch]]]:
+        """The work that needs torch's ops or other ranks, and each target's launches that need nothing."""
+        whole = {bucket: bucket for bucket in buckets if self._is_whole(bucket)}
+        in_stages = StagedLaunches([bucket for bucket in buckets if bucket not in whole], self._prepare_stage)
+        origins, last = {**in_stages.alone, **whole}, in_stages.last
+        joined, launches = self._prepare_together(list(origins)), dict[Target, list[Launch]]()
+        for rows, origin in origins.items():
+            prepare = self._prepare if rows in whole else self._prepare_stage
+            target, launch = last[origin] = joined.get(rows) or prepare(rows)
+            launches.setdefault(target, []).append(launch)
+        self.last = []
+        for bucket in buckets:
+            target, launch = last.get(bucket) or (self.target_for(bucket.device), Launch(list))
+            if target.takes_addresses and bucket.columns:
+                self.addressable.setdefault(bucket.device, set()).add(bucket.key)
+            route = in_stages.routes.get(bucket, launch.route)
+            self.last.append(BucketReport.of(bucket, target.name, launch.kernel, route))
+        return in_stages, launches
+
+    def _prepare_together(self, buckets: list[Bucket]) -> dict[Bucket, tuple[Target, Launch]]:
+        if len(buckets) < 2 or not (target := self.target_for(device := buckets[0].device)).joins_graphs:
+            return {}
+        fit = [b for b in buckets if b.device == device and (b.key, device) not in self._failed]
+        joined = target.prepare_together(fit)
+        self.compilations += sum(launch.compilations for launch in joined.values())
+        return {bucket: (target, launch) for bucket, launch in joined.items()}
+
+    def _is_whole(self, bucket: Bucket) -> bool:
+        """Whether its target takes the bucket as it is."""
+        if not bucket.key.reduces:
+            return True
+        takes_whole = self.target_for(bucket.device).takes_whole_updates
+        return takes_whole and bucket.placement is None and not spans_params(bucket.key, bucket.shapes)
 
     def _prepare_stage(self, bucket: Bucket) -> tuple[Target, Launch]:
         target, launch = self._prepare(bucket)

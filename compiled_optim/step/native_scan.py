@@ -373,31 +373,7 @@ def _by_kernel(runs: list[Bucket]) -> list[Bucket]:
     alike: dict[tuple[Any, ...], list[Bucket]] = {}
     for run in runs:
         alike.setdefault((run.key, run.device, run.advance), []).append(run)
-    buckets = []
-    for (key, device, advance), parts in alike.items():
-        bucket = Bucket(key, device, [], array("q"), [], array("i"), advance=advance)
-        for part in parts:
-            first, rows = len(bucket.scalar_sets), len(part.sizes)
-            bucket.sizes += part.sizes
-            bucket.shapes += part.shapes
-            bucket.scalar_sets += part.scalar_sets
-            bucket.set_of_row += (
-                array("i", range(first, first + rows)) if key.positioned else array("i", [first]) * rows
-            )
-        bucket.addresses = _side_by_side([part.addresses for part in parts], len(key.dtypes))
-        bucket.cells = _side_by_side([part.cells for part in parts], len(advance.cells) if advance else 0)
-        buckets.append(bucket)
-    return buckets
-
-
-def _side_by_side(tables: list["array[int]"], columns: int) -> "array[int]":
-    """One table with the rows of all these, which are stored column after column."""
-    joined = array("Q")
-    for column in range(columns):
-        for table in tables:
-            rows = len(table) // columns
-            joined += table[column * rows : (column + 1) * rows]
-    return joined
+    return list(map(Bucket.joined, alike.values()))
 
 
 def _table(code: str, address: int, count: int) -> "array[Any]":

@@ -118,5 +118,4 @@ def reduce_together(requests: Iterable[tuple[str, Tensor, tuple[Any, ...]]]) -> 
         flat = torch.cat([tensor.view(-1) for tensor in tensors])
         for group in groups:
             collectives.all_reduce(flat, op, group)
-        for tensor, values in zip(tensors, flat.split([own.numel() for own in tensors]), strict=True):
-            tensor.view(-1).copy_(values)
+        torch._foreach_copy_([t.view(-1) for t in tensors], flat.split([t.numel() for t in tensors]))

@@ -31,8 +31,8 @@ class Plan:
     counts: list[Callable[[Tensor | None], None]] = field(default_factory=list)
     # Groups, their rule's `group_keys`, and a bucket with the index of a row that works their values out.
     group_state: list[tuple[Sequence[Group], tuple[str, ...], Bucket, int]] = field(default_factory=list)
-    # What the updates of those buckets have returned: for each key, a vector with an element for each row.
-    results: dict[Bucket, list[Tensor]] = field(default_factory=dict)
+    # For each of those: what the update of that row has returned.
+    results: list[list[Tensor]] = field(default_factory=list)
     # DTensors, whose version counters are not those of their local tensors.
     sharded: list[Tensor] = field(default_factory=list)
     # Whether `commit` reads the skip flag back, so that a skipped step does not even make state.
@@ -74,9 +74,9 @@ class Plan:
             skip = None
         for states, param, state in self.new_state:
             adopt(states, param, state)
-        for groups, keys, bucket, row in self.group_state:
-            for key, values in zip(keys, self.results[bucket], strict=True):
-                value = values[row].item() if values.is_cpu else values[row].clone()
+        for (groups, keys, _, _), results in zip(self.group_state, self.results, strict=True):
+            for key, result in zip(keys, results, strict=True):
+                value = result.item() if result.is_cpu else result.clone()
                 for group in groups:
                     group[key] = value
         written = [b.columns[index] for b in self.buckets if b.columns for index in b.key.writes]

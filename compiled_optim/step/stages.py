@@ -1,7 +1,8 @@
 """Runs buckets whose update has stages.
 
 Most need one launch for all their shapes. Where torch's ops or other ranks have a part, the rows are sorted
-by shape, and each value is a stack with an entry per row. On DTensors, every rank holds small values whole.
+into batches of one shape, in which each value is a stack with an entry per row. Batches still share their
+launches. On DTensors, every rank holds small values whole.
 """
 
 import functools
@@ -20,7 +21,7 @@ from compiled_optim.ir.kernel import KernelKey, Scalar
 from compiled_optim.ir.stages import Extent, Grid, Result, Shape
 from compiled_optim.passes.analysis.nodes import is_scalar, value_of
 from compiled_optim.passes.kernel.split_stages import split_stages
-from compiled_optim.passes.kernel.stage_formula import ordered_sum, stages_of
+from compiled_optim.passes.kernel.stage_formula import ordered_sum
 from compiled_optim.passes.kernel.staged_update import Between, Decisions, Run, StagedUpdate, Total, on_device
 from compiled_optim.step.placement import reduce_together
 from compiled_optim.targets.base import Bucket, Launch, Target, stack_addresses
@@ -37,14 +38,14 @@ Prepare = Callable[[Bucket], tuple[Target, Launch]]
 
 
 class _Terms(NamedTuple):
-    """A stack to be summed over all batches, and the stack that receives the sum."""
+    """Stacks to be summed with those of all other waves, each with the stack that receives the sum."""
 
-    terms: Tensor
-    total: Tensor
+    pairs: list[tuple[Tensor, Tensor]]
 
 
+_Requests = list[tuple[str, Tensor, tuple[Any, ...]]]
 # It yields what must be reduced over the ranks, or over all tensors, before it can go on.
-_Steps = Generator[list[tuple[str, Tensor, tuple[Any, ...]]] | _Terms, None, None]
+_Steps = Generator[_Requests | _Terms, None, None]
 
 
 def needs_row_major(key: KernelKey, shape: Shape) -> bool:
@@ -78,6 +79,10 @@ class _Part(NamedTuple):
     # The distinct values of the update's `sizes`, and each row's among them.
     sizes: list[tuple[float, ...]]
     sizes_of_row: "array[int]"
+
+    @property
+    def elements(self) -> int:
+        return len(self.rows) * math.prod(self.shape)
 
     def cut(self, rows: slice) -> "_Part":
         return self._replace(
@@ -126,73 +131,126 @@ def _parts(key: KernelKey, shapes: tuple[Shape, ...], decisions: tuple[Decisions
 
 
 class StagedLaunches:
-    """One step's buckets with stages. `add` compiles, and only `run` writes."""
+    """One step's buckets with stages. Making it compiles, and only running writes."""
 
-    def __init__(self, prepare: Prepare) -> None:
-        self._prepare = prepare
-        self._alone: list[Launch] = []
-        self._together: list[_Batch] = []
-        self._in_turn: list[_Batch] = []
-        self._scratch: dict[tuple[Any, ...], Tensor] = {}
-
-    def add(self, bucket: Bucket) -> tuple[Target | None, Launch]:
-        """The target of its last kernel, and a launch that only returns the update's results after `run`.
-
-        There is a vector for each result, with an element for each row.
-        """
-        parts, batches = _parts_of(bucket), list[_Batch]()
-        launches: list[tuple[Target | None, Launch]] = [(None, Launch(list))]
-        for part in parts:
-            update, placement = part.update, bucket.placement
-            if _is_one_launch(update) and not (placement and placement.groups):
-                rows = _rows_of(bucket, part)
-                launches.append(self._prepare(_bucket_of(update.runs[0], rows, part.grids, {})))  # type: ignore[arg-type]
-                self._alone.append(launches[-1][1])
-            elif update.needs_torch and _has_whole_values(update) and _can_take_turns(update, placement):
-                most = _batch_size(bucket, part.shape)
-                cuts = [part.cut(slice(start, start + most)) for start in range(0, len(part.rows), most)]
-                batches += [_Batch(bucket, cut, self._prepare, self._reserve) for cut in cuts]
-                (self._together if update.totals else self._in_turn).extend(batches[-len(cuts) :])
-            else:
-                batches.append(_Batch(bucket, part, self._prepare, _allocate))
-                self._together.append(batches[-1])
-        if len({batch.part.update.totals for batch in self._together} - {0}) > 1:
-            raise RuntimeError(f"{bucket.key} must take the same totals for every parameter, in every group")
-        launches += [launch for batch in batches for launch in batch.launches.values()]
-
-        def results() -> list[Tensor]:
-            rows = [row for batch in batches for row in batch.part.rows]
-            vectors = [
-                torch.cat(stacks) for stacks in zip(*(batch.results for batch in batches), strict=True)
-            ]
-            if rows == sorted(rows):
-                return vectors
-            places = sorted(range(len(rows)), key=rows.__getitem__)
-            return [torch.stack([vector[place] for place in places]) for vector in vectors]
-
-        route = " or ".join(dict.fromkeys(part.update.route for part in parts))
-        return launches[-1][0], Launch(results, launches[-1][1].kernel, route=route)
-
-    def _reserve(self, slot: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Batches that run in turn share their memory. Its size doubles, so all of it stays bounded."""
-        size, known = math.prod(shape), self._scratch.get((slot, dtype, device))
-        if known is None or len(known) < size:
-            length = max(size, 0 if known is None else 2 * len(known))
-            known = self._scratch[slot, dtype, device] = torch.empty(length, dtype=dtype, device=device)
-        return known[:size].view(shape)
+    def __init__(self, buckets: list[Bucket], prepare: Prepare) -> None:
+        # Rows that take one launch and nothing else, each with the bucket that they are from. They are
+        # the caller's to prepare, and to run after `run`.
+        self.alone: dict[Bucket, Bucket] = {}
+        # For each bucket: the route of its update, and the last launch that its other rows take.
+        self.routes: dict[Bucket, str] = {}
+        self.last: dict[Bucket, tuple[Target, Launch]] = {}
+        self._together: list[_Wave] = []
+        self._in_turn: list[_Wave] = []
+        alike: dict[tuple[Any, ...], list[_Piece]] = {}
+        for bucket in buckets:
+            parts = _parts_of(bucket)
+            self.routes[bucket] = " or ".join(dict.fromkeys(part.update.route for part in parts))
+            for part in parts:
+                if _is_one_launch(part.update) and not bucket.placement:
+                    run: Any = part.update.runs[0]
+                    self.alone[_bucket_of(run, _rows_of(bucket, part), part.grids, {})] = bucket
+                else:
+                    piece = _Piece(bucket, part)
+                    alike.setdefault(piece.kind, []).append(piece)
+        scratch = _Scratch()
+        for pieces in alike.values():
+            if not pieces[0].takes_turns:
+                self._together.append(_Wave(pieces, prepare, _allocate))
+                continue
+            waves = self._together if pieces[0].part.update.totals else self._in_turn
+            for some in _bounded(pieces):
+                scratch.rewind()
+                waves.append(_Wave(some, prepare, scratch.take))
+        self._batches = [batch for wave in (*self._in_turn, *self._together) for batch in wave.batches]
+        for wave in (*self._in_turn, *self._together):
+            for batch, launch in itertools.product(wave.batches, wave.launches.values()):
+                self.last[batch.bucket] = launch
+        counts = {batch.part.update.totals: batch.bucket.key for batch in self._batches}
+        if len(counts.keys() - {0}) > 1:
+            raise RuntimeError(
+                f"{counts[max(counts)]} must take the same totals for every parameter, in every group"
+            )
 
     def run(self) -> None:
         """torch's ops come first, the largest first, so that a lack of memory shows before a write."""
-        in_turn = sorted(self._in_turn, key=lambda batch: -len(batch.part.rows) * math.prod(batch.part.shape))
-        for batches in filter(None, [*([batch] for batch in in_turn), self._together]):
+        in_turn = sorted(self._in_turn, key=lambda wave: -wave.batches[0].part.elements)
+        for waves in filter(None, [*([wave] for wave in in_turn), self._together]):
             with no_autocast():
-                _in_lockstep([batch.steps() for batch in batches])
-        for launch in self._alone:
-            launch.run()
+                _in_lockstep([wave.steps() for wave in waves])
+
+    def results(self, bucket: Bucket, row: int) -> list[Tensor]:
+        """The numbers that the update of a row has returned."""
+        (batch,) = [batch for batch in self._batches if batch.bucket is bucket and row in batch.part.rows]
+        return [vector[batch.part.rows.index(row)] for vector in batch.results]
 
     def updated(self) -> set[int]:
         """The addresses of the weights that took their step before one of torch's ops raised in `run`."""
-        return {address for batch in (*self._in_turn, *self._together) for address in batch.updated}
+        return {address for batch in self._batches for address in batch.updated}
+
+
+class _Piece(NamedTuple):
+    """A part of a bucket whose update takes several launches, or other ranks."""
+
+    bucket: Bucket
+    part: _Part
+
+    @property
+    def groups(self) -> tuple[Any, ...]:
+        return self.bucket.placement.groups if self.bucket.placement else ()
+
+    @property
+    def runs(self) -> tuple[Run | Between | Total, ...]:
+        return self.part.update.sharded_runs if self.groups else self.part.update.runs
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether it keeps whole tensors for torch's ops, in memory that others use before and after it."""
+        update = self.part.update
+        has_scratch = update.needs_torch and _has_whole_values(update)
+        return has_scratch and _can_take_turns(update, self.bucket.placement)
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """Pieces of one kind can share their launches. It is the same on every rank."""
+        runs = [run.key if isinstance(run, Run) else type(run) for run in self.runs]
+        return self.bucket.device, self.groups, self.takes_turns, *runs
+
+
+def _bounded(pieces: list[_Piece]) -> list[list[_Piece]]:
+    """Cut pieces that are larger than a batch, and gather smaller ones up to that size, the largest first."""
+    cuts = []
+    for bucket, part in pieces:
+        most = _batch_size(bucket, part.shape)
+        parts = [part.cut(slice(start, start + most)) for start in range(0, len(part.rows), most)]
+        cuts += [(_Piece(bucket, cut), len(cut.rows) / most) for cut in parts]
+    waves, room = list[list[_Piece]](), 0.0
+    for piece, share in sorted(cuts, key=lambda cut: -cut[0].part.elements):
+        if share > room:
+            waves, room = [*waves, []], 1.0
+        waves[-1].append(piece)
+        room -= share
+    return waves
+
+
+class _Scratch:
+    """Memory that waves use in turn. Its size doubles, so all of it stays bounded."""
+
+    def __init__(self) -> None:
+        self._memory: dict[tuple[Any, ...], Tensor] = {}
+        self._taken: dict[tuple[Any, ...], int] = {}
+
+    def rewind(self) -> None:
+        self._taken.clear()
+
+    def take(self, slot: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        known, start = self._memory.get(key := (slot, dtype, device)), self._taken.get(key, 0)
+        if known is None or len(known) < start + math.prod(shape):
+            length, start = max(math.prod(shape), 0 if known is None else 2 * len(known)), 0
+            known = self._memory[key] = torch.empty(length, dtype=dtype, device=device)
+        end = start + math.prod(shape)
+        self._taken[key] = end + -end % 16  # The next starts aligned.
+        return known[start:end].view(shape)
 
 
 def _allocate(slot: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -233,11 +291,12 @@ def _in_lockstep(running: list[_Steps]) -> None:
         running = [steps for steps in requests if steps not in waiting]
         reduce_together(request for steps in running for request in requests[steps])  # type: ignore[misc]
         if waiting and not running:
-            stacks = [request.terms.view(-1) for request in waiting.values()]
+            pairs = [pair for request in waiting.values() for pair in request.pairs]
+            stacks = [terms.view(-1) for terms, _ in pairs]
             terms = torch.cat([stack.to(stacks[0].device) for stack in stacks])
             total = ordered_sum(terms) if terms.is_cpu else terms.sum()
-            for request in waiting.values():
-                request.total.copy_(total)
+            for _, receiver in pairs:
+                receiver.copy_(total)
             running, waiting = list(waiting), {}
 
 
@@ -272,15 +331,46 @@ def _bucket_of(run: Run, rows: Bucket, grids: tuple[Grid, ...], stacks: dict[int
     return bucket
 
 
-class _Batch:
-    """Rows that take several launches, with torch's ops or collectives between them."""
+class _Wave:
+    """Batches that share each of their launches, whatever their shapes."""
 
-    def __init__(self, bucket: Bucket, part: _Part, prepare: Prepare, reserve: Callable[..., Tensor]) -> None:
-        self.part, self._update, self._bucket = part, part.update, _rows_of(bucket, part)
+    def __init__(self, pieces: list[_Piece], prepare: Prepare, reserve: Callable[..., Tensor]) -> None:
+        self.batches = [_Batch(piece, reserve) for piece in pieces]
+        self.launches: dict[int, tuple[Target, Launch]] = {}
+        for index in range(len(self.batches[0].runs)):
+            if rows := [batch.operands[index] for batch in self.batches if index in batch.operands]:
+                self.launches[index] = prepare(Bucket.joined(rows))
+
+    def steps(self) -> _Steps:
+        for batch in self.batches:
+            batch.load()
+        for index, run in enumerate(self.batches[0].runs):
+            if isinstance(run, Total):
+                yield _Terms([batch.terms(index) for batch in self.batches])
+            elif isinstance(run, Between):
+                for batch in self.batches:
+                    yield from batch.between(batch.runs[index])  # type: ignore[arg-type]
+            else:
+                for batch in self.batches:
+                    batch.before_launch(index)
+                if index in self.launches:  # A rank with empty parts still takes part in the collectives.
+                    self.launches[index][1].run()
+                requests = [batch.after_launch(index) for batch in self.batches]
+                if requests[0] is not None:
+                    yield [request for more in requests for request in more or ()]
+        for batch in self.batches:
+            yield from batch.finish()
+
+
+class _Batch:
+    """The values that a piece's rows pass between launches, and the work of torch and other ranks on them."""
+
+    def __init__(self, piece: _Piece, reserve: Callable[..., Tensor]) -> None:
+        bucket, part = self.bucket, self.part = piece
+        self.runs, self._groups = piece.runs, piece.groups
+        self._update, self._rows = part.update, _rows_of(bucket, part)
         self._count, self._placement, self._shape = len(part.rows), bucket.placement, part.shape
-        self._groups = self._placement.groups if self._placement else ()
         update, device = part.update, bucket.device
-        self._runs = update.sharded_runs if self._groups else update.runs
         local = tuple([size for _, size in self._placement.part]) if self._groups else part.shape
 
         def stack(value: int, shape: Shape, make: Callable[..., Tensor]) -> Tensor:
@@ -290,27 +380,28 @@ class _Batch:
 
         # The values that pass between launches. Of those with an element for each, only this rank's part.
         self._stacks: dict[int, Tensor] = {}
-        # For stages that see a part of the grid: that part of each smaller value.
+        # For stages that see a part of the grid: that part of each smaller value, unless it is all of it.
         self._parts: dict[int, dict[int, Tensor]] = {}
-        self.launches: dict[int, tuple[Target, Launch]] = {}
-        passed = [v for run in self._runs if isinstance(run, Run) for v in run.values]
-        passed += [v for run in self._runs if isinstance(run, Total) for v in run]
+        # For each run of stages, unless this rank's part is empty.
+        self.operands: dict[int, Bucket] = {}
+        passed = [v for run in self.runs if isinstance(run, Run) for v in run.values]
+        passed += [v for run in self.runs if isinstance(run, Total) for v in run]
         for value in (value for value in dict.fromkeys(passed) if value >= len(bucket.key.dtypes)):
             is_whole = self._is_whole(value)
             make = _allocate if update.totals and not is_whole else reserve
             self._stacks[value] = stack(value, local if is_whole else part.shape, make)
-        for index, run in enumerate(self._runs):
+        for index, run in enumerate(self.runs):
             if not isinstance(run, Run):
                 continue
             grids = part.grids
             if self._groups and any(map(self._is_whole, run.values)):
                 small = [value for value in run.values if value in self._stacks and not self._is_whole(value)]
-                self._parts[index] = {value: stack(value, local, _allocate) for value in small}
+                cut = [v for v in small if update.shape_of(v, local) != update.shape_of(v, part.shape)]
+                self._parts[index] = {value: stack(value, local, _allocate) for value in cut}
                 grids = (update.grid(local),) * self._count
-            # A rank with empty parts still takes part in the collectives.
             if all(grids[0]):
                 stacks = {**self._stacks, **self._parts.get(index, {})}
-                self.launches[index] = prepare(_bucket_of(run, self._bucket, grids, stacks))
+                self.operands[index] = _bucket_of(run, self._rows, grids, stacks)
         # What torch's ops have worked out, by node.
         self._nodes: dict[Node, Tensor] = {}
         self.results: list[Tensor] = []
@@ -319,18 +410,13 @@ class _Batch:
     def _is_whole(self, value: int) -> bool:
         return self._update.values[value].extent is Extent.ELEMENT
 
-    def steps(self) -> _Steps:
-        update, columns = self._update, self._bucket.columns
-        self._load()
-        for index, run in enumerate(self._runs):
-            if isinstance(run, Total):
-                yield _Terms(self._stacks[run.term], self._stacks[run.total])
-            elif isinstance(run, Between):
-                yield from self._between(run)
-            elif index in self._parts:
-                yield from self._on_part(index, run)
-            else:
-                self.launches[index][1].run()
+    def terms(self, index: int) -> tuple[Tensor, Tensor]:
+        total: Any = self.runs[index]
+        return self._stacks[total.term], self._stacks[total.total]
+
+    def finish(self) -> _Steps:
+        """Store the state that torch's ops have made, and keep the results."""
+        update, columns = self._update, self._rows.columns
         written = {index: new for index, (_, new) in update.state.items() if new is not None}
         yield from self._fetch([*written.values(), *update.outputs])
         for index, node in written.items():
@@ -338,11 +424,11 @@ class _Batch:
             torch._foreach_copy_(columns[index], new.reshape(self._count, *columns[index][0].shape).unbind())
         self.results = [self._nodes[node].reshape(self._count).clone() for node in update.outputs]
         self._nodes.clear()
-        self.updated = self._bucket.addresses[: self._count] if self._bucket.device.type != "meta" else ()
+        self.updated = self._rows.addresses[: self._count] if self._rows.device.type != "meta" else ()
 
-    def _load(self) -> None:
+    def load(self) -> None:
         """The coefficients and the state that torch's ops read."""
-        update, bucket = self._update, self._bucket
+        update, bucket = self._update, self._rows
         if update.prologue is not None:
             sets = bucket.scalar_sets
             rows = sets if len(sets) == 1 else [sets[index] for index in bucket.set_of_row]
@@ -353,20 +439,30 @@ class _Batch:
         for index, (node, _) in update.state.items():
             self._nodes[node] = torch.stack(bucket.columns[index])
 
-    def _on_part(self, index: int, run: Run) -> _Steps:
-        """A stage on this rank's part. Its reductions are then finished over the ranks."""
-        (stage,) = stages_of(run.key).stages  # type: ignore[union-attr]
-        results = {run.values[value]: Result(op, value) for op, value in stage.results if op != "store"}
-        for value, part in self._parts[index].items():
-            if value not in results:
-                part.copy_(self._placement.own(self._stacks[value]))
+    def _reductions(self, index: int) -> dict[int, Result]:
+        run: Any = self.runs[index]
+        (stage,) = run.key.formula.stages
+        return {run.values[result.value]: result for result in stage.results if result.op != "store"}
+
+    def before_launch(self, index: int) -> None:
+        """Give a stage on this rank's part its part of each smaller value."""
+        if (parts := self._parts.get(index)) is None:
+            return
+        results = self._reductions(index)
+        for value in parts.keys() - results.keys():
+            parts[value].copy_(self._placement.own(self._stacks[value]))
         for value, result in results.items():
-            self._stacks[value].fill_(result.identity)
-        if index in self.launches:
-            self.launches[index][1].run()
-            for value in results:
-                self._placement.own(self._stacks[value]).copy_(self._parts[index][value])
-        yield [(result.op, self._stacks[value], self._groups) for value, result in results.items()]
+            if value in parts or index not in self.operands:
+                self._stacks[value].fill_(result.identity)
+
+    def after_launch(self, index: int) -> _Requests | None:
+        """The reductions of a stage on this rank's part, which are yet to be finished over the ranks."""
+        if (parts := self._parts.get(index)) is None:
+            return None
+        results = self._reductions(index)
+        for value in results.keys() & parts.keys() if index in self.operands else ():
+            self._placement.own(self._stacks[value]).copy_(parts[value])
+        return [(result.op, self._stacks[value], self._groups) for value, result in results.items()]
 
     def _fetch(self, nodes: list[Node]) -> _Steps:
         """Give torch's ops the whole of the values that stages have kept for them."""
@@ -387,7 +483,7 @@ class _Batch:
         dtype = self._update.dtype if is_scalar(node) and example.dtype == torch.float64 else example.dtype
         return stack.view(len(stack), *example.shape).to(dtype)
 
-    def _between(self, work: Between) -> _Steps:
+    def between(self, work: Between) -> _Steps:
         if self._is_shared_out(work):
             return self._work_in_turns(work)
         yield from self._fetch(work.inputs)
@@ -405,7 +501,7 @@ class _Batch:
     def _over_rows(self, work: Between, inputs: list[Tensor], count: int) -> Sequence[Tensor]:
         if not count:
             return [inputs[0].new_empty(0, *value_of(node).shape) for node in work.outputs]
-        module = on_device(work, self._bucket.device, self._update.dtype)
+        module = on_device(work, self._rows.device, self._update.dtype)
         if not inputs:
             return [value.expand(count, *value.shape) for value in module()]
         return torch.vmap(module)(*inputs)
@@ -413,7 +509,7 @@ class _Batch:
     def _is_shared_out(self, work: Between) -> bool:
         """Whether it is the only work for torch, and turns whole tensors into others, and perhaps rows."""
         update = self._update
-        is_alone = sum(isinstance(run, Between) for run in self._runs) == 1
+        is_alone = sum(isinstance(run, Between) for run in self.runs) == 1
         if not (self._placement and is_alone and update.kept) or update.state or update.outputs:
             return False
         fills = all(

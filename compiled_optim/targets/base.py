@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain, product
 from typing import Any
 
 import torch
@@ -76,6 +76,27 @@ class Bucket:
     ) -> "Bucket":
         cells: Any = [[] for _ in advance.cells] if advance else ()
         return cls(key, device, [[] for _ in key.dtypes], [], [], [], staged, advance, cells, placement)
+
+    @staticmethod
+    def joined(parts: Sequence["Bucket"]) -> "Bucket":
+        """One bucket with the rows of all these, which have one key, one device and one `advance`."""
+        if len(parts) == 1:
+            return parts[0]
+        first, sizes, set_of_row = parts[0], array("q"), array("i")
+        columns = [list(chain(*column)) for column in zip(*(part.columns for part in parts), strict=True)]
+        bucket = Bucket(first.key, first.device, columns, sizes, [], set_of_row, first.staged, first.advance)
+        for part in parts:
+            sizes.extend(part.sizes)
+            set_of_row.extend(map(len(bucket.scalar_sets).__add__, part.set_of_row))
+            bucket.scalar_sets += part.scalar_sets
+            bucket.shapes += part.shapes
+            bucket.grids += part.grids
+        bucket.addresses, bucket.cells = array("Q"), array("Q")
+        for name in ("addresses", "cells"):
+            tables = [(getattr(part, name), len(part.sizes)) for part in parts]
+            for column, (table, rows) in product(range(len(tables[0][0]) // tables[0][1]), tables):
+                getattr(bucket, name).extend(table[column * rows : (column + 1) * rows])
+        return bucket
 
     @property
     def rows(self) -> Iterator[Row]:
@@ -170,6 +191,10 @@ class Target:
     def prepare(self, bucket: Bucket) -> Launch:
         """Compile or look up the bucket's kernel. It writes nothing, and may raise."""
         raise NotImplementedError
+
+    def prepare_together(self, buckets: list[Bucket]) -> dict[Bucket, Launch]:
+        """Launches for those of one step's buckets that gain by it. The rest are left to `prepare`."""
+        return {}
 
     def run(self, launches: Sequence[Launch]) -> None:
         """Run all of one step's launches."""

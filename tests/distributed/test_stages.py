@@ -13,6 +13,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import compiled_optim as co
 from compiled_optim.rules import newton_schulz
+from compiled_optim.targets.cpu.stage import StageProgram
 from tests.distributed.ranks import on_two_ranks
 from tests.distributed.test_dtensor import LAYOUTS, spread
 from tests.distributed.training import whole
@@ -69,6 +70,19 @@ def test_one_collective_per_stage(case, collectives):
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as counted:
         step(only_ours=True)
     assert counted.call_count == collectives
+
+
+@pytest.mark.parametrize("case", ["lamb", "adafactor", "muon"])
+@on_two_ranks
+def test_more_shapes_take_no_more_launches(case):
+    def launches(sizes):
+        _, _, step = pair(case, [((size, size + 1), *LAYOUTS["uneven"][1:]) for size in sizes])
+        step()
+        with mock.patch.object(StageProgram, "run", autospec=True, side_effect=StageProgram.run) as calls:
+            step(only_ours=True)
+        return calls.call_count
+
+    assert launches([4, 5, 7, 9]) == launches([4]) > 0
 
 
 @pytest.mark.parametrize("layout", ["uneven", "plain"])

@@ -8,7 +8,7 @@ import torch
 import compiled_optim as co
 from compiled_optim.passes.kernel import split_stages
 from compiled_optim.rules import newton_schulz
-from compiled_optim.step import native_scan
+from compiled_optim.step import native_scan, stages
 from compiled_optim.step.prepare import Planner
 from compiled_optim.targets.base import TargetError
 from compiled_optim.targets.cpu import target as cpu
@@ -48,6 +48,25 @@ def test_a_hundred_shapes_take_one_call_and_new_ones_no_trace(case, monkeypatch)
     # The native checks make a bucket for each count. Adafactor has vectors, matrices and stacks.
     assert calls.call_count == 2 * (3 if case == "adafactor" else 1)
     assert ops.names == [] and co.explain(optimizer).compilations == compilations
+
+
+@pytest.mark.parametrize(("batch", "waves"), [(1000, 1), (100, 3)])
+def test_shapes_with_products_share_their_launches_up_to_a_batch(batch, waves, monkeypatch):
+    monkeypatch.setattr(stages, "CPU_BATCH_ELEMENTS", batch)
+    shapes = [(10, 10), (5, 5), (10, 10), (4, 5), (5, 5), (5, 4)]
+    optimizer = co.compile_step(staged("muon", shapes), strict=True)
+    assert_like_the_rule("muon", run(optimizer), shapes)
+    with mock.patch.object(StageProgram, "run", autospec=True, side_effect=StageProgram.run) as calls:
+        optimizer.step()
+    assert calls.call_count == 2 * waves
+
+
+@pytest.mark.parametrize("case", ["lamb", slow_if(True, "adafactor")])
+def test_inductor_compiles_nothing_for_a_new_shape(case):
+    for shapes in ([(40, 70), (2, 3, 5), (9,)], [(3, 1), (1, 7), (33, 2), (1,), (4, 1, 3), (3, 2, 2, 1)]):
+        optimizer = co.compile_step(staged(case, shapes), "inductor", strict=True)
+        assert_like_the_rule(case, run(optimizer), shapes)
+    assert co.explain(optimizer).compilations == 0
 
 
 @pytest.mark.parametrize("form", [slow_if(form not in ("master", "6_bytes"), form) for form in FORMATS])
@@ -153,6 +172,7 @@ def test_a_later_failure_leaves_each_parameter_whole(steps_before, is_transposed
         give_gradients(params := [bias, small, large])
         return optimizer, params
 
+    monkeypatch.setattr(stages, "CPU_BATCH_ELEMENTS", 8 * 64)
     (failed, params), (before, old), (after, new) = build(), build(), build()
     after.step()
     real = newton_schulz._iterate

@@ -1,4 +1,4 @@
-"""The `ascend` target: one static GE graph for a whole bucket, or CANN's eager op where that moves less.
+"""The `ascend` target: one static GE graph for a whole step, or CANN's eager op where that moves less.
 
 A bucket whose tensors change from step to step runs in graphs over one tensor, or over `SLOTS` tensors of
 one shape. A shape needs at most those two, whichever gradients are missing.
@@ -6,6 +6,7 @@ one shape. A shape needs at most those two, whichever gradients are missing.
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from compiled_optim.targets.ascend.device import on_graph_device
 from compiled_optim.targets.ascend.graph_passes import torchair_backend
 from compiled_optim.targets.ascend.kernel import ascend_kernel
 from compiled_optim.targets.base import Bucket, Launch, Target, TargetError, flat
-from compiled_optim.targets.coefficients import coefficient_table, table_dtype, table_width
+from compiled_optim.targets.coefficients import coefficient_table, table_width
 from compiled_optim.targets.reductions import Chained, bodies_of, chained, on_grid, update_of
 
 SLOTS = 8
@@ -46,8 +47,16 @@ class _Signature(NamedTuple):
     stream: int
 
 
+class _Piece(NamedTuple):
+    """Rows that one kernel updates in one graph, with their table of coefficients."""
+
+    signature: _Signature
+    table: Tensor
+    rows: list[Row]
+
+
 # The config is kept beside its graphs so that its id is not reused.
-_graphs: dict[_Signature, tuple[Callable[..., Any], Any]] = {}
+_graphs: dict[tuple[_Signature, ...], tuple[Callable[..., Any], Any]] = {}
 
 
 class _Patterns:
@@ -79,6 +88,7 @@ class AscendTarget(Target):
     def __init__(self, compiler_config: Any = None) -> None:
         super().__init__(compiler_config)
         self._patterns: dict[tuple[Any, ...], _Patterns] = defaultdict(_Patterns)
+        self._unjoinable: set[tuple[Any, ...]] = set()
         self._plain: dict[KernelKey, list[int]] = {}
 
     def graph_backend(self) -> Any:
@@ -86,7 +96,7 @@ class AscendTarget(Target):
 
     def prepare(self, bucket: Bucket) -> Launch:
         bridge.load_torchair()
-        if torch.float8_e4m3fn in bucket.key.dtypes and not bridge.has_fp8(bucket.device):
+        if _lacks_fp8(bucket):
             raise TargetError("fp8 state needs an Ascend 950, since no other chip has fp8 casts")
         private = self._by_private_formats(bucket)
         if private or not fused_op.suits(bucket):
@@ -102,22 +112,52 @@ class AscendTarget(Target):
 
         return Launch(run, None, reconcile.compilations, f"ApplyAdamWV2 after {reconcile.route}")
 
+    def prepare_together(self, buckets: list[Bucket]) -> dict[Bucket, Launch]:
+        """A steady set of tensors takes one graph, however many kernels it needs."""
+        fit = [b for b in buckets if not (_lacks_fp8(b) or self._by_private_formats(b) or fused_op.suits(b))]
+        pattern = tuple([(bucket.key, *_pattern(bucket, ())) for bucket in fit])
+        if len(fit) < 2 or pattern in self._unjoinable or not self._patterns[()].is_steady(pattern):
+            return {}
+        try:
+            bridge.load_torchair()
+            kernels = {bucket: self._kernel(bucket, ()) for bucket in fit}
+            pieces = [piece for b in fit for piece in self._pieces(b, kernels[b], (), is_steady=True)]
+            launch = self._launch(_packed(pieces), fit[0].device)
+        except (Warning, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # Each bucket is then prepared alone, which names the one at fault.
+            self._unjoinable.add(pattern)
+            return {}
+        launches = [launch, *[Launch(list, route=launch.route)] * (len(fit) - 1)]
+        return {
+            b: replace(own, kernel=bodies_of(kernels[b])[-1]) for b, own in zip(fit, launches, strict=True)
+        }
+
     def _in_graphs(self, bucket: Bucket, private: dict[Formats, Any]) -> Launch:
-        known = len(_graphs)
-        stages, calls = stages_of(bucket.key), list[Any]()
+        stages, pieces = stages_of(bucket.key), list[_Piece]()
         if private and (bucket.key.blocked or (stages and not stages.is_flat)):
             raise TargetError("a tensor in a private format cannot be viewed as rows or blocks")
         for formats, rows in (private or {(): range(len(bucket.sizes))}).items():
-            kernel = self._kernel(bucket, formats)
-            calls += self._calls(bucket.only(rows) if private else bucket, kernel, formats)
+            kernel, part = self._kernel(bucket, formats), bucket.only(rows) if private else bucket
+            patterns = self._patterns[bucket.key, bucket.device, bucket.staged, formats, bucket.grids[:1]]
+            pieces += self._pieces(part, kernel, formats, patterns.is_steady(_pattern(part, formats)))
+        launch = self._launch([[piece] for piece in pieces], bucket.device)
+        return replace(launch, kernel=bodies_of(kernel)[-1])
+
+    def _launch(self, graphs: list[list[_Piece]], device: torch.device) -> Launch:
+        known, config, calls = len(_graphs), self.compiler_config, []
+        for pieces in graphs:
+            signatures = tuple([piece.signature for piece in pieces])
+            if (found := _graphs.get(signatures)) is None:
+                found = _graphs[signatures] = _compile(pieces, device, config), config
+            calls.append((found[0], [t for piece in pieces for t in chain([piece.table], *piece.rows)]))
 
         def run() -> None:
-            with on_graph_device(bucket.device):
+            with on_graph_device(device):
                 for graph, inputs in calls:
                     graph(*inputs)
 
-        route = f"{len(calls)} GE graph call{'s' * (len(calls) > 1)}"
-        return Launch(run, bodies_of(kernel)[-1], len(_graphs) - known, route)
+        return Launch(run, None, len(_graphs) - known, f"{len(calls)} GE graph call{'s' * (len(calls) > 1)}")
 
     def _kernel(self, bucket: Bucket, formats: Formats) -> Kernel | Chained:
         if (stages := stages_of(bucket.key)) is None:
@@ -140,19 +180,12 @@ class AscendTarget(Target):
         self._plain[bucket.key] = list(bucket.sizes) if is_plain else []
         return {} if is_plain else rows
 
-    def _calls(
-        self, bucket: Bucket, kernel: Kernel | Chained, formats: Formats
-    ) -> Iterator[tuple[Callable[..., Any], list[Tensor]]]:
-        """Each graph with its inputs."""
-        config, device, stream = self.compiler_config, bucket.device, bridge.current_stream(bucket.device)
-        sets, rows = bucket.set_of_row, range(len(bucket.sizes))
+    def _pieces(
+        self, bucket: Bucket, kernel: Kernel | Chained, formats: Formats, is_steady: bool
+    ) -> Iterator[_Piece]:
+        config, device, rows = self.compiler_config, bucket.device, range(len(bucket.sizes))
         columns = _with_equal_ranks(bucket.columns) if formats else on_grid(bucket)
-        shapes: tuple[Shape, ...] = tuple([tensor.shape for tensor in columns[0]])
-        shapes = shapes if formats else bucket.grids or shapes
-        pattern = shapes, tuple(sets), stream
-        is_steady = self._patterns[bucket.key, device, bucket.staged, formats, bucket.grids[:1]].is_steady(
-            pattern
-        )
+        shapes, sets, stream = _pattern(bucket, formats)
         # A private format is tied to its shape, so such a tensor cannot be viewed as flat.
         if not (formats or bucket.grids) and not (
             is_steady and () not in shapes and all(map(Tensor.is_contiguous, columns[0]))
@@ -162,7 +195,7 @@ class AscendTarget(Target):
         taken = [columns[index] for index in kernel.operands if index < len(columns)]
         operands, chunks = list(zip(*taken, strict=True)) or [()] * len(rows), list[Sequence[int]]()
         if is_steady:
-            most = max(1, _MOST_NODES // sum(len(k.body.graph.nodes) for k in bodies_of(kernel)))
+            most = max(1, _MOST_NODES // _nodes_per_row(kernel))
             chunks += [rows[start : start + most] for start in range(0, len(rows), most)]
             tables = [coefficient_table(kernel, bucket.scalar_sets, device, avoids_fp64=True)] * len(chunks)
         else:
@@ -176,10 +209,31 @@ class AscendTarget(Target):
             signature = _Signature(
                 kernel, device, own_shapes, (*own_sets, len(table)), id(config), formats, stream
             )
-            if (found := _graphs.get(signature)) is None:
-                graph = _compile(signature, [operands[index] for index in chunk], config)
-                found = _graphs[signature] = graph, config
-            yield found[0], [table.view(-1), *chain.from_iterable(map(operands.__getitem__, chunk))]
+            yield _Piece(signature, table.view(-1), [operands[index] for index in chunk])
+
+
+def _lacks_fp8(bucket: Bucket) -> bool:
+    return torch.float8_e4m3fn in bucket.key.dtypes and not bridge.has_fp8(bucket.device)
+
+
+def _pattern(bucket: Bucket, formats: Formats) -> tuple[tuple[Shape, ...], tuple[int, ...], int]:
+    """What a graph for all of a bucket depends on: its shapes, its sets of scalars and the stream."""
+    shapes: Any = bucket.grids if bucket.grids and not formats else [t.shape for t in bucket.columns[0]]
+    return tuple(shapes), tuple(bucket.set_of_row), bridge.current_stream(bucket.device)
+
+
+def _nodes_per_row(kernel: Kernel | Chained) -> int:
+    return sum(len(body.body.graph.nodes) for body in bodies_of(kernel))
+
+
+def _packed(pieces: list[_Piece]) -> list[list[_Piece]]:
+    graphs, room = list[list[_Piece]](), 0
+    for piece in pieces:
+        if (nodes := len(piece.rows) * _nodes_per_row(piece.signature.kernel)) > room:
+            graphs, room = [*graphs, []], _MOST_NODES
+        graphs[-1].append(piece)
+        room -= nodes
+    return graphs
 
 
 def _with_equal_ranks(columns: list[list[Tensor]]) -> list[list[Tensor]]:
@@ -198,29 +252,41 @@ def _by_shape(shapes: Sequence[Shape]) -> Iterator[list[int]]:
         yield from ([index] for index in indices[full:])
 
 
-def _compile(signature: _Signature, rows: list[Row], config: Any) -> Callable[..., Any]:
-    kernel, width, (*sets, set_count) = signature.kernel, table_width(signature.kernel), signature.sets
-    dtypes, body = [value_of(node).dtype for node in kernel.coefficient_nodes], update_of(kernel)
+def _compile(pieces: list[_Piece], device: torch.device, config: Any) -> Callable[..., Any]:
+    signatures, scratch = [piece.signature for piece in pieces], list[Tensor]()
 
-    def step(table: Tensor, *inputs: Tensor) -> Row:
-        values, tensors = table.unbind() if dtypes else (), iter(inputs)
-        coefficients = {
-            own: [values[own * width + index].to(dtype) for index, dtype in enumerate(dtypes)]
-            for own in dict.fromkeys(sets)
-        }
-        for own in sets:
-            row = [next(tensors) for _ in kernel.operands]
-            where = [positions(max(row, key=Tensor.numel))] if kernel.positioned else []
-            body(*coefficients[own], *row, *where)
-        return ()
+    def step(*inputs: Tensor) -> None:
+        tensors = iter(inputs)
+        for signature in signatures:
+            _emit(signature, tensors)
 
-    table = torch.zeros(set_count * width, dtype=table_dtype(kernel), device=signature.device)
-    scratch = [table, *chain(*_scratch(rows, signature.formats))]
-    with on_graph_device(signature.device):
-        graph = bridge.lower(step, scratch, config, orders_writes=isinstance(kernel, Chained))
+    for signature, table, rows in pieces:
+        scratch += chain([torch.zeros_like(table)], *_scratch(rows, signature.formats))
+    has_stages = any(isinstance(signature.kernel, Chained) for signature in signatures)
+    with on_graph_device(device):
+        graph = bridge.lower(step, scratch, config, orders_writes=has_stages)
         # CANN compiles on the first call. If that fails, it must be before any weight has been written.
         graph(*scratch)
     return graph
+
+
+def _emit(signature: _Signature, tensors: Iterator[Tensor]) -> None:
+    """Update a piece's rows with torch ops. Its table and then its rows are the next of `tensors`."""
+    kernel, width, sets = signature.kernel, table_width(signature.kernel), signature.sets[:-1]
+    dtypes, body, table = (
+        [value_of(n).dtype for n in kernel.coefficient_nodes],
+        update_of(kernel),
+        next(tensors),
+    )
+    values = table.unbind() if dtypes else ()
+    coefficients = {
+        own: [values[own * width + index].to(dtype) for index, dtype in enumerate(dtypes)]
+        for own in dict.fromkeys(sets)
+    }
+    for own in sets:
+        row = [next(tensors) for _ in kernel.operands]
+        where = [positions(max(row, key=Tensor.numel))] if kernel.positioned else []
+        body(*coefficients[own], *row, *where)
 
 
 def _scratch(rows: list[Row], formats: Formats) -> list[Row]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import compiled_optim as co
+from compiled_optim.targets.ascend import target as ascend
 from tests.ascend.cases.checks import assert_safe, counts
 from tests.support.slow import slowly
 from tests.support.staged import STAGED, assert_like_the_rule, run, staged
@@ -17,7 +18,7 @@ SHAPES = [(6, 8)] * 3
 
 @pytest.mark.parametrize("case", STAGED)
 def test_one_graph_call_for_all_stages_and_shapes(case, device, engine):
-    shapes = SHAPES if "muon" in case else [(6, 8), (5, 3), (2, 7)]
+    shapes = [(6, 8), (5, 3), (2, 7), *[(5,), (2, 3, 3)] * ("muon" not in case)]
     optimizer = co.compile_step(staged(case, shapes, device), "ascend", strict=True)
     assert_like_the_rule(case, run(optimizer), shapes)
     before = len(engine.runs)
@@ -25,6 +26,19 @@ def test_one_graph_call_for_all_stages_and_shapes(case, device, engine):
     # Muon has products between two graphs.
     assert len(engine.runs) - before == 1 + ("muon" in case)
     assert_safe(engine.runs[before:])
+
+
+@pytest.mark.stand_in
+def test_kernels_that_do_not_compile_together_take_a_graph_each(device, engine, monkeypatch):
+    compile_graph, shapes = ascend._compile, [(3, 9), (11,)]
+    monkeypatch.setattr(
+        ascend, "_compile", lambda pieces, *rest: compile_graph(pieces, *rest) if len(pieces) == 1 else 1 / 0
+    )
+    optimizer = co.compile_step(staged("adafactor", shapes, device), "ascend", strict=True)
+    assert_like_the_rule("adafactor", run(optimizer), shapes)
+    before = len(engine.runs)
+    optimizer.step()
+    assert len(engine.runs) - before == 2
 
 
 def run_whole_graph(case, device, **options):
