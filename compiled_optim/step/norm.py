@@ -66,6 +66,11 @@ class GradNorm:
                 self._numbers[name, device] = torch.empty((), dtype=dtype, device=device)
         return self._numbers[name, device]
 
+    def of(self, target: Target, grads: list[Tensor]) -> Tensor | None:
+        """The L2 norm in fp64, or None if no kernel can take these gradients."""
+        norm = torch.empty((), dtype=torch.float64, device=grads[0].device)
+        return norm if self.store(target, grads, norm_itself, [], [norm]) else None
+
     def store(
         self,
         target: Target,
