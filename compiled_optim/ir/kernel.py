@@ -1,6 +1,6 @@
 """A kind of update before and after compilation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,11 @@ def positions(like: torch.Tensor, start: int = 0) -> torch.Tensor:
         if like.is_contiguous()
         else flat.as_strided(like.shape, torch.empty_like(like).stride())
     )
+
+
+def positions_if(is_positioned: bool, tensors: Sequence[torch.Tensor], start: int = 0) -> Row:
+    """What follows a kernel's operands: the positions of the largest, or nothing."""
+    return (positions(max(tensors, key=torch.Tensor.numel), start),) if is_positioned else ()
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ The eager side runs on the CPU.
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim._torch.tracing import isolated
-from compiled_optim.ir.kernel import Advance, KernelKey
+from compiled_optim.ir.kernel import Advance, KernelKey, positions_if
 from compiled_optim.ir.stages import Grid
 from compiled_optim.passes.kernel.stage_formula import stages_of
 from compiled_optim.targets import eager
@@ -28,7 +28,7 @@ from compiled_optim.targets.extremes import (
     overflowing_factors,
     planted,
 )
-from compiled_optim.targets.reductions import needs_whole_blocks
+from compiled_optim.targets.reductions import needs_whole_blocks, on_grid
 
 SIZE = 1027
 # Where terms cancel, an NPU's own division and roots can move an element further than any fixed bound.
@@ -40,7 +40,7 @@ _GRIDS = Grid(2, 35, 96), Grid(1, 5, 67), Grid(37, 3, 3)
 # Several partial results with a tail, and a misaligned view.
 _FLAT_GRIDS = Grid(1, 1, 16384 + 37), Grid(1, 1, 101)
 # Where the terms of a sum cancel, its error is large beside it, and every element may depend on it.
-_BOUND_AFTER_SUMS = 2e-4
+_BOUND, _BOUND_AFTER_CANCELLING = 2e-5, 2e-4
 # Elements after the last row, which must not change.
 _MARGIN = 10
 _CPU = torch.device("cpu")
@@ -86,17 +86,37 @@ class Trial:
 
         `rows` are places in one buffer for each operand. Stages have rows of fixed grids instead.
         """
+        # Meta tensors have no values to get wrong.
+        if self.is_new and self.device.type != "meta":
+            verdicts[self.code, self.device] = self._verdict(key, bind, _places(_grids(key)) or rows, advance)
+        if verdict := verdicts.get((self.code, self.device)):
+            raise verdict[0](verdict[1])
 
-        def pairs() -> Iterable[tuple[Tensor, Tensor]]:
-            places = _places(_grids(key)) or rows
-            buffers = example_buffers(key, places[-1].stop + _MARGIN)
-            tried = _runner(key, bind, self.device, buffers, places, advance)
-            eagerly = _runner(key, _bind_eagerly, _CPU, buffers, places, advance)
-            yield from zip(tried(buffers), eagerly(buffers), strict=True)
-            for factors in () if self.is_exact else _kinds_of_extremes(key):
-                self._try_extremes(planted(buffers, key.blocked, factors), factors, tried, eagerly)
+    def _verdict(self, *case: Any) -> tuple[type[TargetError], str] | None:
+        try:
+            with isolated():
+                self._compare(*case)
+        except (Warning, MemoryError, torch.OutOfMemoryError):
+            raise
+        except TargetError as error:
+            return type(error), str(error)
+        except Exception as error:  # Compilers and drivers fail in many ways.
+            return TargetError, self._failure(summary(error))
+        return None
 
-        self.compare(pairs, _BOUND_AFTER_SUMS if stages_of(key) else 0.0)
+    def _failure(self, cause: str) -> str:
+        return f"{self.name} failed its check on {self.device}: {cause}"
+
+    def _compare(self, key: KernelKey, bind: Bind, rows: Sequence[slice], advance: Advance | None) -> None:
+        buffers = example_buffers(key, rows[-1].stop + _MARGIN)
+        tried = _runner(key, bind, self.device, buffers, rows, advance)
+        eagerly = _runner(key, _bind_eagerly, _CPU, buffers, rows, advance)
+        bound = _BOUND_AFTER_CANCELLING if _sums_cancel(key, buffers, rows) else _BOUND
+        if not all(self._agree(*pair, bound) for pair in zip(tried(buffers), eagerly(buffers), strict=True)):
+            fault = "it is inexact" if self.is_exact else "it differs from eager torch"
+            raise MismatchError(self._failure(fault))
+        for factors in () if self.is_exact else _kinds_of_extremes(key):
+            self._try_extremes(planted(buffers, key.blocked, factors), factors, tried, eagerly)
 
     def _try_extremes(self, extremes: Extremes, factors: Factors, tried: Runner, eagerly: Runner) -> None:
         """A device may keep subnormals or flush them."""
@@ -111,33 +131,9 @@ class Trial:
             bound = max(1.01 * torch.finfo(found.dtype).eps, _BOUND_AT_EXTREMES)
             if not is_plausible(found, wanted, bound, self.outliers, not self.is_ieee):
                 values = "zeros, subnormals or huge values" if factors is finite_factors else "overflows"
-                raise MismatchError(
-                    f"{self.name} failed its check on {self.device}: it differs from eager torch at {values}"
-                )
+                raise MismatchError(self._failure(f"it differs from eager torch at {values}"))
 
-    def compare(self, pairs: Callable[[], Iterable[tuple[Tensor, Tensor]]], least_bound: float = 0.0) -> None:
-        """The same for work that is not a bucket. `pairs` returns each result beside eager torch's."""
-        # Meta tensors have no values to get wrong.
-        if self.is_new and self.device.type != "meta":
-            verdicts[self.code, self.device] = self._verdict(pairs, least_bound)
-        if verdict := verdicts.get((self.code, self.device)):
-            raise verdict[0](verdict[1])
-
-    def _verdict(self, pairs: Callable[[], Any], least_bound: float) -> tuple[type[TargetError], str] | None:
-        failed = f"{self.name} failed its check on {self.device}"
-        try:
-            with isolated():
-                agrees = all(self._agree(found.cpu(), wanted, least_bound) for found, wanted in pairs())
-        except (Warning, MemoryError, torch.OutOfMemoryError):
-            raise
-        except TargetError as error:
-            return type(error), str(error)
-        except Exception as error:  # Compilers and drivers fail in many ways.
-            return TargetError, f"{failed}: {summary(error)}"
-        fault = "it is inexact" if self.is_exact else "it differs from eager torch"
-        return None if agrees else (MismatchError, f"{failed}: {fault}")
-
-    def _agree(self, found: Tensor, wanted: Tensor, least_bound: float) -> bool:
+    def _agree(self, found: Tensor, wanted: Tensor, bound: float) -> bool:
         """Eager torch rounds in other places, which can move a narrow value to its neighbour."""
         if self.is_exact:
             return torch.equal(found, wanted)
@@ -146,10 +142,7 @@ class Trial:
             return bool(((found != wanted) & ~is_nan).float().mean() < 0.1)
         if not found.is_floating_point():  # A master's low bits, which wrap, and are noise near zero.
             return bool(((found - wanted).int().abs() > 256).float().mean() < 0.02)
-        bound = max(
-            1.01 * torch.finfo(found.dtype).eps,
-            1e-9 if found.dtype == torch.float64 else max(2e-5, least_bound),
-        )
+        bound = 1e-9 if found.dtype == torch.float64 else max(1.01 * torch.finfo(found.dtype).eps, bound)
         close = torch.isclose(found.double(), wanted.double(), bound, bound / 2, equal_nan=True)
         return bool((~close).sum() <= self.outliers * close.numel())
 
@@ -158,6 +151,23 @@ def _kinds_of_extremes(key: KernelKey) -> tuple[Factors, ...]:
     """The gradient norm must stay finite for finite values, and one NaN among them would hide that."""
     stages = stages_of(key)
     return finite_factors, *[huge_factors] * bool(stages and stages.is_joined), overflowing_factors
+
+
+def _sums_cancel(key: KernelKey, buffers: list[Tensor], rows: Sequence[slice]) -> bool:
+    """Whether a stage sums terms of both signs in the first row."""
+    if (stages := stages_of(key)) is None:
+        return False
+    bucket, terms = _bucket(key, _CPU, [buffer.clone() for buffer in buffers], rows, None), list[Tensor]()
+
+    def call(index: int, tensors: list[Tensor]) -> Any:
+        stage = stages.stages[index]
+        inputs = *bucket.scalar_tensors(0), *tensors, *positions_if(stage.key.positioned, tensors)
+        found = stages.broadcasting_key(stage).formula(*inputs) or ()
+        terms.extend(values for (op, _), values in zip(stage.results, found, strict=True) if op == "sum")
+        return found
+
+    stages.run([column[0] for column in on_grid(bucket)], call)
+    return any(values.min() < 0 < values.max() for values in terms)
 
 
 def _grids(key: KernelKey) -> tuple[Grid, ...]:

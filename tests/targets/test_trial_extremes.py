@@ -1,5 +1,6 @@
 """What the first-use check lets a device do with extreme values, and what it does not."""
 
+import contextlib
 import math
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 
 import compiled_optim as co
 from compiled_optim.ir.kernel import KernelKey
+from compiled_optim.ir.stages import any_vector
+from compiled_optim.passes.kernel.split_stages import split_stages
 from compiled_optim.targets import eager, inductor, trial
 from compiled_optim.targets.base import Launch, MismatchError
 from compiled_optim.targets.trial import NPU_OUTLIERS, Trial
@@ -90,3 +93,16 @@ def test_inductors_code_for_a_device_is_checked(is_faulty, monkeypatch):
         with pytest.warns(co.FallbackWarning, match="inductor kernel.*at zeros, subnormals"):
             twins.step()
     assert twins.step().check().report.buckets[0].target == ("eager" if is_faulty else "inductor")
+
+
+@pytest.mark.parametrize(("terms", "is_noticed"), [(torch.square, True), (torch.neg, False)])
+def test_only_a_sum_that_cancels_widens_the_bound(terms, is_noticed):
+    def formula(weight, grad):
+        weight.copy_(weight + terms(grad).mean())
+
+    def bind(bucket):
+        return lambda: (eager.prepare(bucket).run(), torch._foreach_mul_(bucket.columns[0], 1 + 1e-4))
+
+    key = KernelKey(formula, 0, (torch.float32,) * 2, (0,), stand_in=any_vector)
+    with pytest.raises(MismatchError) if is_noticed else contextlib.nullcontext():
+        Trial(formula, torch.device("cpu"), "it").check(split_stages(key, (1,)).runs[0].key, bind)
