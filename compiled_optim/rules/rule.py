@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from typing_extensions import dataclass_transform
 
@@ -90,9 +91,9 @@ class Rule:
         return ()
 
     @staticmethod
-    def total(values: Tensor) -> Tensor:
+    def total(values: Tensor | float) -> Tensor:
         """For `update`: the sum of `values` over every parameter that the step updates, in all groups."""
-        return sum_over_params(values.sum())
+        return sum_over_params((values if isinstance(values, Tensor) else torch.ones(()) * values).sum())
 
     @property
     def number_keys(self) -> tuple[str, ...]:

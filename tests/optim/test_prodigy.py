@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import compiled_optim as co
+from compiled_optim.step import stages
 from tests.support.authors import AUTHORS, assert_agree, descend, ours, pair, params_of, theirs
 from tests.support.configurations import FORMATS, label
 from tests.support.host_reads import HostReads
@@ -138,3 +139,9 @@ def test_each_format_follows_the_authors_fp32_run(name, form):
         for params in (*(params_of(descend(own, range(8))) for own in (optimizer, reference)), start)
     )
     assert (found - expected).norm() < 0.05 * (expected - first).norm()
+
+
+def test_slices_of_several_batches_take_turns_with_their_memory(monkeypatch):
+    monkeypatch.setattr(stages, "CPU_BATCH_ELEMENTS", 70)
+    both = pair(NAME, parameters([(7, 5), (7, 5), (7, 5), (4, 3), (5, 4), (6, 9)] * 2), slice_p=3)
+    assert_agree(*(descend(optimizer, range(8)) for optimizer in both))

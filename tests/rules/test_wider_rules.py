@@ -91,10 +91,10 @@ def test_a_total_leaves_out_parameters_without_a_gradient_and_spans_ranks_of_ten
 
 def test_totals_can_count_elements_and_parameters():
     def direction(grad):
-        return grad * co.Rule.total(torch.ones_like(grad)) + co.Rule.total(torch.ones(()))
+        return grad * co.Rule.total(torch.ones_like(grad)) + co.Rule.total(torch.ones(())) * co.Rule.total(3)
 
     give_gradients(params := parameters([(3, 4), (5,)]))
-    expected = [param.detach() - (17 * param.grad + 2) for param in params]
+    expected = [param.detach() - (17 * param.grad + 2 * 6) for param in params]
     co.compile_step(optimizer_of(direction)(params, {"lr": 1.0}), strict=True).step()
     torch.testing.assert_close(params, expected)
 
