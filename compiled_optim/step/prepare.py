@@ -8,6 +8,7 @@ from itertools import chain, compress, repeat
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from compiled_optim._torch.dtensor import local_columns
 from compiled_optim._torch.tensors import guard
@@ -116,86 +117,56 @@ class Planner:
         With `target_for`, scalar state is left to the kernels of those targets that can advance it.
         """
         spec, params = part.spec, part.params
-        width, in_stages = 2 + len(spec.storage.tensor_keys), needs_whole_tensors(spec)
-        cells = bool(target_for and spec.number_keys and spec.counts_on_device(part.options))
-        group = part.options.get("process_group")
-        known = self._layouts.setdefault((spec, cells, group, *scalar_names), {})
+        target_for = target_for if spec.number_keys and spec.counts_on_device(part.options) else None
+        case = spec, target_for is None, part.options.get("process_group"), *scalar_names
+        known = self._layouts.setdefault(case, {})
         states = list(map(part.state.get, params, repeat(_NO_STATE)))
-        columns = [
-            list(params),
-            list(part.grads),
-            *([state.get(key) for state in states] for key in spec.keys),
-        ]
-        grads = part.grads
-        if parts := local_columns(columns[: 2 + len(spec.storage.keys)]):
-            plan.sharded += params
-            columns[: len(parts)] = parts
-        elif not set(map(type, params)).issubset(layout.PLAIN):
-            plan.sharded += filter(shards.is_sharded, params)
-            grads = columns[1] = list(map(shards.aligned, params, grads))
-            local_rows = map(shards.local_row, zip(*columns[:width], strict=True))
-            columns[:width] = map(list, zip(*local_rows, strict=True))
+        columns, grads = _local_columns(part, states, plan)
         layouts = list(map(known.get, part.indices, repeat(_UNKNOWN)))
         fit = [own.matches(*row) for own, row in zip(layouts, zip(*columns, strict=True), strict=True)]
         if spec.storage.master is None and any(MASTER in state and holds_master(state) for state in states):
             fit = [False] * len(params)  # The weights have been cast, and their masters can go.
-        has_stepped = [1.0] * len(params)
+        rows = CheckedRows(columns, layouts, part.indices, has_stepped := [1.0] * len(params))
 
+        # The rows that are new, or have changed since their layout was learnt.
         for index in () if all(fit) and not shared else range(len(params)):
-            param, found = params[index], states[index]
-            overlaps = id(shards.local(param)) in shared
+            param, overlaps = params[index], id(shards.local(params[index])) in shared
             if fit[index] and not overlaps:
                 continue
             part.check(param, grads[index])
-            state = states[index] = part.usable_state(param, part.indices[index])
+            state = part.usable_state(param, part.indices[index])
             row = shards.local_row((param, grads[index], *map(state.get, spec.storage.tensor_keys)))
             reason = "tensors share memory" if overlaps else layout.why_unreachable(row)
-            if in_stages and (param.is_complex() or (reason and shards.is_sharded(param))):
-                what = "complex parameters" if param.is_complex() else f"a DTensor where {reason}"
-                raise RuntimeError(
-                    f"{part.describe(param)}: {spec.rule.name} does not support {what} in a reduction"
-                )
             dtypes = tuple(map(layout.real_dtype, row))
-            if (
-                reason
-                and in_stages
-                and spans_params(kernel_key(spec, scalar_names, dtypes), [tuple(param.shape)])
-            ):
-                raise RuntimeError(
-                    f"{part.describe(param)}: {spec.rule.name} needs all parameters at once, but {reason}"
-                )
+            if needs_whole_tensors(spec):
+                _require_reducible(part, param, kernel_key(spec, scalar_names, dtypes), reason)
             fit[index] = reason is None
             if reason is not None:
                 plan.leftovers.append((part.only([index]), reason))
                 continue
-            if state is not found:
+            if state is not states[index]:
                 plan.new_state.append((part.state, param, state))
-            has_stepped[index] = float(not is_new(spec, found))
+            has_stepped[index] = float(not is_new(spec, states[index]))
             numbers = tuple(map(state.__getitem__, spec.number_keys))
             for column, tensor in zip(columns, (*row, *numbers), strict=True):
                 column[index] = tensor
-            key = kernel_key(spec, scalar_names, dtypes)
-            shape = shards.whole_shape(param) if in_stages else tuple(row[0].shape)
-            placement = placement_of(param, group) if in_stages else None
-            advances = cells and target_for and target_for(row[0].device).advances_scalars
-            advances = advances and param.numel() > 0 and not placement and is_one_launch(key, shape)
-            advance = _advance(key, row[0].device, numbers) if advances else None
-            layouts[index] = known[part.indices[index]] = self._layout(
-                key, shape, row, numbers, advance, placement
+            advances = target_for is not None and target_for(row[0].device).advances_scalars
+            layouts[index] = known[part.indices[index]] = self._learn_layout(
+                part, param, kernel_key(spec, scalar_names, dtypes), row, numbers, advances
             )
-
-        rows = CheckedRows(columns, layouts, part.indices, has_stepped)
         return rows if all(fit) else rows.only(fit)
 
-    def _layout(
-        self,
-        key: KernelKey,
-        shape: Shape,
-        row: Row,
-        numbers: Row,
-        advance: Advance | None,
-        placement: Placement | None,
+    def _learn_layout(
+        self, part: GroupSlice, param: Tensor, key: KernelKey, row: Row, numbers: Row, may_advance: bool
     ) -> _Layout:
+        shape, placement = tuple(row[0].shape), None
+        if needs_whole_tensors(part.spec):
+            shape, placement = (
+                shards.whole_shape(param),
+                placement_of(param, part.options.get("process_group")),
+            )
+        advances = may_advance and param.numel() > 0 and not placement and is_one_launch(key, shape)
+        advance = _advance(key, row[0].device, numbers) if advances else None
         has_work = 0 not in shape if key.reduces else bool(row[0].numel())
         staged = has_work and not layout.is_uniform(row, key.unlike, needs_row_major(key, shape))
         # Stages exchange values between ranks, whose buckets must therefore hold the same rows.
@@ -222,32 +193,49 @@ class Planner:
         extents: Extents,
     ) -> None:
         """Add each row to its bucket, with its scalars."""
-        shared = tuple(scalars.values())
         numbers = dict.fromkeys([own.bucket for own in rows.layouts])
         for number in numbers:
             chosen = rows if len(numbers) == 1 else rows.only([own.bucket == number for own in rows.layouts])
             if number is None:
-                _row_scalars(part, scalars, chosen, plan, 0)
+                _row_scalars(part, scalars, chosen, plan, False)
                 continue
-            columns, layouts = chosen[:2]
-            bucket = buckets.get(number) or buckets.setdefault(
-                number, Bucket.empty(*self._bucket_keys[number])
-            )
+            if (bucket := buckets.get(number)) is None:
+                bucket = buckets[number] = Bucket.empty(*self._bucket_keys[number])
             plan.add_group_state(part.holders, part.spec.rule, bucket, len(bucket.sizes))
-            if bucket.key.reduces:
-                bucket.shapes += [own.shape for own in layouts]
-                bucket.staged |= any(own.staged for own in layouts)
-            cells = len(bucket.cell_columns)
-            own_scalars = _row_scalars(part, scalars, chosen, plan, cells)
-            for column, more in zip(bucket.columns, columns, strict=False):
-                column += more
-            for column, more in zip(bucket.cell_columns, columns[-cells:], strict=False):
-                column += more
-            bucket.sizes += [own.size for own in layouts]
-            extents.setdefault(bucket, []).extend([own.extents for own in layouts])
-            sets = {values: i for i, values in enumerate(dict.fromkeys(own_scalars), len(bucket.scalar_sets))}
-            bucket.scalar_sets += [shared + values for values in sets]
-            bucket.set_of_row += map(sets.__getitem__, own_scalars)
+            _, _, sizes, spans, _, staged, shapes = zip(*chosen.layouts, strict=True)
+            by_row = _row_scalars(part, scalars, chosen, plan, bool(bucket.advance))
+            bucket.add(chosen.columns, sizes, shapes, by_row, tuple(scalars.values()))
+            bucket.staged |= any(staged)
+            extents.setdefault(bucket, []).extend(spans)
+
+
+def _local_columns(part: GroupSlice, states: list[Any], plan: Plan) -> tuple[list[list[Any]], Sequence[Any]]:
+    """This rank's part of the weights, gradients and state. Also the gradients, placed like their weights."""
+    spec, params, grads = part.spec, part.params, part.grads
+    columns = [list(params), list(grads), *([state.get(key) for state in states] for key in spec.keys)]
+    if parts := local_columns(columns[: 2 + len(spec.storage.keys)]):
+        plan.sharded += params
+        columns[: len(parts)] = parts
+    elif not set(map(type, params)).issubset(layout.PLAIN):
+        plan.sharded += filter(shards.is_sharded, params)
+        grads = columns[1] = list(map(shards.aligned, params, grads))
+        width = 2 + len(spec.storage.tensor_keys)
+        local_rows = map(shards.local_row, zip(*columns[:width], strict=True))
+        columns[:width] = map(list, zip(*local_rows, strict=True))
+    return columns, grads
+
+
+def _require_reducible(part: GroupSlice, param: Tensor, key: KernelKey, why_no_kernel: str | None) -> None:
+    """A parameter that no kernel can take is updated by itself, which does not suit every reduction."""
+    if param.is_complex():
+        problem = "does not support complex parameters in a reduction"
+    elif why_no_kernel and shards.is_sharded(param):
+        problem = f"does not support a DTensor where {why_no_kernel} in a reduction"
+    elif why_no_kernel and spans_params(key, [tuple(param.shape)]):
+        problem = f"needs all parameters at once, but {why_no_kernel}"
+    else:
+        return
+    raise RuntimeError(f"{part.describe(param)}: {part.spec.rule.name} {problem}")
 
 
 def _advance(key: KernelKey, device: torch.device, cells: Row) -> Advance | None:
@@ -260,7 +248,7 @@ def _advance(key: KernelKey, device: torch.device, cells: Row) -> Advance | None
 
 
 def _row_scalars(
-    part: GroupSlice, shared: dict[str, Scalar], rows: CheckedRows, plan: Plan, cells: int
+    part: GroupSlice, shared: dict[str, Scalar], rows: CheckedRows, plan: Plan, cells: bool
 ) -> list[tuple[Scalar, ...]]:
     """Each row's values of `StateSpec.row_scalars`. The plan learns how the scalar state will change.
 

@@ -6,7 +6,7 @@ import re
 import textwrap
 import warnings
 from array import array
-from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, chain, product
@@ -76,6 +76,23 @@ class Bucket:
     ) -> "Bucket":
         cells: Any = [[] for _ in advance.cells] if advance else ()
         return cls(key, device, [[] for _ in key.dtypes], [], [], [], staged, advance, cells, placement)
+
+    def add(
+        self,
+        columns: Sequence[Sequence[Tensor]],
+        sizes: Iterable[int],
+        shapes: Iterable[Shape],
+        scalars: Sequence[tuple[Scalar, ...]],
+        shared: tuple[Scalar, ...] = (),
+    ) -> None:
+        """Add rows, whose last columns may be cells. Each has the `shared` scalars, and then its own."""
+        for column, more in zip([*self.columns, *self.cell_columns], columns, strict=False):
+            column += more
+        self.sizes += sizes
+        self.shapes += shapes if self.key.reduces else ()
+        sets = {values: index for index, values in enumerate(dict.fromkeys(scalars), len(self.scalar_sets))}
+        self.scalar_sets += [shared + values for values in sets]
+        self.set_of_row += map(sets.__getitem__, scalars)
 
     @staticmethod
     def joined(parts: Sequence["Bucket"]) -> "Bucket":

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from compiled_optim._torch.tensors import guard
 from compiled_optim.ir import layout
 from compiled_optim.ir.fused import MultiTensorUpdate
-from compiled_optim.ir.kernel import KernelKey, Row, Scalar
+from compiled_optim.ir.kernel import Row
 from compiled_optim.passes.fusion.chain_update import update_of
 from compiled_optim.state.scalars import as_scalar
 from compiled_optim.step.execute import Executor
@@ -25,36 +26,28 @@ class FusedLaunch(torch.nn.Module):
     def __init__(self, fused: MultiTensorUpdate, executor: Executor) -> None:
         super().__init__()
         self._fused, self._key, self._executor = fused, update_of(fused), executor
-        self._known: dict[int, tuple[Callable[..., bool], KernelKey, torch.device, bool]] = {}
+        self._known: dict[int, tuple[Callable[..., bool], torch.device, bool]] = {}
         self.last: list[BucketReport] = []
 
     @torch.no_grad()
     def forward(self, scalars: Sequence[Sequence[Any]], rows: Sequence[Row]) -> None:
         if is_recording():
             require_on_device(value for values in scalars for value in values)
-        buckets: dict[tuple[KernelKey, torch.device, bool], tuple[Bucket, dict[tuple[Scalar, ...], int]]] = {}
+        alike: dict[tuple[torch.device, bool], list[tuple[Any, ...]]] = {}
         for index, (values, row) in enumerate(zip(scalars, rows, strict=True)):
             if index not in self._known or not self._known[index][0](*row):
                 if reason := self._why_unfit(row):
                     self._executor.fall_back(reason)
                     self.last.clear()
                     return self._fused(scalars, rows)
-                self._known[index] = guard(row), self._key, row[0].device, not layout.is_uniform(row)
-            if not (size := row[0].numel()):
-                continue
-            key = self._known[index][1:]
-            if key not in buckets:
-                buckets[key] = Bucket.empty(*key), {}
-            bucket, sets = buckets[key]
-            for column, tensor in zip(bucket.columns, row, strict=True):
-                column.append(tensor)
-            bucket.sizes.append(size)
-            bucket.shapes += [tuple(row[0].shape)] * self._key.reduces
-            own = tuple([as_scalar("a chain's scalar", value) for value in values])
-            bucket.set_of_row.append(sets.setdefault(own, len(sets)))
-        for bucket, sets in buckets.values():
-            bucket.scalar_sets = list(sets)
-        plan = Plan(buckets=[bucket for bucket, _ in buckets.values()])
+                self._known[index] = guard(row), row[0].device, not layout.is_uniform(row)
+            if row[0].numel():
+                given = tuple([as_scalar("a chain's scalar", value) for value in values])
+                alike.setdefault(self._known[index][1:], []).append((given, *row))
+        plan = Plan(buckets=[Bucket.empty(self._key, *kind) for kind in alike])
+        for bucket, entries in zip(plan.buckets, alike.values(), strict=True):
+            sets, *columns = zip(*entries, strict=True)
+            bucket.add(columns, map(Tensor.numel, columns[0]), (tuple(t.shape) for t in columns[0]), sets)
         self._executor.run(plan)
         self.last[:] = self._executor.last
 
