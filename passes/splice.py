@@ -141,6 +141,14 @@ def expand(node: Node, function: Callable[..., Any]) -> None:
         replace_results(node, inline(node.graph, trace_call(node, function), node.all_input_nodes))
 
 
+def expand_all(gm: GraphModule, op: Any, function: Callable[..., Any]) -> int:
+    """`expand` each call of an op, and return their number."""
+    nodes = gm.graph.find_nodes(op="call_function", target=op)
+    for node in nodes:
+        expand(node, function)
+    return len(nodes)
+
+
 def ancestors(nodes: Iterable[Node], stop: Iterable[Node] = ()) -> set[Node]:
     """`nodes` and all that they are computed from, short of `stop`."""
     seen, pending = set(stop), list(nodes)

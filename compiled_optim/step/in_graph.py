@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
+from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions_if
 from compiled_optim.ir.whole_ops import spelled_out
 from compiled_optim.step.emit import as_tensor, real_row
 from compiled_optim.step.plan import Plan
@@ -95,7 +95,7 @@ def emit_update(
         update = spelled_out(kernel.body)
     for values, row in zip(_by_row(scalars, count), rows, strict=True):
         operands = row if kernel is None else [row[index] for index in kernel.operands]
-        update(*values, *operands, *([positions(row[0])] if key.positioned else []))
+        update(*values, *operands, *positions_if(key.positioned, row[:1]))
 
 
 def _by_row(scalars: Sequence[Tensor], count: int) -> list[Row]:

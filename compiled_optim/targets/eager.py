@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from compiled_optim.ir.kernel import KernelKey, Row, positions
+from compiled_optim.ir.kernel import KernelKey, Row, positions_if
 from compiled_optim.ir.stages import Extent
 from compiled_optim.ir.whole_ops import BLOCK
 from compiled_optim.passes.kernel.stage_formula import Stages, ordered_sum, stages_of
@@ -108,11 +108,10 @@ def _run_stage(
         or "store" in ops
         or (largest.numel() <= piece and not updates[index].buffers)
     ):
-        return update(*operands, *([positions(largest)] if key.positioned else []))
+        return update(*operands, *positions_if(key.positioned, operands))
     parts, add = [], ordered_sum if largest.is_cpu else torch.sum
     for number, cut in enumerate(_cuts(key, tuple(operands), piece)):
-        where = [positions(max(cut, key=len), number * piece)] if key.positioned else []
-        found = zip(ops, update(*cut, *where) or (), strict=True)
+        found = zip(ops, update(*cut, *positions_if(key.positioned, cut, number * piece)) or (), strict=True)
         parts.append([add(terms) if op == "sum" else terms.max() for op, terms in found])
     return [torch.stack(column).view(1, 1, -1) for column in zip(*parts, strict=True)]
 
@@ -139,7 +138,7 @@ def _run_rows(key: KernelKey, update: Callable[..., None], rows: list[Row], piec
         size = row[0].numel()
         if size > piece // 4 or key.positioned or key.blocked:
             for index, cut in enumerate(_cuts(key, row, piece)):
-                update(*cut, *([positions(cut[0], index * piece)] if key.positioned else []))
+                update(*cut, *positions_if(key.positioned, cut, index * piece))
             continue
         if waiting + size > piece:
             _run_joined(key, update, small, buffers)

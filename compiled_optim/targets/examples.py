@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim._torch.tracing import TorchDispatchMode
-from compiled_optim.ir.kernel import KernelKey, positions
+from compiled_optim.ir.kernel import KernelKey, positions_if
 from compiled_optim.ir.whole_ops import block_count, kept_whole, reconciled
 from compiled_optim.passes.kernel.stage_formula import stages_of
 
@@ -48,9 +48,9 @@ class _MasterReader(TorchDispatchMode):
 def _plant_weights(key: KernelKey, buffers: list[Tensor]) -> None:
     """Make every other weight its master's rounding. The rest then look as if they had been overwritten."""
     row = cut(key, [buffer.clone() for buffer in buffers], slice(0, len(buffers[0])))
-    where = [positions(row[0])] if key.positioned else []
+    row += positions_if(key.positioned, row)
     with kept_whole(), _MasterReader() as reader:
-        key.formula(*as_tensors(example_scalars(key, key.scalar_count)), *row, *where)
+        key.formula(*as_tensors(example_scalars(key, key.scalar_count)), *row)
     if reader.master is not None:
         buffers[0][::2] = reader.master[::2]
 

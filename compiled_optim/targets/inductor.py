@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from compiled_optim._torch.inductor import compile_aten_graph
 from compiled_optim._torch.tracing import FakeTensorMode, ShapeEnv, isolated, make_fx, symbolic_size
-from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
+from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions, positions_if
 from compiled_optim.ir.ops import keep_rounding
 from compiled_optim.ir.stages import Extent, Grid
 from compiled_optim.passes.analysis.nodes import op_name, value_of
@@ -111,8 +111,7 @@ def _by_shape(kernel: Kernel | Chained, bucket: Bucket) -> Launch:
 
     def update(coefficients: torch.Tensor, *row: torch.Tensor) -> Row:
         own = [coefficients[index].to(dtype) for index, dtype in enumerate(dtypes)]
-        where = [positions(row[0])] if kernel.positioned else []
-        update_of(kernel)(*own, *(row[index] for index in kernel.operands), *where)
+        update_of(kernel)(*own, *(row[k] for k in kernel.operands), *positions_if(kernel.positioned, row[:1]))
         return ()
 
     columns = on_grid(bucket) if bucket.grids else [list(map(flat, column)) for column in bucket.columns]

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from compiled_optim.ir.kernel import Kernel, positions
+from compiled_optim.ir.kernel import Kernel, positions_if
 from compiled_optim.ir.stages import Grid
 from compiled_optim.ir.whole_ops import BLOCK, spelled_out
 from compiled_optim.passes.kernel.stage_formula import Stages, stages_of
@@ -79,10 +79,8 @@ class Chained:
 
         def call(index: int, tensors: list[Tensor]) -> Any:
             kernel = self.kernels[index]
-            where = [positions(max(tensors, key=Tensor.numel))] if kernel.positioned else []
-            return spelled_out(kernel.body)(
-                *coefficients[index], *(tensors[k] for k in kernel.operands), *where
-            )
+            row = *(tensors[k] for k in kernel.operands), *positions_if(kernel.positioned, tensors)
+            return spelled_out(kernel.body)(*coefficients[index], *row)
 
         self.stages.run(list(given), call)
 

@@ -11,15 +11,12 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from compiled_optim.ir.whole_ops import reconciled
-from compiled_optim.passes.splice import expand
+from compiled_optim.passes.splice import expand_all
 
 
 def reconcile_by_cast(gm: GraphModule) -> int:
     """Return the number of comparisons rewritten."""
-    nodes = gm.graph.find_nodes(op="call_function", target=reconciled.op)
-    for node in nodes:
-        expand(node, _by_cast)
-    return len(nodes)
+    return expand_all(gm, reconciled.op, _by_cast)
 
 
 def _by_cast(master: Tensor, weight: Tensor) -> Tensor:

@@ -8,12 +8,9 @@ Other ops that a trace keeps whole are left alone.
 from torch.fx import GraphModule
 
 from compiled_optim.ir.whole_ops import reconciled
-from compiled_optim.passes.splice import expand
+from compiled_optim.passes.splice import expand_all
 
 
 def expand_reconciled(gm: GraphModule) -> int:
     """Return the number of comparisons spelled out."""
-    nodes = gm.graph.find_nodes(op="call_function", target=reconciled.op)
-    for node in nodes:
-        expand(node, reconciled.function)
-    return len(nodes)
+    return expand_all(gm, reconciled.op, reconciled.function)

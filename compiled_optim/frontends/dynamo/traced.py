@@ -216,7 +216,7 @@ def _constants(part: GroupSlice) -> tuple[Any, ...]:
 def new_trace(optimizer: Any) -> int:
     """Runs while tracing. Returns the trace's number."""
     mark_stepped(optimizer)
-    stepper_of(optimizer).make_buffers(optimizer)
+    _ready(optimizer)
     number, trace = next(_numbers), _Trace(stepper_of(optimizer), tracing_backend())
     _traces[number] = trace
     trace.stepper.traces.append(trace)

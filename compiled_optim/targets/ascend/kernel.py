@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.cann_ops import APPLY_ADAM_W, APPLY_MOMENTUM
-from compiled_optim.ir.kernel import Kernel, KernelKey, positions
+from compiled_optim.ir.kernel import Kernel, KernelKey, positions_if
 from compiled_optim.ir.whole_ops import spelled_out
 from compiled_optim.passes import recognise_adam, recognise_momentum, reconcile_by_cast
 from compiled_optim.passes.analysis.nodes import dtype_of, value_of
@@ -126,8 +126,7 @@ def _bind(kernel: Kernel, config: Any, bucket: Bucket) -> Callable[[], None]:
     inputs += [row[index] for index in kernel.operands]
 
     def body(*tensors: Tensor) -> list[Tensor]:
-        where = [positions(max(tensors, key=Tensor.numel))] if kernel.positioned else []
-        return spelled_out(kernel.body)(*tensors, *where)
+        return spelled_out(kernel.body)(*tensors, *positions_if(kernel.positioned, tensors))
 
     graph = lower(body, inputs, config)
 

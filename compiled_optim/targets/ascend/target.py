@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions
+from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions_if
 from compiled_optim.ir.stages import Shape
 from compiled_optim.passes.analysis.nodes import value_of
 from compiled_optim.passes.kernel.stage_formula import stages_of
@@ -285,8 +285,7 @@ def _emit(signature: _Signature, tensors: Iterator[Tensor]) -> None:
     }
     for own in sets:
         row = [next(tensors) for _ in kernel.operands]
-        where = [positions(max(row, key=Tensor.numel))] if kernel.positioned else []
-        body(*coefficients[own], *row, *where)
+        body(*coefficients[own], *row, *positions_if(kernel.positioned, row))
 
 
 def _scratch(rows: list[Row], formats: Formats) -> list[Row]:
