@@ -3,9 +3,9 @@
 Shape = tuple[int, ...]
 
 
-def gpt2_small_shapes() -> list[Shape]:
-    width, vocabulary, positions, layers = 768, 50257, 1024, 12
-
+def gpt2_shapes(
+    width: int = 768, layers: int = 12, vocabulary: int = 50257, positions: int = 1024
+) -> list[Shape]:
     def linear(inputs: int, outputs: int) -> list[Shape]:
         return [(inputs, outputs), (outputs,)]
 
@@ -42,7 +42,8 @@ def small_llama_shapes() -> list[Shape]:
 
 
 PARAMETER_SETS: dict[str, list[Shape]] = {
-    "gpt2": gpt2_small_shapes(),
+    "gpt2": gpt2_shapes(),
+    "narrow": gpt2_shapes(width=384, layers=2, vocabulary=256),
     "llama": small_llama_shapes(),
     "resnet50": resnet50_shapes(),
     "lora": [(8, 768), (768, 8)] * 100,

@@ -7,7 +7,7 @@ import argparse
 import contextlib
 import importlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ from bench.shared.parameter_sets import PARAMETER_SETS
 from bench.shared.preflight import at_least, prepare_output_folder, require_compiling_enabled
 from bench.shared.report import write_report
 from bench.shared.tensors import as_parameters, flip, random_gradients, random_weights
-from bench.staged.muon_loop import MuonLoop
+from bench.staged.muon_loop import IterationLoop, MuonLoop
 from compiled_optim.measure.table import align, format_ms
 from compiled_optim.measure.timing import seconds_taken, time_interleaved
 
@@ -35,6 +35,7 @@ _RATES: dict[str, Any] = {"lr": 0.1, "weight_decay": 0.1}
 _SETS = ["resnet50", "lora", "tiny", "gpt2"]
 # It takes another step than the rest, so it is only timed.
 _YARDSTICK = "fused AdamW"
+_ON_MATRICES = ("muon", "normuon")
 
 
 class Contest(NamedTuple):
@@ -44,6 +45,8 @@ class Contest(NamedTuple):
     moved_bytes: int | None
     # Relative to the update.
     bound: float = 1e-3
+    # They take another step than ours, so they are only timed.
+    yardsticks: Mapping[str, Factory] = {}
 
 
 def _timm(name: str, **options: Any) -> dict[str, Factory]:
@@ -96,7 +99,10 @@ def contests(device: str) -> dict[str, Contest]:
         ),
         "ema": Contest(ours(co.AdamW, ema_decay=0.999), plain, 28 + 8),
         "norms": Contest(ours(co.AdamW, track_norms=True), plain, 28),
-        "muon": Contest(ours(co.Muon), muons, None, 0.05),
+        "muon": Contest(ours(co.Muon), muons, None, 0.05, {"its iteration alone": IterationLoop}),
+        "normuon": Contest(
+            ours(co.NorMuon, cautious_weight_decay=True), {}, None, yardsticks={"our Muon": ours(co.Muon)}
+        ),
     }
 
 
@@ -123,7 +129,7 @@ def run(arguments: argparse.Namespace) -> None:
     results: dict[str, dict[str, Any]] = {params: {} for params in arguments.params}
     lines = [["", "set", "ms", "of bandwidth", "first call s", _YARDSTICK, "beside", "its ms", "speed"]]
     for (name, contest), params in itertools.product(contests(arguments.device).items(), arguments.params):
-        if name not in (arguments.only or [name]) or (name == "muon" and not _matrices(params)):
+        if name not in (arguments.only or [name]) or (name in _ON_MATRICES and not _matrices(params)):
             continue
         case = Case("adamw", params, "fp32", arguments.device)
         timings, first_call = results[params][name] = _measure(name, contest, case, arguments.rounds)
@@ -132,7 +138,7 @@ def run(arguments: argparse.Namespace) -> None:
         yardstick = timings[_YARDSTICK].median_s
         share = f"{moved / ours / bandwidth:.0%}" if moved else "-"
         line = [name, params, format_ms(ours), share, f"{first_call:.1f}", f"{yardstick / ours:.2f}x"]
-        for peer in contest.peers or ["ours"]:
+        for peer in [*contest.peers, *contest.yardsticks] or ["ours"]:
             theirs = timings[peer].median_s
             lines.append([*line, peer, format_ms(theirs), f"{theirs / ours:.2f}x"])
     write_report(path := arguments.out / f"staged-{arguments.device}.json", machine=machine, results=results)
@@ -146,12 +152,13 @@ def _matrices(params: str) -> list[int]:
 
 def _measure(name: str, contest: Contest, case: Case, rounds: int | None) -> tuple[Any, float]:
     pairs = list(zip(random_weights(case), random_gradients(case), strict=True))
-    if name == "muon":
+    if name in _ON_MATRICES:
         pairs = [pairs[index] for index in _matrices(case.params)]
     weights, gradients = map(list, zip(*pairs, strict=True))
     factories: dict[str, Factory] = {
         "ours": contest.ours,
         **contest.peers,
+        **contest.yardsticks,
         _YARDSTICK: partial(torch.optim.AdamW, fused=True),
     }
     optimizers = {label: make(as_parameters(weights, gradients)) for label, make in factories.items()}

@@ -20,9 +20,9 @@ _PER_GRAM = {
     torch.float16: (2, 35),
     torch.bfloat16: (1, 0),
 }
-# On a CPU, symmetric products of at least twice this size are made in strips that leave one triangle out.
-# In bf16, copying the strips costs more than they save.
-_STRIP = 192
+# On a CPU, a symmetric product is made in strips that leave one triangle out: at least four, of the first of
+# these widths that allows it. In bf16, copying the strips costs more than they save.
+_STRIPS = (192, 96)
 # The elements that a CPU takes at a time. Larger temporaries would come from the system, page by page.
 _CPU_PIECE = 1 << 21
 
@@ -115,13 +115,15 @@ def _symmetric(
         return torch.baddbmm(added[:, rows, columns], *factors, beta=beta, alpha=alpha)
 
     size = left.shape[1]
-    if size < 2 * _STRIP or not left.is_cpu or left.dtype == torch.bfloat16 or torch.compiler.is_compiling():
+    takes_strips = left.is_cpu and left.dtype != torch.bfloat16 and not torch.compiler.is_compiling()
+    if not takes_strips or size < 4 * _STRIPS[-1]:
         return product(slice(None), slice(None))
+    width = next(width for width in _STRIPS if size >= 4 * width)
     result = left.new_empty(len(left), size, size)
-    for start in range(0, size, _STRIP):
-        end = start + _STRIP
+    for start in range(0, size, width):
+        end = start + width
         result[:, start:end, start:] = strip = product(slice(start, end), slice(start, None))
-        result[:, end:, start:end] = strip[:, :, _STRIP:].mT
+        result[:, end:, start:end] = strip[:, :, width:].mT
     return result
 
 

@@ -25,6 +25,7 @@ def test_staged_checks_agreement_and_then_times(tmp_path, monkeypatch, capsys):
     assert staged.main(arguments) == 0
     results = json.loads((tmp_path / "staged-cpu.json").read_text())["results"]["tiny"]
     assert list(results) == ["adafactor", "muon"] and "fused AdamW" in results["adafactor"][0]
+    assert "its iteration alone" in results["muon"][0]
     monkeypatch.setattr(staged.MuonLoop, "step", lambda self: self.param_groups[0]["params"][0].data.neg_())
     assert staged.main(arguments) == 1
     assert "muon: our update is" in capsys.readouterr().err

@@ -13,7 +13,7 @@ from compiled_optim.step import stages
 from tests.support.configurations import FORMATS
 from tests.support.features import needs
 from tests.support.plain_muon import POLAR_EXPRESS, QUINTIC, PlainNorMuon, iterated
-from tests.support.slow import slow_if
+from tests.support.slow import slow_if, slowly
 from tests.support.twins import clones, give_gradients, parameters, snapshot, through_a_file, train
 from tests.support.ways_in import WAYS, enter
 
@@ -38,7 +38,7 @@ def test_no_farther_from_fp64_than_torchs(condition, shape, dtype, multiply_in):
     assert ours <= torchs
 
 
-@pytest.mark.parametrize("shape", [(400, 410), (400, 900), (900, 400)])
+@pytest.mark.parametrize("shape", [(400, 410), (400, 900), (900, 400), slowly((800, 810))])
 def test_symmetric_products_in_strips(shape):
     grad = torch.randn(shape, dtype=torch.float64)
     update = first_update(co.Muon, grad, adjust_lr_fn="match_rms_adamw")
