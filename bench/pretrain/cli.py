@@ -48,7 +48,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--layers", type=at_least(1), default=2)
     add("--seeds", type=at_least(1), default=3)
     add("--sweep", nargs="+", type=float, default=SWEEP, help="multiples of each optimizer's usual rate")
-    add("--rounds", type=at_least(2), default=30, help="timed steps per optimizer")
+    add("--rounds", type=at_least(0), default=30, help="timed steps per optimizer, or 0 for no times")
     add("--resume", action="store_true", help="use the runs that --out already holds")
     add("--device", choices=DEVICES, default="cpu")
     add("--out", type=Path, default=Path("bench-results"), help="folder for the JSON and the plot")
@@ -64,12 +64,12 @@ def run(arguments: argparse.Namespace) -> None:
     runs = Runs(arguments)
     prepare_output_folder(arguments.out)
     results = {name: _tuned(runs, name, arguments) for name in arguments.only}
-    seconds = _time_steps(runs, results, arguments)
-    lines = [["", "lr", "held-out loss", "each seed", "optimizer ms", "whole step ms"]]
+    seconds = _time_steps(runs, results, arguments) if arguments.rounds else {}
+    lines = [["", "lr", "held-out loss", "each seed", *(["optimizer ms", "whole step ms"] if seconds else [])]]
     for name, result in results.items():
         losses = [seed.held_out_loss for seed in result.runs]
         line = [ENTRIES[name].label, f"{result.runs[0].lr:g}", f"{statistics.fmean(losses):.3f}"]
-        times = format_ms(seconds[name]), format_ms(seconds[name] + seconds[_MODEL])
+        times = map(format_ms, [seconds[name], seconds[name] + seconds[_MODEL]] if seconds else [])
         lines.append([*line, "; ".join(f"{loss:.3f}" for loss in losses), *times])
     path, machine = arguments.out / f"pretrain-{device}.json", describe_machine(device)
     write_report(path, machine=machine, settings=vars(arguments), results=results, seconds=seconds)
@@ -109,7 +109,7 @@ def _time_steps(runs: Runs, results: dict[str, Result], arguments: argparse.Name
 
 def plot(results: dict[str, Result], seconds: dict[str, float], path: Path) -> None:
     figure = Figure((11, 4), layout="constrained")
-    by_step, by_time, by_rate = figure.subplots(1, 3)
+    by_step, *timed, by_rate = figure.subplots(1, 3 if seconds else 2)
     for index, (name, result) in enumerate(results.items()):
         losses = torch.tensor([seed.losses for seed in result.runs])
         steps = torch.arange(1, losses.shape[1] + 1)
@@ -119,7 +119,8 @@ def plot(results: dict[str, Result], seconds: dict[str, float], path: Path) -> N
         by_step.fill_between(
             steps, smooth.amin(1), smooth.amax(1), color=f"C{index}", alpha=0.15, linewidth=0
         )
-        by_time.plot(steps * (seconds[name] + seconds[_MODEL]), smooth.mean(1), **style)
+        for by_time in timed:
+            by_time.plot(steps * (seconds[name] + seconds[_MODEL]), smooth.mean(1), **style)
         by_rate.plot(
             [lr / ENTRIES[name].lr for lr in result.sweep], result.sweep.values(), marker=".", **style
         )
@@ -127,7 +128,8 @@ def plot(results: dict[str, Result], seconds: dict[str, float], path: Path) -> N
     top = max(statistics.fmean(each.runs[0].losses[len(steps) // 8 :][:10]) for each in results.values())
     by_step.set(xlabel="step", ylabel="training loss, mean of 10 steps")
     by_step.set_ylim(top=top if math.isfinite(top) else None)
-    by_time.set(xlabel="seconds, at the timed rate", ylim=by_step.get_ylim())
+    for by_time in timed:
+        by_time.set(xlabel="seconds, at the timed rate", ylim=by_step.get_ylim())
     by_rate.set(xlabel="multiple of the usual lr", ylabel="held-out loss, first seed")
     by_rate.set_xscale("log", base=2)
     figure.legend(loc="outside lower center", ncols=4, frameon=False)

@@ -47,7 +47,7 @@ def test_pretraining_learns_and_resumes_and_both_muons_agree(tmp_path, monkeypat
         assert found["muon"]["runs"][0][1] == pytest.approx(found["torch-muon"]["runs"][0][1], abs=0.01)
     assert (tmp_path / "pretrain-cpu.png").exists()
     monkeypatch.delattr(pretrain.Runs, "_train")
-    assert results("--resume", "--only", "adamw") == {"adamw": found["adamw"]}
+    assert results("--resume", "--rounds", "0", "--only", "adamw") == {"adamw": found["adamw"]}
 
 
 @slow
