@@ -65,7 +65,9 @@ def run(arguments: argparse.Namespace) -> None:
     prepare_output_folder(arguments.out)
     results = {name: _tuned(runs, name, arguments) for name in arguments.only}
     seconds = _time_steps(runs, results, arguments) if arguments.rounds else {}
-    lines = [["", "lr", "held-out loss", "each seed", *(["optimizer ms", "whole step ms"] if seconds else [])]]
+    lines = [
+        ["", "lr", "held-out loss", "each seed", *(["optimizer ms", "whole step ms"] if seconds else [])]
+    ]
     for name, result in results.items():
         losses = [seed.held_out_loss for seed in result.runs]
         line = [ENTRIES[name].label, f"{result.runs[0].lr:g}", f"{statistics.fmean(losses):.3f}"]

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from compiled_optim.optim.base import RuleOptimizer, require_betas
 from compiled_optim.optim.muon_options import checked_options
-from compiled_optim.rules.muon import MuonRule, is_flattened
+from compiled_optim.rules.muon import MuonRule, is_flattened, split_fits
 from compiled_optim.rules.normuon import NorMuonRule
 from compiled_optim.state.spec import OptimizerSpec
 from compiled_optim.state.validate import describe
@@ -104,7 +104,7 @@ class Muon(RuleOptimizer, _TorchsMuon):
                     f'{tuple(param.shape)}. Put it in a group with "algorithm": "adamw", as muon_groups does'
                 )
             rows = param.shape[0 if is_flattened(group.get("flatten"), param.dim()) else -2]
-            if split is not None and (rows % split if isinstance(split, int) else rows != sum(split)):
+            if split is not None and not split_fits(split, rows):
                 return f"split={split} does not fit the {rows} rows of {describe(self.param_groups, param)}"
         return None
 

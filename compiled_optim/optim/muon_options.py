@@ -4,7 +4,7 @@ import math
 import numbers
 from typing import Any
 
-from compiled_optim.rules.muon import ADJUSTMENTS
+from compiled_optim.rules.muon import require_adjustment
 from compiled_optim.rules.ns_coefficients import NAMED
 from compiled_optim.rules.rule import Group
 
@@ -23,8 +23,7 @@ def checked_options(group: Group) -> Group:
     """The values to put in place of the group's. Raises `ValueError` for one that Muon cannot take."""
     for theirs in filter(group.get, _DIONS_NAMES):
         raise ValueError(f"Muon has no option {theirs}. Use {_DIONS_NAMES[theirs]}")
-    if group["adjust_lr_fn"] not in ADJUSTMENTS:
-        raise ValueError(f"Adjust learning rate function {group['adjust_lr_fn']} is not supported")
+    require_adjustment(group["adjust_lr_fn"])
     if not 0 <= (steps := _whole(group["ns_steps"], -1)) < 100:
         raise ValueError(f"ns_steps must be from 0 to 99, but is {group['ns_steps']!r}")
     options = {"ns_steps": steps, "ns_coefficients": _coefficients(group["ns_coefficients"], steps)}

@@ -1,6 +1,7 @@
 """Muon (Jordan et al., 2024), as torch.optim defines it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from compiled_optim.rules.ns_coefficients import for_each_round
 from compiled_optim.rules.rule import Group, Rule
 from compiled_optim.rules.terms import ShrinkingRule, shrunk
 
-ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
+_ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
 
 
 class MuonRule(ShrinkingRule):
@@ -32,6 +33,7 @@ class MuonRule(ShrinkingRule):
     @classmethod
     def choices(cls, group: Group) -> dict[str, Any]:
         split = group.get("split")
+        require_adjustment(group["adjust_lr_fn"])
         return {
             **super().choices(group),
             "rounds": for_each_round(group["ns_coefficients"], group["ns_steps"]),
@@ -84,6 +86,8 @@ class MuonRule(ShrinkingRule):
         matrices = values.flatten(1) if is_flattened(self.flatten, values.dim()) else values
         if self.split is None:
             return [matrices]
+        if not split_fits(self.split, matrices.shape[-2]):
+            raise ValueError(f"split={self.split} does not fit the {matrices.shape[-2]} rows of a matrix")
         if isinstance(self.split, int):
             *stack, rows, columns = matrices.shape
             return [matrices.reshape(*stack, self.split, rows // self.split, columns)]
@@ -93,6 +97,15 @@ class MuonRule(ShrinkingRule):
     def joined(blocks: list[Tensor], like: Tensor) -> Tensor:
         """The inverse of `blocks`."""
         return (torch.cat(blocks, -2) if len(blocks) > 1 else blocks[0]).reshape(like.shape)
+
+
+def require_adjustment(name: Any) -> None:
+    if name not in _ADJUSTMENTS:
+        raise ValueError(f"Adjust learning rate function {name} is not supported")
+
+
+def split_fits(split: int | Sequence[int], rows: int) -> bool:
+    return split > 0 and rows % split == 0 if isinstance(split, int) else sum(split) == rows
 
 
 def is_flattened(flatten: bool | None, dims: int) -> bool:

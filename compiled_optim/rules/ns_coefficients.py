@@ -18,9 +18,11 @@ NAMED = {"polar_express": _POLAR_EXPRESS}
 
 def for_each_round(coefficients: Any, steps: int) -> tuple[float, ...]:
     """Three numbers a round, in one tuple: from a name, from the three of all rounds, or from a list."""
-    if isinstance(coefficients, str):
+    if isinstance(coefficients, str) and coefficients in NAMED:
         named = NAMED[coefficients]
         coefficients = [named[min(index, len(named) - 1)] for index in range(steps)]
     elif not isinstance(coefficients[0], (list, tuple)):
         coefficients = [coefficients] * steps
+    if [numbers for numbers in coefficients if isinstance(numbers, str) or len(numbers) != 3]:
+        raise ValueError(f"ns_coefficients must have 3 numbers for each round, or be one of {list(NAMED)}")
     return tuple([float(number) for numbers in coefficients for number in numbers])

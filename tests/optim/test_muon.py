@@ -1,4 +1,5 @@
 from collections import UserList
+from unittest import mock
 
 import numpy
 import pytest
@@ -14,7 +15,15 @@ from tests.support.configurations import FORMATS
 from tests.support.features import needs
 from tests.support.plain_muon import POLAR_EXPRESS, QUINTIC, PlainNorMuon, iterated
 from tests.support.slow import slow_if, slowly
-from tests.support.twins import clones, give_gradients, parameters, snapshot, through_a_file, train
+from tests.support.twins import (
+    assert_unchanged,
+    clones,
+    give_gradients,
+    parameters,
+    snapshot,
+    through_a_file,
+    train,
+)
 from tests.support.ways_in import WAYS, enter
 
 
@@ -130,6 +139,23 @@ def test_an_unfit_group_is_refused_and_not_added(group, message):
 def test_a_split_that_does_not_fit_is_refused(split):
     with pytest.raises(ValueError, match="does not fit the 6 rows of parameter 0"):
         co.Muon([{"params": parameters([(6, 4)]), "split": split}])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        *(({"split": split}, "does not fit the 6 rows") for split in (0, 4, [2, 3])),
+        *(({"ns_coefficients": rounds}, "3 numbers") for rounds in ("abc", (1, 2), [(1, 2)] * 3)),
+        ({"adjust_lr_fn": "rms_norm"}, "rms_norm is not supported"),
+    ],
+)
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_option_that_is_set_later_is_checked_before_a_write(change, message, fused):
+    optimizer = train(co.Muon(parameters([(6, 4)]), fused=fused), range(1))
+    before = snapshot(optimizer)
+    with mock.patch.dict(optimizer.param_groups[0], change), pytest.raises(ValueError, match=message):
+        optimizer.step()
+    assert_unchanged(optimizer, before)
 
 
 GAINS = {
