@@ -34,7 +34,7 @@ test-fast: $(VENV)/.has-test
 		tests/optim/test_staged_optimizers.py tests/storage/test_int8_state.py -k "not inductor and not torch_compile"
 
 # The suite with the cases that repeat others on more models and sizes.
-test-slow: $(VENV)/.has-everything
+test-slow: $(VENV)/.has-everything $(VENV)/.has-trl
 	COMPILED_OPTIM_TEST_SLOW=1 $(MAKE) downloads suite triton-newest
 
 downloads: triton

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from torch import Size, Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from compiled_optim._torch import fsdp2
+
 # From a parameter of FSDP1's to a weak reference to its handle and its place there.
 _handles = WeakIdKeyDictionary()
 # Under hybrid sharding, each handle's group of replicas.
@@ -84,24 +86,14 @@ def drop_gathered_weights(params: Iterable[Tensor]) -> None:
             handle.reshard(True)
             handle.post_reshard()
             handle._prefetched = False
-    for group in _fsdp2_groups():
-        if any(id(held.sharded_param) in listed for held in group.fsdp_params):
-            group.wait_for_unshard()  # A prefetch may be under way.
-            group.reshard()
-
-
-def _fsdp2_groups() -> list[Any]:
-    registry = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
-    groups: list[Any] = []
-    for state in [reference() for reference in registry.values()]:
-        # Older releases have one group for a module.
-        groups += getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-    return list(filter(None, groups))
+    for group in fsdp2.groups_holding(list(listed.values())):
+        group.wait_for_unshard()  # A prefetch may be under way.
+        group.reshard()
 
 
 def sharded_shapes() -> set[Size]:
     """Those that the parameters which FSDP has replaced had."""
-    shapes = {held.sharded_param.shape for group in _fsdp2_groups() for held in group.fsdp_params}
+    shapes = {held.sharded_param.shape for group in fsdp2.all_groups() for held in group.fsdp_params}
     for wrapper in instances_of(sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel):
         if (handle := vars(wrapper).get("_handle")) is not None and handle.flat_param._params is None:
             shapes.update(handle.flat_param._shapes)

@@ -136,6 +136,10 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
         state = {"stage": OptState.STEPPED, "found_inf_per_device": {overflow.device: overflow}}
         self._per_optimizer_states[id(optimizer)] = state
 
+    def _overflows_of(self, optimizer: torch.optim.Optimizer) -> list[Tensor]:
+        """Between `step` and `update`, a flag for each device."""
+        return list(self._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values())
+
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Adjust the scale after a step, on the device, or set it to `new_scale`."""
         if not self._enabled or new_scale is not None:

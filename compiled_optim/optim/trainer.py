@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from compiled_optim.amp.scaler import AmpScaler, GradScaler
+from compiled_optim.frontends.trainer_step import require_plain_loop, train_in_graph_mode
 from compiled_optim.optim import classes
 from compiled_optim.optim.ademamix import AdEMAMix
 from compiled_optim.optim.fused_adam import FusedAdam
@@ -14,8 +16,10 @@ from compiled_optim.optim.muon_groups import muon_groups
 from compiled_optim.optim.prodigy import Prodigy
 from compiled_optim.optim.schedule_free import AdamWScheduleFree
 from compiled_optim.rules.rule import Group
+from compiled_optim.targets.registry import check_choice
 
 TrainerT = TypeVar("TrainerT")
+_STEP_SETTINGS = "target", "strict", "compiler_config"
 _ADAM_FAMILY = (
     torch.optim.Adam,
     torch.optim.Adamax,
@@ -30,7 +34,11 @@ _ADAM_FAMILY = (
 
 
 def use_in_trainer(
-    trainer: TrainerT, cls: type[torch.optim.Optimizer] | None = None, **options: Any
+    trainer: TrainerT,
+    cls: type[torch.optim.Optimizer] | None = None,
+    *,
+    graph_mode: bool = False,
+    **options: Any,
 ) -> TrainerT:
     """Make a Hugging Face or TRL trainer build a compiled optimizer of ours, and return the trainer.
 
@@ -39,8 +47,9 @@ def use_in_trainer(
 
     Args:
         cls: one of our classes. By default, ours of the same name as the one that `optim` selects.
-        options: more keywords for the class, such as `state_dtype="int8"`. For Muon, also those of
-            `muon_groups`.
+        graph_mode: run each training step as `compile_train_step` does, also with a given optimizer.
+        options: more keywords for the class, such as `state_dtype="int8"`. In graph mode, `target`, `strict`
+            and `compiler_config` go to `compile_step`. For Muon, it also takes those of `muon_groups`.
 
     Example:
         >>> co.use_in_trainer(trainer, master_weights="remainder").train()
@@ -48,9 +57,35 @@ def use_in_trainer(
     own: Any = trainer
     if not hasattr(own, "get_optimizer_cls_and_kwargs"):
         raise TypeError(f"Expected a transformers.Trainer, but got {type(trainer).__name__}")
-    if own.optimizer is not None or getattr(own, "optimizer_cls_and_kwargs", None) is not None:
+    if graph_mode not in (False, True):
+        raise ValueError(f"graph_mode must be False or True, but is {graph_mode!r}")
+    settings = {name: options.pop(name) for name in _STEP_SETTINGS if graph_mode and name in options}
+    if graph_mode:
+        check_choice(settings.get("target", "auto"), settings.get("compiler_config"))
+        require_plain_loop(own)
+    has_one = own.optimizer is not None or getattr(own, "optimizer_cls_and_kwargs", None) is not None
+    if not has_one:
+        _choose_ours(own, cls, options)
+    elif cls or options or not graph_mode:
         raise ValueError("This trainer already has an optimizer, or a class for one")
+    if graph_mode:
+        _swap_scaler(own.accelerator)
+        train_in_graph_mode(own, settings)
+    return trainer
 
+
+def _swap_scaler(accelerator: Any) -> None:
+    """Ours takes the place of an fp16 run's scaler, since it can be part of a graph."""
+    if (
+        (theirs := accelerator.scaler) is not None
+        and theirs.is_enabled()
+        and not isinstance(theirs, AmpScaler)
+    ):
+        accelerator.scaler = GradScaler()
+        accelerator.scaler.load_state_dict(theirs.state_dict())
+
+
+def _choose_ours(own: Any, cls: Any, options: dict[str, Any]) -> None:
     def choose(arguments: Any, model: Any = None) -> tuple[Any, dict[str, Any]]:
         theirs, settings = type(own).get_optimizer_cls_and_kwargs(arguments, model)
         ours = cls or (
@@ -69,7 +104,6 @@ def use_in_trainer(
     if "weight_decay" in options:  # The trainer's groups would override the class's default.
         own.args.weight_decay = options.pop("weight_decay")
     own.get_optimizer_cls_and_kwargs = choose
-    return trainer
 
 
 def _groups_for_muon(trainer: Any, model: Any, adamw: Group | None = None, **sorting: Any) -> list[Group]:

@@ -23,7 +23,7 @@ from tests.support.collector import collect_seldom
 
 WORLD = 2
 # Generous, since one rank may wait while the other compiles on a busy machine.
-SECONDS = 180
+SECONDS = 600
 SKIPPED = "skipped"
 
 

@@ -9,7 +9,6 @@ from tests.distributed.training import (
     ADAM,
     STORAGE,
     assert_close,
-    assert_equal,
     assert_ran_on,
     assert_same_on_all_ranks,
     loss,
@@ -84,12 +83,3 @@ def test_capture_follows_rebuilt_buckets():
     assert_ran_on(opt)
     assert_close(model.parameters(), reference_after(range(4))[0])
     assert_same_on_all_ranks([*model.parameters(), *state_tensors(opt)])
-
-
-@on_two_ranks
-def test_a_strict_train_step_refuses_to_bypass_the_all_reduce():
-    model = DistributedDataParallel(network())
-    opt = co.compile_step(co.AdamW(model.parameters(), **ADAM), strict=True)
-    with pytest.raises(RuntimeError, match="cannot be one graph: DistributedDataParallel"):
-        co.compile_train_step(lambda: loss(model, 0), opt)()
-    assert_equal(model.parameters(), network().parameters())

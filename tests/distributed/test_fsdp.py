@@ -2,16 +2,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy
-from torch.nn.parallel import DistributedDataParallel
 
 import compiled_optim as co
 from tests.distributed.ranks import on_two_ranks
 from tests.distributed.training import (
     ADAM,
     assert_close,
-    assert_equal,
     assert_ran_on,
-    batch,
     loss,
     mesh,
     network,
@@ -76,27 +73,3 @@ def test_an_overflow_in_one_shard_skips_on_all_ranks(unscale_first):
     assert_ran_on(opt)
     assert scaler.get_scale() == 512
     assert_close([*model.parameters(), opt.grad_norm], [*reference.parameters(), norm])
-
-
-@on_two_ranks
-def test_a_strict_train_step_is_refused():
-    model = sharded(network())
-    opt = co.compile_step(co.AdamW(model.parameters(), **ADAM), strict=True)
-    with pytest.raises(RuntimeError, match="cannot be one graph: DTensor is a tensor subclass"):
-        co.compile_train_step(lambda: loss(model, 0), opt)()
-    assert_equal(model.parameters(), network().parameters())
-
-
-@pytest.mark.parametrize("wrap", [sharded, DistributedDataParallel], ids=["fsdp", "ddp"])
-@on_two_ranks
-def test_a_train_step_falls_back_to_separate_graphs(wrap):
-    model, reference = wrap(network()), network()
-    opt = co.compile_step(co.AdamW(model.parameters(), **ADAM))
-    step = co.compile_train_step(lambda inputs: (model(inputs) - 1).square().mean(), opt)
-    with pytest.warns(co.FallbackWarning, match="separate graphs: (DTensor|DistributedDataParallel)"):
-        step(batch(0, dist.get_rank()))
-    step(batch(1, dist.get_rank()))
-    train_alone(reference, torch.optim.AdamW(reference.parameters(), **ADAM), range(2))
-
-    assert {bucket.target for bucket in co.explain(opt).buckets} == {"cpu"}
-    assert_close(model.parameters(), reference.parameters())

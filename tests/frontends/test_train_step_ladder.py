@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 import compiled_optim as co
 from tests.support.slow import slow, slowly
 from tests.support.transformer import Training
-from tests.support.twins import through_a_file
 
 
 def squares(model, x):
@@ -37,49 +36,6 @@ def test_a_weight_may_be_frozen_or_unfrozen_after_the_trace(is_trained):
     before = model.bias.requires_grad_(is_trained).detach().clone()
     train(torch.ones(3))
     torch.testing.assert_close(model.bias.detach(), before - 0.5 * is_trained)
-
-
-def accumulating(scale=1.0):
-    weight = nn.Parameter(torch.zeros(2))
-    optimizer = co.compile_step(co.SGD([weight], lr=1.0, skip_nonfinite=True), "eager")
-    train = co.compile_train_step(lambda x: (weight * x).sum(), optimizer, accumulate=3)
-    train(torch.full((2,), 3.0 * scale))
-    return weight, optimizer, train
-
-
-@pytest.mark.parametrize("set_to_none", [True, False])
-def test_sums_that_are_cleared_in_an_accumulation_raise(set_to_none):
-    weight, optimizer, train = accumulating()
-    optimizer.zero_grad(set_to_none)
-    with pytest.raises(RuntimeError, match="Remove zero_grad"):
-        train(torch.ones(2))
-    assert not weight.any()
-
-
-@pytest.mark.parametrize(("scale", "start"), [(1.0, -1.0), (torch.inf, 0.0)])
-def test_a_step_by_hand_ends_an_accumulation(scale, start):
-    weight, optimizer, train = accumulating(scale)
-    optimizer.step()
-    optimizer.zero_grad()
-    for expected in (start, start, start - 3):
-        train(torch.full((2,), 3.0))
-        assert weight.tolist() == [expected] * 2
-
-
-def test_a_run_resumes_in_the_middle_of_an_accumulation():
-    saved = through_a_file(accumulating(2.0)[2].state_dict())
-    weight, _, train = accumulating(100.0)
-    train(torch.ones(2))
-    for misfit in ({"accumulate": 2}, {"sums": {0: torch.ones(5)}}, {"state": {}}):
-        before = weight.grad
-        with pytest.raises(ValueError, match=r"accumulate=2|parameter 0|not the state_dict"):
-            train.load_state_dict({**saved, **misfit})
-        assert weight.grad is before
-    train.load_state_dict(saved)
-    for expected in (0.0, -4.0):
-        train(torch.full((2,), 3.0))
-        assert weight.tolist() == [expected] * 2
-    assert train.state_dict() == {"accumulate": 3, "calls": 0, "sums": {}}
 
 
 def test_a_checkpointed_region_is_recomputed_with_the_masks_that_it_drew():

@@ -1,7 +1,10 @@
 """`compile_train_step` with more than a loss, more than one optimizer, and real models."""
 
+import collections
 import copy
+import dataclasses
 import inspect
+import types
 
 import pytest
 import torch
@@ -40,8 +43,33 @@ def test_a_stock_model_is_one_graph(name, monkeypatch):
     expected = model(**inputs).loss.detach()
     train = co.compile_train_step(lambda inputs: model(**inputs), optimizer)
     first, second = train(inputs), train(inputs)
-    torch.testing.assert_close(first["loss"], expected)
-    assert second["loss"] < expected and "logits" in second
+    torch.testing.assert_close(first.loss, expected)
+    assert second["loss"] < expected and not second.logits.requires_grad
+    assert type(first).__name__.startswith("CausalLMOutput")
+
+
+Pair = collections.namedtuple("Pair", "logits loss")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    logits: torch.Tensor
+    loss: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("kind", "target"),
+    [(Pair, "auto"), (Record, "auto"), (collections.OrderedDict, "auto"), (types.SimpleNamespace, "eager")],
+)
+def test_the_outputs_keep_their_kind(kind, target):
+    optimizer = co.compile_step(
+        co.SGD([weight := torch.ones(2, requires_grad=True)], lr=1.0), target, strict=True
+    )
+    outputs = co.compile_train_step(lambda x: kind(logits=weight * x, loss=weight @ x), optimizer)(
+        torch.ones(2)
+    )
+    loss = outputs["loss"] if isinstance(outputs, dict) else outputs.loss
+    assert type(outputs) is kind and loss == 2 and not loss.requires_grad and not weight.any()
 
 
 def test_the_message_names_the_line_that_breaks_the_graph():

@@ -1,67 +1,177 @@
-"""Counts the calls of an accumulation, and notices if the user has cleared its sums in between."""
+"""The sums of an accumulation between its calls: counted, watched for a user's interference, and saved."""
 
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from compiled_optim._torch import fsdp2
 from compiled_optim._torch.tensors import version_of
+from compiled_optim.frontends.training.buckets import grad_dtype
+from compiled_optim.frontends.training.call import Call, is_cleared
+from compiled_optim.frontends.training.runner import Runner
+from compiled_optim.state.shards import local
+
+# A parameter and its sum, with their versions.
+_Left = tuple[Tensor, Tensor, int, int]
+
+
+class _HandSteps:
+    """The user's own steps between calls."""
+
+    taken = False
+    # How many accumulations in a row they have ended after one call.
+    after_one_call = 0
+
+    def note(self, *_: Any) -> None:
+        self.taken = True
 
 
 class Accumulation:
-    def __init__(self, length: int) -> None:
-        self._length, self._calls = length, 0
-        # What the last call left: each parameter and its sum, with their versions.
-        self._left: list[tuple[Tensor, Tensor, int, int]] = []
+    """Each call adds its gradient, times its weight and over `length`, to the sums."""
+
+    def __init__(self, length: int, runner: Runner, is_weighted: bool, syncs_each_batch: bool) -> None:
+        self.length, self.calls, self.syncs_each_batch = length, 0, syncs_each_batch
+        self._runner, self._is_weighted = runner, is_weighted
+        # Of the calls' weights.
+        self._total: Tensor | float = 0.0
+        # Whether other ranks have yet to get the sums.
+        self._is_deferred = False
+        self._left: list[_Left] = []
+        self._hand_steps = _HandSteps()
+        self._hooks = contextlib.ExitStack()
+        weakref.finalize(self, self._hooks.close)
 
     def is_last_call(self) -> bool:
-        """Whether the next call updates."""
-        self._notice_clearing()
-        self._left = []
-        return self._calls + 1 == self._length
+        return self.calls + 1 >= self.length
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """A context in which the sums may change. Outside it they are watched."""
+        self._hooks.close()
+        try:
+            self._notice_clearing()
+            yield
+        finally:
+            self._watch()
+
+    def count(self, call: Call) -> None:
+        if call.updates:
+            return self._restart()
+        self.calls += 1
+        self._total = self._total + (1.0 if call.weight is None else call.weight)
+        self._is_deferred = call.defers and self._runner.parallel.exists
+
+    def factor(self, call: Call) -> Tensor:
+        """What turns the sums, with this call's gradient if it has a weight, into their mean."""
+        total = torch.as_tensor(self._total + (0.0 if call.weight is None else call.weight))
+        if not self._is_weighted:
+            return self.length / total.double()
+        total = self._runner.parallel.mean(total.to(call.params[0].device))
+        return torch.where(total > 0, self.length / total, 0.0)
+
+    def reduce(self) -> None:
+        """Give the other ranks the sums, without another backward pass."""
+        if self._is_deferred:
+            self._runner.parallel.reduce_deferred()
+            self._is_deferred = False
+
+    def _restart(self) -> None:
+        self.calls, self._total, self._is_deferred, self._left = 0, 0.0, False, []
+        self._hand_steps.taken, self._hand_steps.after_one_call = False, 0
+
+    def _watch(self) -> None:
+        summed = [param for param in self._runner.params() if param.grad is not None] if self.calls else []
+        self._left = [(param, param.grad, version_of(param), version_of(param.grad)) for param in summed]  # type: ignore[arg-type, misc]
+        for optimizer in self._runner.optimizers if self.calls else ():
+            self._hooks.enter_context(optimizer.register_step_post_hook(self._hand_steps.note))
+            if self._is_deferred:
+                refuse = functools.partial(_refuse_step, self._left)
+                self._hooks.enter_context(optimizer.register_step_pre_hook(refuse))
 
     def _notice_clearing(self) -> None:
-        """A step by hand has ended the accumulation, and a new one begins."""
-        left = self._left
-        if left and all(_is_cleared(param, grad, version) for param, grad, _, version in left):
-            self._calls, self._left = 0, []
-            has_stepped = any(version_of(param) != version for param, _, version, _ in left)
+        """A step by hand and `zero_grad()` together end the accumulation. Neither may come alone."""
+        left, steps = self._left, self._hand_steps
+        if left and all(is_cleared(param, grad, version) for param, grad, _, version in left):
+            has_stepped = steps.taken or any(version_of(param) != version for param, _, version, _ in left)
             # A step by hand that was skipped for an overflow has moved no weight.
-            if not has_stepped and all(grad.is_sparse or grad.isfinite().all() for _, grad, _, _ in left):
-                raise RuntimeError(
-                    f"With accumulate={self._length}, the gradients were cleared before their update. "
-                    "Remove zero_grad() from the loop: each update clears them"
-                )
+            is_lost = not has_stepped and all(g.is_sparse or local(g).isfinite().all() for _, g, _, _ in left)
+            after_one_call = steps.after_one_call + 1 if self.calls == 1 else 0
+            self._restart()
+            steps.after_one_call = after_one_call
+            if is_lost:
+                raise self._interference("the gradients were cleared before their update", "zero_grad()")
+            if after_one_call > 1:
+                raise self._interference("a step by hand follows every call", "step() and zero_grad()")
+        elif left and steps.taken:
+            raise self._interference("a step by hand has used gradients that are still summed", "step()")
 
-    def count_call(self, params: list[Tensor]) -> None:
-        self._calls = (self._calls + 1) % self._length
-        self._note_sums(params)
+    def _interference(self, what: str, cause: str) -> RuntimeError:
+        return RuntimeError(
+            f"With accumulate={self.length}, {what}. Remove {cause} from the loop: each update steps and "
+            "clears, and train.flush() updates early"
+        )
 
-    def state_dict(self, params: list[Tensor]) -> dict[str, Any]:
-        self._notice_clearing()
-        sums = {place: p.grad.clone() for place, p in enumerate(params) if self._calls and p.grad is not None}
-        return {"accumulate": self._length, "calls": self._calls, "sums": sums}
+    def _key(self) -> str:
+        """Sums that are one rank's alone get a name that says so."""
+        parallel = self._runner.parallel
+        defers = parallel.exists and not self.syncs_each_batch
+        return f"sums of {parallel.rank}" if defers or self._is_weighted else "sums"
 
-    def load_state_dict(self, saved: dict[str, Any], params: list[Tensor]) -> None:
-        if saved.keys() != {"accumulate", "calls", "sums"}:
+    def state_dict(self) -> dict[str, Any]:
+        with self.resumed():
+            params, key = self._runner.params() if self.calls else [], self._key()
+            sums = {place: param.grad.clone() for place, param in enumerate(params) if param.grad is not None}
+            held = fsdp2.unreduced_gradients(self._runner.parallel.shard_groups)
+            whole = {place: held[param].clone() for place, param in enumerate(params) if param in held}
+        # A distributed checkpoint loads a tuple whole, but of a dict only the keys that it is given.
+        saved = sums if key == "sums" else (sums, whole, float(self._total))
+        return {"accumulate": self.length, "calls": self.calls, key: saved}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        names = [name for name in saved if str(name).startswith("sums")]
+        if len(names) != 1 or saved.keys() != {"accumulate", "calls", *names}:
             raise ValueError("This is not the state_dict of a training step")
-        if saved["calls"] and saved["accumulate"] != self._length:
-            raise ValueError(f"The checkpoint is part of the way through accumulate={saved['accumulate']}")
-        for place, total in saved["sums"].items():
+        (name,), calls, params = names, saved["calls"], self._runner.params()
+        parts: Any = (saved[name], {}, float(calls)) if name == "sums" else saved[name]
+        sums, whole, total = parts
+        if calls:
+            self._require_fit(saved["accumulate"], name, {**sums, **whole})
+        grads = {i: grad.to(params[i].device, grad_dtype(params[i]), copy=True) for i, grad in sums.items()}
+        self._hooks.close()
+        for place, param in enumerate(params):
+            param.grad = grads.get(place)
+        parallel = self._runner.parallel
+        fsdp2.replace_unreduced_gradients(parallel.shard_groups, {params[i]: g for i, g in whole.items()})
+        self._restart()
+        self.calls, self._total = calls, total
+        self._is_deferred = bool(calls) and parallel.exists and name != "sums"
+        self._watch()
+
+    def _require_fit(self, length: int, name: str, sums: dict[int, Tensor]) -> None:
+        params = self._runner.params()
+        if length != self.length:
+            raise ValueError(f"The checkpoint is part of the way through accumulate={length}")
+        if name != self._key() and (name != "sums" or self._is_weighted):
+            raise ValueError(
+                f"The checkpoint is part of the way through an accumulation, and holds the {name}, where "
+                f"this training step needs the {self._key()}. Save on every rank, or right after an update"
+            )
+        if not sums:
+            raise ValueError("The checkpoint is part of the way through an accumulation, but has no sums")
+        for place, total in sums.items():
             if place >= len(params) or total.shape != params[place].shape:
                 raise ValueError(f"The checkpoint's sum of gradients does not fit parameter {place}")
-        sums = {}
-        for place, total in saved["sums"].items():
-            dtype = getattr(params[place], "grad_dtype", params[place].dtype)
-            sums[place] = total.to(params[place].device, dtype, copy=True)
-        for place, param in enumerate(params):
-            param.grad = sums.get(place)
-        self._calls = saved["calls"]
-        self._note_sums(params)
-
-    def _note_sums(self, params: list[Tensor]) -> None:
-        summed = [(param, param.grad) for param in params if self._calls and param.grad is not None]
-        self._left = [(param, grad, version_of(param), version_of(grad)) for param, grad in summed]
 
 
-def _is_cleared(param: Tensor, grad: Tensor, version: int) -> bool:
-    return param.grad is None or (param.grad is grad and version_of(grad) != version and not grad.any())
+def _refuse_step(left: list[_Left], *_: Any) -> None:
+    """Unless the sums have been thrown away. Those of FSDP2 are not in `.grad`, and cannot be."""
+    if not left or any(param.grad is grad for param, grad, _, _ in left):
+        raise RuntimeError(
+            "The other ranks do not have this accumulation's gradients yet. "
+            "Call train.flush() in place of a step by hand"
+        )

@@ -1,13 +1,16 @@
 """What one call of `train` asks of its graph, and how the graph's gradients reach `.grad`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from compiled_optim._torch.dynamo import deferred_writes
+from compiled_optim._torch.tensors import version_of
+from compiled_optim.frontends.training.data_parallel import DataParallel
+from compiled_optim.state.shards import local
 from compiled_optim.step.begin import Step
 
 
@@ -21,16 +24,62 @@ class Call:
     # Their parameters that require a gradient.
     params: list[Tensor]
     scaler: Any
-    # The step that a graph may take, if this call updates.
-    step: Step | None = None
+    parallel: DataParallel
+    updates: bool
+    # The step that a graph may take.
+    step: Step | None
+    # Whether `.grad` holds the sums of earlier calls.
+    adds: bool = False
+    # Whether the gradients stay on this rank, for a later call to send.
+    defers: bool = False
+    # One multiplies this call's loss, and the other the finished sums before the update.
+    weight: Tensor | None = None
+    factor: Tensor | None = None
     has_stepped: bool = False
+    # For each optimizer, flags of which any means that its step was skipped.
+    skips: dict[Any, list[Tensor]] = field(default_factory=dict)
 
-    def require_optimized(self, inputs: Sequence[Any], trained: Sequence[int]) -> None:
+    def __post_init__(self) -> None:
+        self._sums = [(p, grad, version_of(grad)) for p in self.params if (grad := p.grad) is not None]
+
+    def loss_scale(self) -> Tensor | None:
+        if self.scaler is None:
+            return self.weight
+        if self.scaler._scale is None:
+            self.scaler._lazy_init_scale_growth_tracker(self.params[0].device)
+        return self.scaler._scale if self.weight is None else self.scaler._scale * self.weight
+
+    def has_skipped(self, optimizer: Any) -> bool:
+        """It waits for the device, if a step can be skipped at all."""
+        return any(map(bool, self.skips.get(optimizer, ())))
+
+    def agree(self, mark: int | None) -> bool:
+        """Whether the graph takes the step. Replicas do so only if all have one, with the same `mark`.
+
+        HCCL may not pair a graph's collective with an eager one, and CANN's two AdamW ops round differently.
+        """
+        if self.step is not None and not (self.parallel.all_have(mark or 0) and mark):
+            self.step = None
+        return self.step is not None
+
+    def require_sums_intact(self) -> None:
+        """After the forward pass, for a call that adds to earlier ones."""
+        if self.adds and self._sums and all(is_cleared(*kept) for kept in self._sums):
+            raise RuntimeError(
+                "The function has cleared the gradients of an accumulation. "
+                "Remove zero_grad() from it: each update clears them"
+            )
+
+    def require_optimized(
+        self, inputs: Sequence[Any], trained: Sequence[int], written: Sequence[int]
+    ) -> None:
         """Dynamo does not guard on which tensor an input is, so this is asked on every call."""
         ours = set(map(id, self.params))
         for tensor in (inputs[place] for place in trained if id(inputs[place]) not in ours):
             shape = tuple(tensor.shape)
             raise NotOneGraph(f"a tensor of shape {shape} needs a gradient but is not optimized")
+        if written and not {id(inputs[place]) for place in written}.isdisjoint(id(s[1]) for s in self._sums):
+            raise NotOneGraph("the function writes to .grad")
 
     def require_no_deferred_writes(self, holds_update: bool) -> None:
         """For the trace that Dynamo is compiling. These would come after what has to see them."""
@@ -42,6 +91,13 @@ class Call:
             parts = (optimizer, groups, state, *groups, *state.values(), *(g["params"] for g in groups))
             if not changed.isdisjoint(map(id, parts)):
                 raise NotOneGraph("the function changes the optimizer")
+
+
+def is_cleared(param: Tensor, grad: Tensor, version: int) -> bool:
+    """Whether `zero_grad` has been called since the parameter had this gradient, at this version."""
+    return param.grad is None or (
+        param.grad is grad and version_of(grad) != version and not local(grad).any()
+    )
 
 
 @torch.no_grad()

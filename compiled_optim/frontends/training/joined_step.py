@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from compiled_optim._torch.tensors import guard
 from compiled_optim._torch.tracing import fakes_of, isolated, no_autocast, trace_with_autograd
+from compiled_optim.frontends.training.buckets import Exchange, emit_averages
 from compiled_optim.frontends.training.call import Call, NotOneGraph, store_gradients
 from compiled_optim.frontends.training.joint import Joint, trace_joint
 from compiled_optim.frontends.training.rehearsal import can_rehearse, rehearsal
@@ -42,6 +43,9 @@ class _Update(NamedTuple):
     # The scaler's rule, and the places of its tensors, the scale first.
     adjustment: Any
     scaler_state: tuple[int, ...]
+    # What comes before it: the mean over ranks, and the place of a factor for the gradients.
+    exchange: Exchange | None
+    factor: int | None
 
 
 class _Variant(NamedTuple):
@@ -70,40 +74,58 @@ class JoinedStep:
 
     def run(self, arguments: list[Any], call: Call) -> Any:
         joint, graphs = self._joint_for(arguments)
-        call.require_optimized(arguments, joint.trained)
-        trained, inputs, plan, update = [arguments[p] for p in joint.trained], Inputs(arguments), None, None
+        call.require_optimized(arguments, joint.trained, joint.written)
+        outputs: list[Any] = []
         with torch.no_grad(), no_autocast():
-            # A weight that has been frozen since its last gradient is still stepped, as in eager mode.
-            summed = [param for param in (_listed(call) if call.step else trained) if param.grad is not None]
-            sums = tuple((inputs.place(param), inputs.place(param.grad)) for param in summed)  # type: ignore[arg-type]
-            if call.step:
-                _require_apart_from_update(call, arguments, joint.written)
-                plan, update = self._plan(call, dict(zip(trained, joint.grad_dtypes, strict=True)), inputs)
-            variant = _Variant(sums, update, bridge.current_stream(call.params[0].device))
-            tensors = [value for value in inputs.values if isinstance(value, Tensor)]
-            graph = next((old for old in graphs if old.variant == variant and old.fits(*tensors)), None)
-            if graph is None:
-                if len(graphs) == _MOST_GRAPHS:
-                    raise NotOneGraph(
-                        f"the optimizer has changed so often that it took {_MOST_GRAPHS} graphs"
-                    )
-                with _refusing():
-                    compiled = self._compile(joint, len(arguments), variant, inputs.values)
-                graphs.append(graph := _Graph(variant, guard(tensors), *compiled))
-            outputs: list[Any] = []
+            graph, inputs, plan, mark = self._graph_for(arguments, call, joint, graphs)
+            if plan is not None and not call.agree(mark):
+                self._say_that_ranks_differ()
+                graph, inputs, plan, _ = self._graph_for(arguments, call, joint, graphs)
 
             def write() -> None:
-                results = graph.run(*inputs.values)
+                results = graph.run(*inputs)
                 outputs.extend(results[: joint.outputs])
                 if plan is None:
-                    fresh = [param for param in trained if param.grad is None]
-                    store_gradients(fresh, results[joint.outputs :], [*inputs.values, *outputs])
+                    fresh = [arguments[place] for place in joint.trained if arguments[place].grad is None]
+                    store_gradients(fresh, results[joint.outputs :], [*inputs, *outputs])
                 else:
                     self._commit(call, plan, *results[joint.outputs :])
 
             uninterrupted(write)
         self._executor.graphs = [graph.report]
         return outputs
+
+    def _say_that_ranks_differ(self) -> None:
+        reason = "another rank has no such graph for its batch, or has gradients for other parameters"
+        if self._executor.strict:
+            raise NotOneGraph(reason)
+        self._executor.note(f"running the all-reduce and the update after the model's graph: {reason}")
+
+    def _graph_for(
+        self, arguments: list[Any], call: Call, joint: Joint, graphs: list[_Graph]
+    ) -> tuple[_Graph, list[Any], Plan | None, int]:
+        """The graph, its inputs, the plan that it carries out, and the mark of its all-reduces."""
+        trained, inputs = [arguments[place] for place in joint.trained], Inputs(arguments)
+        # A weight that has been frozen since its last gradient is still stepped, as in eager mode.
+        summed = [param for param in (_listed(call) if call.step else trained) if param.grad is not None]
+        sums = tuple((inputs.place(param), inputs.place(param.grad)) for param in summed)  # type: ignore[arg-type]
+        plan, update, mark = None, None, 0
+        if call.step:
+            _require_apart_from_update(call, arguments, joint.written)
+            exchange, mark = call.parallel.exchange({p: inputs.place(p) for p in (*trained, *summed)}.get)
+            plan, update = self._plan(
+                call, dict(zip(trained, joint.grad_dtypes, strict=True)), inputs, exchange
+            )
+        variant = _Variant(sums, update, bridge.current_stream(call.params[0].device))
+        tensors = [value for value in inputs.values if isinstance(value, Tensor)]
+        graph = next((old for old in graphs if old.variant == variant and old.fits(*tensors)), None)
+        if graph is None:
+            if len(graphs) == _MOST_GRAPHS:
+                raise NotOneGraph(f"the optimizer has changed so often that it took {_MOST_GRAPHS} graphs")
+            with _refusing():
+                compiled = self._compile(joint, len(arguments), variant, inputs.values)
+            graphs.append(graph := _Graph(variant, guard(tensors), *compiled))
+        return graph, inputs.values, plan, mark
 
     def _joint_for(self, arguments: list[Any]) -> tuple[Joint, list[_Graph]]:
         sizes = tuple(value for value in arguments if not isinstance(value, Tensor))
@@ -113,7 +135,7 @@ class JoinedStep:
         return self._joints[sizes]
 
     def _plan(
-        self, call: Call, grad_dtypes: dict[Tensor, torch.dtype], inputs: Inputs
+        self, call: Call, grad_dtypes: dict[Tensor, torch.dtype], inputs: Inputs, exchange: Exchange | None
     ) -> tuple[Plan, _Update]:
         """The step's plan, with stand-ins for the gradients and for what the graph finds from them."""
 
@@ -134,34 +156,36 @@ class JoinedStep:
             raise NotOneGraph(f"{part.describe(part.params[0])}: {reason}")
         with _refusing():
             buckets = describe(plan, inputs, self._kernel_for)
-        places = [None if t is None else inputs.place(t) for t in (asked.norm_buffer, asked.skipped_steps)]
+        norm, counter, factor = (
+            None if tensor is None else inputs.place(tensor)
+            for tensor in (asked.norm_buffer, asked.skipped_steps, call.factor)
+        )
         adjust, state = scaler._adjustment() if scaler else (None, ())
-        return plan, _Update(buckets, asked.max_norm, *places, adjust, tuple(map(inputs.place, state)))  # type: ignore[call-arg, arg-type]
+        places = tuple(map(inputs.place, state))
+        return plan, _Update(buckets, asked.max_norm, norm, counter, adjust, places, exchange, factor)
 
     def _compile(
         self, joint: Joint, arguments: int, variant: _Variant, inputs: list[Any]
     ) -> tuple[Callable[..., Any], GraphReport]:
-        def step(*inputs: Any) -> list[Any]:
-            outputs, new = joint.split(joint.graph(*inputs[:arguments]))
-            grads, sums = dict(zip(joint.trained, new, strict=True)), {w: inputs[s] for w, s in variant.sums}
-            if variant.update is None:
-                for weight, total in sums.items():
-                    total.add_(grads.pop(weight))
-                return [*outputs, *grads.values()]
-            for weight, total in sums.items():
-                grads[weight] = total + grads[weight] if weight in grads else total
-            skip = _emit(variant.update, inputs, grads)
-            return outputs if skip is None else [*outputs, skip]
-
-        with isolated():
+        def lowered(update: _Update | None) -> tuple[GraphModule, Callable[..., Any]]:
             fakes = fakes_of(inputs, is_static=True)
-            graph = trace_with_autograd(step, fakes)
-            compiled = torchair_backend(self._executor.compiler_config, finds_updates=False)(graph, fakes)
+            graph = trace_with_autograd(
+                lambda *values: _step(joint, arguments, variant.sums, update, values), fakes
+            )
+            return graph, torchair_backend(self._executor.compiler_config, finds_updates=False)(graph, fakes)
+
+        update = variant.update
+        with isolated():
+            _, compiled = graph, trial = lowered(update)
+            if update and update.exchange and can_rehearse(joint.graph, inputs):
+                # No other rank would join in, so the rehearsal gets a twin that sends nothing.
+                graph, trial = lowered(update._replace(exchange=update.exchange._replace(group_name="")))
             if can_rehearse(graph, inputs):
-                buckets = variant.update.buckets if variant.update else ()
-                columns = [column for bucket in buckets for column in bucket.columns]
+                columns = [
+                    column for bucket in (update.buckets if update else ()) for column in bucket.columns
+                ]
                 with rehearsal(inputs, {*chain(*columns, *variant.sums)}) as stand_ins:
-                    compiled(*stand_ins)
+                    trial(*stand_ins)
         self._executor.compilations += 1
         return compiled, GraphReport((), len(joint.graph.graph.nodes), "torchair")
 
@@ -175,6 +199,7 @@ class JoinedStep:
         for param in _listed(call):
             param.grad = None
         call.has_stepped = True
+        call.skips[call.optimizers[0]] = [] if skip is None else [skip]
         self._executor.last = [BucketReport.of(bucket, "ascend") for bucket in plan.buckets]
 
 
@@ -199,13 +224,39 @@ def _require_apart_from_update(call: Call, arguments: list[Any], written: Sequen
         raise NotOneGraph(f"a weight shares its memory with another input, of shape {tuple(tensor.shape)}")
 
 
+def _step(
+    joint: Joint,
+    arguments: int,
+    sums: Sequence[tuple[int, int]],
+    update: _Update | None,
+    inputs: Sequence[Any],
+) -> list[Any]:
+    """What the graph does. After the outputs come the gradients that have no sum yet, or the skip flag."""
+    outputs, new = joint.split(joint.graph(*inputs[:arguments]))
+    grads = dict(zip(joint.trained, new, strict=True))
+    if update is None:
+        for weight, total in sums:
+            inputs[total].add_(grads.pop(weight))
+        return [*outputs, *grads.values()]
+    for weight, total in sums:
+        grads[weight] = inputs[total] + grads[weight] if weight in grads else inputs[total]
+    skip = _emit(update, inputs, grads)
+    return outputs if skip is None else [*outputs, skip]
+
+
 def _emit(update: _Update, inputs: Sequence[Any], grads: dict[int, Tensor]) -> Tensor | None:
-    """Unscale, clip and update, and adjust the scale. Returns the skip flag."""
+    """Average, unscale, clip and update, and adjust the scale. Returns the skip flag."""
+    if update.exchange is not None:
+        grads = emit_averages(update.exchange, grads)
+    if update.factor is not None:
+        grads = {place: grad * inputs[update.factor] for place, grad in grads.items()}
     norm, counter = (None if p is None else inputs[p] for p in (update.norm_buffer, update.skipped_steps))
     scaler_state = [inputs[place] for place in update.scaler_state]
     inverse_scale = scaler_state[0].reciprocal() if scaler_state else None
     request = ScalingRequest(update.max_norm, norm, inverse_scale, None, counter)
-    scaling = request.resolve(list(grads.values()), emit_norm)
+    # In the optimizer's order, since that of a graph's inputs may differ between ranks.
+    order = dict.fromkeys(chain(*(bucket.columns[0] for bucket in update.buckets), grads))
+    scaling = request.resolve([grads[place] for place in order], emit_norm)
     for bucket in update.buckets:
         emit_update(bucket, inputs, grads, scaling)
     if scaler_state:

@@ -16,6 +16,7 @@ from compiled_optim.frontends.training.call import NotOneGraph
 from compiled_optim.targets.base import summary
 
 ONE_GRAPH = "one graph"
+BLOCK_GRAPHS = "a graph for each block, between the hooks of FSDP2"
 SEPARATE_GRAPHS = "the model and the update as separate graphs"
 EAGER_MODEL = "the eager model with the compiled step"
 # Where graphs are static, this many batch shapes get their own.

@@ -1,10 +1,13 @@
 """The second rung: the model compiled as `torch.compile` would, with autograd between its graphs."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import GraphModule
 
 from compiled_optim._torch.dynamo import RestartAnalysis, private_copy, raising_errors, tracing_models
@@ -28,7 +31,10 @@ class SeparateGraphs:
     def __init__(self, fn: Callable[..., Any], target: Target) -> None:
         self._fn, self._target = fn, target
         dynamic = False if target.joins_graphs else None
-        self._compiled = torch.compile(private_copy(loss_and_outputs), backend=self._backend, dynamic=dynamic)
+        self._compile = functools.cache(
+            functools.partial(torch.compile, backend=self._backend, dynamic=dynamic)
+        )
+        self._compiled = self._compile(private_copy(loss_and_outputs))
         self._refusal: str | None = None
 
     def run(self, batch: Any) -> tuple[Tensor, Any, str | None]:
@@ -37,6 +43,21 @@ class SeparateGraphs:
         with raising_errors(False), tracing_models(MOST_TRACES), retaining_buffers():
             loss, outputs = self._compiled(self._fn, batch)
         return loss, outputs, self._refusal
+
+    @contextlib.contextmanager
+    def compiling(self, blocks: list[torch.nn.Module]) -> Iterator[None]:
+        """A context for both passes, in which these modules compile themselves.
+
+        Under gradient checkpointing, Dynamo does not look at a block whose hooks it cannot trace.
+        """
+        with contextlib.ExitStack() as stack:
+            for block in (block for block in blocks if "forward" not in vars(block)):
+                block.forward = self._compile(block.forward)
+                stack.callback(delattr, block, "forward")
+            if blocks:
+                stack.enter_context(raising_errors(False))
+                stack.enter_context(tracing_models(MOST_TRACES))
+            yield
 
     def _backend(self, graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         refusal, is_proven = None, not self._target.joins_graphs
@@ -64,7 +85,8 @@ def _rehearse(compiled: Callable[..., Any], inputs: Sequence[Any], held: list[Te
         (tensor, tensor.detach().clone()) for tensor in held if not isinstance(tensor, torch.nn.Parameter)
     ]
     try:
-        with rehearsal(inputs) as stand_ins:
+        # A checkpoint around this graph counts the tensors that are saved.
+        with rehearsal(inputs) as stand_ins, saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             sources, outputs = _tracked([*stand_ins, *held]), _tracked(compiled(*stand_ins))
             if outputs:
                 torch.autograd.grad(outputs, sources, list(map(torch.zeros_like, outputs)), allow_unused=True)

@@ -15,23 +15,23 @@ from compiled_optim.frontends.training.call import Call, store_gradients
 from compiled_optim.frontends.training.joined_step import JoinedStep
 from compiled_optim.frontends.training.joint import held_tensors, objective, trace_joint
 from compiled_optim.frontends.training.ladder import MOST_TRACES
-from compiled_optim.frontends.training.outputs import detached, loss_in
+from compiled_optim.frontends.training.outputs import loss_in
 from compiled_optim.step.execute import Executor
 from compiled_optim.targets.base import Target
 
 
-def _forward(fn: Callable[..., Any], batch: Any, scale: Tensor | None, accumulate: int) -> Any:
+def _forward(fn: Callable[..., Any], batch: Any, scale: Tensor | None, divisor: int) -> Any:
     outputs = fn(*batch[0], **batch[1])
     loss = loss_in(outputs) if scale is None else loss_in(outputs) * scale
-    objective(loss if accumulate == 1 else loss / accumulate)
-    return detached(outputs)
+    objective(loss if divisor == 1 else loss / divisor)
+    return outputs
 
 
 class WholeGraph:
     """Dynamo guards the forward pass. What it calls in that graph's place does the rest of the step too."""
 
-    def __init__(self, fn: Callable[..., Any], accumulate: int, executor: Executor, target: Target) -> None:
-        self._fn, self._accumulate, self._executor, self._target = fn, accumulate, executor, target
+    def __init__(self, fn: Callable[..., Any], divisor: int, executor: Executor, target: Target) -> None:
+        self._fn, self._divisor, self._executor, self._target = fn, divisor, executor, target
         self._recorder = RecordingBackend(executor, KEEP_TEMPORARIES)
         dynamic = False if target.joins_graphs else None
         self._compiled = torch.compile(
@@ -41,12 +41,10 @@ class WholeGraph:
 
     def run(self, batch: Any, call: Call) -> Any:
         """Returns the function's outputs. Unless the graph has stepped, `.grad` has the gradients."""
-        scaler, self._call = call.scaler, call
-        if scaler is not None and scaler._scale is None:
-            scaler._lazy_init_scale_growth_tracker(call.params[0].device)
+        self._call = call
         try:
             with tracing_models(MOST_TRACES):
-                return self._compiled(self._fn, batch, scaler and scaler._scale, self._accumulate)
+                return self._compiled(self._fn, batch, call.loss_scale(), self._divisor)
         finally:
             self._call = None
 
@@ -59,13 +57,13 @@ class WholeGraph:
         # Sizes may be symbolic here, and Dynamo takes guards on them only until its backend returns.
         examples = [*example_inputs, *held]
         joint = trace_joint(forward, fakes_of(examples, is_static=False))
-        self._call.require_optimized(examples, joint.trained)
+        self._call.require_optimized(examples, joint.trained, joint.written)
         with torch.no_grad(), no_autocast():
             compiled = self._recorder(joint.graph, examples)
 
         def run(*args: Any) -> Any:
             inputs = [*args, *held]
-            self._call.require_optimized(inputs, joint.trained)
+            self._call.require_optimized(inputs, joint.trained, joint.written)
             with torch.no_grad(), no_autocast():
                 results = compiled(*inputs)
             self._recorder.publish()

@@ -2,6 +2,7 @@
 
 from tests.ascend.ge.ops import (  # noqa: F401  # Importing a module registers its ops.
     attention,
+    collectives,
     convolution,
     dropout,
     elementwise,
