@@ -1,12 +1,8 @@
-"""`benchmark`: a user's own optimizer, eager beside compiled, on copies of its parameters."""
+"""`benchmark`: what a user's optimizer, or their whole training step, gains from being compiled."""
 
 import contextlib
-import copy
 import dataclasses
-import inspect
 import json
-import sys
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,33 +10,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim.frontends import method, wrappers
-from compiled_optim.frontends.compile_step import compile_step, executor_of, explain, settings_of
+from compiled_optim._torch.modules import modules_holding
+from compiled_optim._torch.sharding import is_flattened
+from compiled_optim.frontends import wrappers
+from compiled_optim.frontends.compile_step import executor_of, explain
 from compiled_optim.measure import memory
+from compiled_optim.measure.contest import Contest, Progress
+from compiled_optim.measure.copies import norm_group_of, params_of, trained_params
+from compiled_optim.measure.ranks import Ranks
+from compiled_optim.measure.snapshot import Snapshot
+from compiled_optim.measure.step_contest import step_contest
 from compiled_optim.measure.table import align, format_ms, format_quartiles
-from compiled_optim.measure.timing import Timing, seconds_taken, time_interleaved
-from compiled_optim.state.shards import is_sharded
-from compiled_optim.step.stepper import NO_GUARDS, STEPPER, Stepper, constructor_guards
-from compiled_optim.storage.options import CAUTIONS, DEFAULTS
+from compiled_optim.measure.timing import Timing, time_interleaved
+from compiled_optim.measure.training_contest import Training, replica_groups
+from compiled_optim.state.shards import local
+from compiled_optim.state.spread import cut_of
+from compiled_optim.step.stepper import steps_in_backward
 
-_CHECKED_STEPS = 3
-# Relative to the update. It allows for matrix products in 16 bits, and for signs of sums that are near 0.
-_TOLERANCE = 0.03
+_ROWS = 3
 # Weights, gradients, and state for an optimizer that has yet to make it, in units of fp32 weights.
 _COPIES_PER_ROW = 4
+_COPIES = f"{_ROWS} copies of the weights, gradients and state"
 
 
 @dataclasses.dataclass(frozen=True)
 class BenchmarkRow:
     name: str
     timing: Timing
-    # The eager step's median time over this one's.
+    # The first row's median time over this one's.
     speedup: float
     first_call_s: float
     # What a step takes on top of weights, gradients and state. None where that cannot be measured.
     peak_bytes: int | None
-    # The distance from the eager row's weights, relative to their update.
-    difference: float
+    # The distance from the eager row's weights, relative to their update. None if torch has no such step.
+    difference: float | None
+    # What torch's row consists of, or why graph mode is not one graph.
+    note: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +61,10 @@ class Benchmark:
         for row in self.rows:
             times = format_ms(row.timing.median_s), format_quartiles(row.timing), f"{row.speedup:.2f}x"
             peak = "-" if row.peak_bytes is None else f"{row.peak_bytes / 2**20:.1f}"
-            cells.append([row.name, *times, f"{row.first_call_s:.2f}", peak, f"{row.difference:.0e}"])
-        return f"{self.title}\n{align(cells)}"
+            difference = "-" if row.difference is None else f"{row.difference:.0e}"
+            cells.append([row.name, *times, f"{row.first_call_s:.2f}", peak, difference])
+        notes = [f"[{row.name}] {row.note}" for row in self.rows if row.note]
+        return "\n".join([self.title, align(cells), *notes])
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=1)
@@ -79,175 +86,112 @@ class Benchmark:
 
 
 def benchmark(
-    optimizer: torch.optim.Optimizer, rounds: int | None = None, progress: bool = True
+    optimizer: torch.optim.Optimizer,
+    rounds: int | None = None,
+    progress: bool = True,
+    *,
+    fn: Callable[..., Any] | None = None,
+    batch: Any = (),
 ) -> Benchmark:
-    """Time this optimizer's eager and compiled steps on its own device, after checking that they agree.
+    """Time this optimizer's step eager, compiled and with torch's tools, after checking that they agree.
 
-    It works on copies, so weights, gradients, state and the random number generator stay as they are.
-    Parameters without a gradient get a random one. Where torch has `fused=True`, that is timed too.
+    With `fn`, time a whole training step: in eager torch, with a compiled model, and in graph mode.
+    Afterwards weights, buffers, gradients, state and random generators are as they were. If the optimizer or
+    `fn` spans several ranks, call it on all of them.
 
     Args:
         rounds: the number of timed steps of each. By default, enough to know each ratio to 5%.
         progress: show a progress bar on stderr.
+        fn: returns the loss, as for `compile_train_step`. Without it, missing gradients are random.
+        batch: a tuple or list of the arguments of `fn`. Anything else is its one argument.
 
     Example:
         >>> print(co.benchmark(torch.optim.AdamW(model.parameters()), rounds=20))
     """
     executor_of(optimizer)  # It refuses anything else than an optimizer.
-    optimizer = wrappers.inside(optimizer) or optimizer
-    if rounds is not None and (not isinstance(rounds, int) or rounds < 2):
-        raise ValueError(f"rounds must be None or an integer of at least 2, but is {rounds!r}")
-    params = [param for param in _params(optimizer) if param.requires_grad or param.grad is not None]
-    devices = {param.device for param in params}
-    if len(devices) != 1 or any(is_sharded(param) or param.is_meta for param in params):
-        raise ValueError("benchmark needs trainable parameters that are plain tensors on one device")
-    (device,) = devices
-    builders = _builders(optimizer)
-    needed = len(builders) * _COPIES_PER_ROW * sum(param.numel() * max(param.itemsize, 4) for param in params)
-    copies, on_host = f"{len(builders)} copies of the weights, gradients and state", device.type == "cpu"
+    while (inner := wrappers.inside(optimizer)) is not None:
+        optimizer = inner
+    batch = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+    params = trained_params(optimizer)
+    holders = [] if fn is None else modules_holding(params)
+    meshes = dict.fromkeys(axis for param in params_of(optimizer) for axis, _ in cut_of(param))
+    groups = norm_group_of(optimizer), getattr(optimizer, "process_group", None), *replica_groups(holders)
+    ranks = Ranks([*meshes, *groups])
+    with ranks.failing_together():
+        _check_arguments(optimizer, rounds, fn, batch)
+        device = _device_with_room(params)
+    most, negated_least = ranks.max(rounds or 0, -(rounds or 0))
+    if most != -negated_least:
+        raise ValueError("rounds must be the same on all ranks")
+    bar, on_host = Progress(2 * _ROWS + 1, progress and ranks.is_first), device.type == "cpu"
     with (
         torch.random.fork_rng([] if on_host else [device], device_type="cuda" if on_host else device.type),
-        contextlib.nullcontext() if on_host else torch.get_device_module(device).device(device),
+        _as_current(device),
+        contextlib.closing(bar),
+        contextlib.ExitStack() as borrowed,
     ):
-        memory.require_room(needed, device.type, copies)
         try:
-            rows, explanation = _compare(builders, device.type, rounds, _Bar(2 * len(builders) + 1, progress))
+            if fn is None:
+                contest = step_contest(optimizer, device.type, ranks, bar)
+            else:
+                with ranks.failing_together():
+                    snapshot = borrowed.enter_context(Snapshot(params, holders))
+                borrowed.enter_context(torch.enable_grad())
+                contest = Training(optimizer, fn, batch, snapshot, ranks).contest(bar)
+            rows = _timed(contest, device.type, rounds, bar)
         except torch.OutOfMemoryError as error:
-            raise MemoryError(f"There is no room on {device} for {copies}. {memory.ADVICE}") from error
+            raise MemoryError(f"There is no room on {device} for {_COPIES}. {memory.ADVICE}") from error
+    job = type(optimizer).__name__ if fn is None else f"A training step with {type(optimizer).__name__}"
+    place = f"{device}, slowest rank" if contest.ranks.axes else device
     sizes = f"{len(params):,} tensors, {sum(map(Tensor.numel, params)):,} elements"
-    return Benchmark(f"{type(optimizer).__name__} on {device}: {sizes}", rows, explanation)
+    return Benchmark(f"{job} on {place}: {sizes}", rows, str(explain(contest.compiled)))
 
 
-def _params(optimizer: Any) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+def _check_arguments(optimizer: Any, rounds: Any, fn: Any, batch: tuple[Any, ...]) -> None:
+    if rounds is not None and (not isinstance(rounds, int) or rounds < 2):
+        raise ValueError(f"rounds must be None or an integer of at least 2, but is {rounds!r}")
+    if wrappers.is_zero_redundancy(optimizer):
+        raise ValueError("benchmark cannot copy a ZeroRedundancyOptimizer. Its .optim has this rank's step")
+    if fn is None:
+        if batch:
+            raise ValueError("batch needs fn, the function that takes it and returns the loss")
+    elif not callable(fn):
+        raise TypeError(f"fn must be a function that returns the loss, but is {type(fn).__name__}")
+    elif steps_in_backward(optimizer):
+        raise ValueError("Under step_in_backward, fn would step your optimizer. Remove the handle first")
+    elif getattr(optimizer, "use_decoupled_grad", False):
+        raise ValueError("The backward pass of fn makes .grad, which use_decoupled_grad=True does not read")
+    elif any(map(is_flattened, params_of(optimizer))):
+        raise ValueError("benchmark cannot time a training step of FullyShardedDataParallel. Use fully_shard")
 
 
-def _builders(optimizer: Any) -> dict[str, Callable[[], Any]]:
-    settings = settings_of(optimizer)
-    eager: dict[str, Any] = {**settings, "target": "eager", "compiler_config": None}
-    compiled = {**settings, "target": "auto"} if settings.get("target") == "eager" else settings
-    guards = settings.get("max_grad_norm") or settings.get("skip_nonfinite")
-    guards = guards or constructor_guards(optimizer) != NO_GUARDS
-    # Uncompiled, one of torch's classes takes torch's own step, which knows nothing of our clipping.
-    is_ours = guards or method.is_ours(type(optimizer).step)
-    builders = {
-        "eager": lambda: compile_step(_copy(optimizer), **eager) if is_ours else _copy(optimizer),
-        "compiled": lambda: compile_step(_copy(optimizer), **compiled),
-    }
-    has_extras = any(group.get(name) for group in optimizer.param_groups for name in (*DEFAULTS, *CAUTIONS))
-    is_known = type(optimizer).__module__.partition(".")[0] in ("torch", "compiled_optim")
-    is_plain = all(param.dtype in (torch.float32, torch.bfloat16) for param in _params(optimizer))
-    if isinstance(optimizer, torch.optim.Adam) and is_known and is_plain and not (guards or has_extras):
-        builders["torch, fused=True"] = lambda: _as_torchs_fused(_copy(optimizer))
-    return builders
+def _device_with_room(params: list[Tensor]) -> torch.device:
+    parts = list(map(local, params))
+    devices = {part.device for part in parts}
+    if len(devices) != 1 or parts[0].is_meta:
+        raise ValueError("benchmark needs trainable parameters that are all on one device")
+    (device,) = devices
+    needed = _ROWS * _COPIES_PER_ROW * sum(part.numel() * max(part.itemsize, 4) for part in parts)
+    with _as_current(device):
+        memory.require_room(needed, device.type, _COPIES)
+    return device
 
 
-def _copy(optimizer: Any) -> Any:
-    """With its own parameters and state, and without hooks or a compiled step."""
-    twin, memo, generator = object.__new__(type(optimizer)), {}, torch.Generator().manual_seed(0)
-    name_of_grad = "decoupled_grad" if getattr(optimizer, "use_decoupled_grad", False) else "grad"
-    for param in _params(optimizer):
-        if not param.requires_grad and param.grad is None:
-            memo[id(param)] = param.detach()  # No step writes it.
-            continue
-        memo[id(param)] = own = param.detach().clone().requires_grad_()
-        grad = getattr(param, name_of_grad, None)
-        grad = torch.randn(param.shape, generator=generator) * 0.01 if grad is None else grad.detach()
-        own.grad = grad.clone() if grad.is_sparse else torch.empty_like(own).copy_(grad)
-        setattr(own, name_of_grad, own.grad)
-    memo[id(optimizer)] = twin
-    for name, value in vars(optimizer).items():
-        if name.startswith("_optimizer_") and name.endswith("hooks"):
-            vars(twin)[name] = type(value)()
-        elif _is_copied(optimizer, name, value):
-            if inspect.isfunction(value) and any(
-                own is optimizer for own in inspect.getclosurevars(value).nonlocals.values()
-            ):
-                raise ValueError(
-                    f"benchmark cannot copy {name!r}: that function would act on the original optimizer"
-                )
-            vars(twin)[name] = copy.deepcopy(value, memo)
-    if (guards := constructor_guards(optimizer)) != NO_GUARDS:
-        setattr(twin, STEPPER, Stepper(guards))
-    return twin
+def _as_current(device: torch.device) -> Any:
+    return (
+        contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
+    )
 
 
-def _is_copied(optimizer: Any, name: str, value: Any) -> bool:
-    """Not what belongs to this instance alone, such as a `step` that a scheduler has wrapped."""
-    replaces_method = callable(value) and callable(getattr(type(optimizer), name, None))
-    return not (replaces_method or name in (STEPPER, "process_group"))
-
-
-def _as_torchs_fused(optimizer: Any) -> torch.optim.Optimizer:
-    groups = [
-        {**group, "fused": True, "foreach": None, "capturable": False} for group in optimizer.param_groups
-    ]
-    fused = torch.optim.Adam(groups)
-    fused.state = defaultdict(dict, optimizer.state)
-    for param, state in fused.state.items():
-        state.update({"step": state["step"].to(param.device, torch.float32)} if state else {})
-    return fused
-
-
-def _compare(
-    builders: dict[str, Callable[[], Any]], device: str, rounds: int | None, bar: "_Bar"
-) -> tuple[list[BenchmarkRow], str]:
-    optimizers, first, differences = {}, {}, {}
-    for name, build in builders.items():
-        bar.advance(f"checking {name}")
-        optimizers[name] = own = build()
-        if name == "eager":
-            start = [param.detach().to("cpu", copy=True) for param in _params(own) if param.grad is not None]
-        torch.default_generator.manual_seed(0)  # For optimizers that draw numbers.
-        first[name], *_ = [seconds_taken(own.step, device) for _ in range(_CHECKED_STEPS)]
-        differences[name] = _difference(name, own, optimizers["eager"], start)
+def _timed(contest: Contest, device: str, rounds: int | None, bar: Progress) -> list[BenchmarkRow]:
     bar.advance("timing")
-    steps = {name: own.step for name, own in optimizers.items()}
-    timings, rows = time_interleaved(steps, device, lambda: None, rounds), []
-    for name, timing in timings.items():
+    entries, ranks, reset = contest.entries, contest.ranks, contest.reset or (lambda: None)
+    steps = {entry.name: entry.step for entry in entries}
+    timings = time_interleaved(steps, device, reset, rounds, contest.reset is not None, ranks)
+    has_peaks, rows = ranks.max(not memory.can_measure(device)) == [0], []
+    for name, step, first, difference, note in entries:
         bar.advance(f"memory of {name}")
-        peak = memory.peak_extra_bytes(steps[name], device) if memory.can_measure(device) else None
-        speedup = timings["eager"].median_s / timing.median_s
-        rows.append(BenchmarkRow(name, timing, speedup, first[name], peak, differences[name]))
-    bar.close()
-    return rows, str(explain(optimizers["compiled"]))
-
-
-def _difference(name: str, optimizer: Any, eager: Any, start: list[Tensor]) -> float:
-    """Raises if it is more than the weights' own rounding and `_TOLERANCE` explain."""
-    found, expected = ([p.detach() for p in _params(own) if p.grad is not None] for own in (optimizer, eager))
-    squares = torch.zeros(3, dtype=torch.float64)
-    for own, wanted, before in zip(found, expected, start, strict=True):
-        wide, rounding = torch.promote_types(own.dtype, torch.float32), torch.finfo(own.dtype).eps
-        own, wanted = own.to("cpu", wide), wanted.to("cpu", wide)
-        squares += (
-            torch.stack([(own - wanted).norm(), (wanted - before).norm(), wanted.norm() * rounding]) ** 2
-        )
-    distance, update, rounding = squares.sqrt().tolist()
-    if not distance <= _TOLERANCE * update + 2 * rounding:
-        raise RuntimeError(
-            f"After {_CHECKED_STEPS} steps, {name!r} is {distance:.2g} away from the eager weights, "
-            f"which have moved by {update:.2g}. Its time would mean nothing. Are all gradients finite?"
-        )
-    if not update:
-        raise ValueError(
-            f"{_CHECKED_STEPS} steps have moved no weight, so their time would mean nothing. "
-            "Is the learning rate 0, or are the steps skipped for a gradient that is not finite?"
-        )
-    return distance / update
-
-
-class _Bar:
-    def __init__(self, stages: int, is_shown: bool) -> None:
-        self._stages, self._done, self._is_shown = stages, 0, is_shown
-
-    def advance(self, label: str) -> None:
-        self._print(f"\r[{'#' * self._done:<{self._stages}}] {label:<30}")
-        self._done += 1
-
-    def close(self) -> None:
-        self._print(f"\r{'':<{self._stages + 33}}\r")
-
-    def _print(self, text: str) -> None:
-        if self._is_shown:
-            print(text, end="", file=sys.stderr, flush=True)
+        peak = int(ranks.max(memory.peak_extra_bytes(step, device))[0]) if has_peaks else None
+        speedup = timings[entries[0].name].median_s / timings[name].median_s
+        rows.append(BenchmarkRow(name, timings[name], speedup, ranks.max(first)[0], peak, difference, note))
+    return rows

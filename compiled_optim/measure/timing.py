@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from typing_extensions import Self
 
+from compiled_optim.measure.ranks import ALONE, Ranks
 from compiled_optim.step import native_scan
 
 MIN_ROUNDS = 7
@@ -50,25 +51,28 @@ def time_interleaved(
     before_round: Callable[[], object],
     rounds: int | None = None,
     share_tensors: bool = False,
+    ranks: Ranks = ALONE,
 ) -> dict[str, Timing]:
     """One step of every row per round, in rotating order. Without `rounds`, until the ratios are known.
 
     As in training, other work runs between two steps of a row, so its state is not kept hot in cache.
     Rows that `share_tensors` would warm it for each other, so there `before_round` precedes every step.
+    With `ranks`, each step starts on all of them at once, and takes as long as on the slowest.
     """
     native_scan.loading().result()  # Its build would take a core.
     samples: dict[str, list[float]] = {name: [] for name in steps}
     order = deque(steps)
     start = time.perf_counter()
     for finished in range(rounds or MAX_ROUNDS):
-        elapsed = time.perf_counter() - start
+        (elapsed,) = ranks.max(time.perf_counter() - start)
         may_stop = rounds is None and finished >= MIN_ROUNDS and elapsed > SECONDS_PER_CASE
         if may_stop and (elapsed > MOST_SECONDS or uncertainty(list(samples.values())) <= PRECISION):
             break
         for name in order:
             if share_tensors or name == order[0]:
                 before_round()
-            samples[name].append(seconds_taken(steps[name], device))
+            ranks.wait()
+            samples[name] += ranks.max(seconds_taken(steps[name], device))
         order.rotate(-1)
     return {name: Timing.of(seconds) for name, seconds in samples.items()}
 

@@ -14,15 +14,20 @@ from compiled_optim.targets.base import Launch
 from compiled_optim.targets.cpu.target import CpuTarget
 from tests.support.twins import assert_unchanged, parameters, snapshot, train
 
+NEAREST = "nearest in torch: AdamW"
+
 
 @pytest.mark.parametrize(
     ("make", "rows"),
     [
         (torch.optim.AdamW, ["eager", "compiled", "torch, fused=True"]),
-        (lambda params: co.AdamW(params, max_grad_norm=1.0, state_dtype="int8"), ["eager", "compiled"]),
+        (
+            lambda params: co.AdamW(params, max_grad_norm=1.0, state_dtype="int8"),
+            ["eager", "compiled", NEAREST],
+        ),
         (
             lambda params: co.compile_step(torch.optim.SGD(params, 0.1), max_grad_norm=1.0),
-            ["eager", "compiled"],
+            ["eager", "compiled", "torch, fused=True"],
         ),
     ],
 )
@@ -55,7 +60,7 @@ class Squashed(torch.optim.Optimizer):
 def test_an_optimizer_may_hold_functions_but_none_may_reach_the_original():
     optimizer = train(Squashed(parameters([(4,)])), range(1))
     before = snapshot(optimizer)
-    assert [row.name for row in co.benchmark(optimizer, rounds=2).rows] == ["eager", "compiled"]
+    assert [row.name for row in co.benchmark(optimizer, rounds=2).rows] == ["eager", "compiled", NEAREST]
     optimizer.apply = lambda: optimizer.descend()
     with pytest.raises(ValueError, match="cannot copy 'apply'"):
         co.benchmark(optimizer, rounds=2)
