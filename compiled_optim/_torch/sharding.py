@@ -82,7 +82,8 @@ def drop_gathered_weights(params: Iterable[Tensor]) -> None:
     listed = {id(param): param for param in params}
     handles = [_handle_of(param)[0] for param in listed.values() if is_flattened(param)]
     for handle in dict.fromkeys(filter(None, handles)):
-        if handle.uses_sharded_strategy and not handle.needs_unshard():
+        has_run = hasattr(handle.flat_param, "_full_param_padded")  # The first forward pass makes it.
+        if has_run and handle.uses_sharded_strategy and not handle.needs_unshard():
             handle.reshard(True)
             handle.post_reshard()
             handle._prefetched = False

@@ -57,7 +57,8 @@ class AdamWScheduleFree(RuleOptimizer):
         require_not_negative(**rates)
         require_betas(betas, 2)
         progress = {"k": 0, "weight_sum": 0.0, "lr_max": -1.0, "scheduled_lr": 0.0, "train_mode": False}
-        super().__init__(params, {**rates, "betas": betas, "r": r, **progress}, **options)
+        # Only the package reads `foreach`, when it loads our checkpoint.
+        super().__init__(params, {**rates, "betas": betas, "r": r, "foreach": foreach, **progress}, **options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """The new group joins in the present mode."""
