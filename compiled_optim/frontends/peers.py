@@ -13,6 +13,7 @@ from compiled_optim._torch.sharding import flattened, is_flattened
 from compiled_optim.frontends import owners, wrappers
 from compiled_optim.frontends.replaced import refuse_replaced
 from compiled_optim.rules.lars import LarsRule
+from compiled_optim.rules.prodigy import ProdigyRule
 from compiled_optim.rules.terms import CautiousRule
 from compiled_optim.state.shards import FLAT_PARTS, FlatPart, is_sharded
 from compiled_optim.state.spec import StateSpec, spec_of
@@ -277,7 +278,7 @@ def _with_reductions(optimizer: Any) -> dict[int, StateSpec]:
 def _ignores_shape(spec: StateSpec) -> bool:
     """Whether a flattened weight gets the same update. Of a user's rule that reduces, that is not known."""
     return is_elementwise(spec.rule) or (
-        isinstance(spec.rule, CautiousRule | LarsRule)
+        isinstance(spec.rule, CautiousRule | LarsRule | ProdigyRule)
         and type(spec.rule).__module__.startswith("compiled_optim.")
         and not spec.rule.state_shapes
     )

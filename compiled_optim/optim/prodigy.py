@@ -99,6 +99,11 @@ class Prodigy(RuleOptimizer):
                 raise ValueError(f"slice_p must be a whole number from 1 up, but is {stride!r}")
         super().add_param_group(param_group)
 
+    def state_dict(self) -> StateDict:
+        """Saves the estimate as floats, which is what a distributed checkpoint finds in a new optimizer."""
+        with self.register_state_dict_post_hook(_estimate_as_floats, prepend=True):
+            return super().state_dict()
+
     def load_state_dict(self, state_dict: StateDict) -> None:
         with self.register_load_state_dict_pre_hook(_from_prodigyopt):
             super().load_state_dict(state_dict)
@@ -170,6 +175,11 @@ def _restart_origins(optimizer: Any) -> None:
                 kept: Any = spec.state_spec(group, param)
                 adopt(optimizer.state, param, init_or_convert_state(kept, spec.options(group), param, state))
                 local(state["p0"]).copy_(kept.rule.sample(read_weight(param, state)))
+
+
+def _estimate_as_floats(optimizer: Any, checkpoint: StateDict) -> None:
+    for saved in checkpoint["param_groups"]:
+        saved.update({key: float(saved[key]) for key in ProdigyRule.group_keys if key in saved})
 
 
 def _from_prodigyopt(optimizer: Any, checkpoint: StateDict) -> StateDict | None:

@@ -6,6 +6,7 @@ from hypothesis import Phase, given, settings
 
 import compiled_optim as co
 from compiled_optim.state.scalars import ScalarState
+from tests.support.authors import AUTHORS, assert_agree, descend, pair
 from tests.support.random_rules import TIMES, check_rule, optimizer_of, programs, shape_lists
 from tests.support.slow import slow
 from tests.support.staged import STAGED, assert_like_the_rule, run, staged
@@ -43,6 +44,15 @@ def test_the_last_prologue_advances_the_counts(monkeypatch):
     monkeypatch.setattr(ScalarState, "count_step", lambda *_: pytest.fail("counted on the host"))
     assert_like_the_rule("lamb", run(optimizer), shapes)
     assert [float(state["step"]) for state in optimizer.state.values()] == [3, 3]
+
+
+@pytest.mark.parametrize("name", AUTHORS)
+@interpreted
+def test_equal_to_the_authors_packages(name):
+    optimizer, reference = pair(name, parameters([(9, 7), (33,)]))
+    co.compile_step(optimizer, "triton", strict=True)
+    assert_agree(descend(optimizer, range(4)), descend(reference, range(4)))
+    assert {bucket.target for bucket in co.explain(optimizer).buckets} == {"triton"}
 
 
 @slow
