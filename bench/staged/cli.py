@@ -93,7 +93,7 @@ def contests(device: str) -> dict[str, Contest]:
             ours(co.Adafactor), {"torch": partial(torch.optim.Adafactor, **_RATES)}, 8 + 4 + 12
         ),
         # With this `d0`, the first step is large enough to check.
-        "prodigy": Contest(ours(co.Prodigy, d0=0.1), _authors("prodigyopt", "Prodigy", d0=0.1), 16 + 44),
+        "prodigy": Contest(ours(co.Prodigy, d0=0.1), _authors("prodigyopt", "Prodigy", d0=0.1), 20 + 28),
         "schedule-free": Contest(
             ours(co.AdamWScheduleFree), {**_authors("schedulefree", "AdamWScheduleFree"), **plain}, 28
         ),
