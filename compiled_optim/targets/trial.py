@@ -112,7 +112,11 @@ class Trial:
         tried = _runner(key, bind, self.device, buffers, rows, advance)
         eagerly = _runner(key, _bind_eagerly, _CPU, buffers, rows, advance)
         bound = _BOUND_AFTER_CANCELLING if _sums_cancel(key, buffers, rows) else _BOUND
-        if not all(self._agree(*pair, bound) for pair in zip(tried(buffers), eagerly(buffers), strict=True)):
+        outcomes = tried(buffers), eagerly(buffers)
+        if _sums_in_fp32(key):  # An fp64 value made of such sums, as a total's term is, is no more exact.
+            for own in outcomes:
+                own[:] = [tensor.float() if tensor.dtype == torch.float64 else tensor for tensor in own]
+        if not all(self._agree(*pair, bound) for pair in zip(*outcomes, strict=True)):
             fault = "it is inexact" if self.is_exact else "it differs from eager torch"
             raise MismatchError(self._failure(fault))
         for factors in () if self.is_exact else _kinds_of_extremes(key):
@@ -168,6 +172,15 @@ def _sums_cancel(key: KernelKey, buffers: list[Tensor], rows: Sequence[slice]) -
 
     stages.run([column[0] for column in on_grid(bucket)], call)
     return any(values.min() < 0 < values.max() for values in terms)
+
+
+def _sums_in_fp32(key: KernelKey) -> bool:
+    stages = stages_of(key)
+    return stages is not None and any(
+        op == "sum" and stages.values[value].dtype == torch.float32
+        for stage in stages.stages
+        for op, value in stage.results
+    )
 
 
 def _grids(key: KernelKey) -> tuple[Grid, ...]:
