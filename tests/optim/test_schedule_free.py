@@ -50,6 +50,21 @@ def test_no_way_in_steps_in_eval_mode(way):
     assert_agree(descend(ready(optimizer), range(2, 4), step), descend(reference, range(4)))
 
 
+def test_a_call_that_would_only_accumulate_is_refused_in_eval_mode():
+    optimizer = ours(NAME, [param := torch.ones(3, requires_grad=True)])
+    co.compile_step(optimizer, "eager")
+    train = co.compile_train_step(lambda: param.square().sum(), optimizer, accumulate=3)
+    train()
+    optimizer.eval()
+    with pytest.raises(RuntimeError, match="eval mode"):
+        train()
+    optimizer.train()
+    train()
+    assert param.tolist() == [1] * 3
+    train()
+    assert optimizer.param_groups[0]["k"] == 1
+
+
 def test_a_new_optimizer_is_in_eval_mode():
     with pytest.raises(RuntimeError, match="eval mode"):
         descend(co.AdamWScheduleFree(parameters()), range(1))

@@ -27,6 +27,7 @@ from compiled_optim.frontends.training.separate_graphs import SeparateGraphs, lo
 from compiled_optim.frontends.training.whole_graph import WholeGraph
 from compiled_optim.ir import layout
 from compiled_optim.state.shards import local
+from compiled_optim.state.spec import spec_of
 from compiled_optim.step.begin import begin
 from compiled_optim.step.execute import Executor
 from compiled_optim.targets.base import Target, is_disabled
@@ -56,7 +57,10 @@ class Runner:
 
     def begin(self, updates: bool) -> Call:
         """Start a call, or refuse it. This writes nothing."""
-        steps = [begin(optimizer) for optimizer in self.optimizers if updates and _has_rule(optimizer)]
+        ruled = list(filter(_has_rule, self.optimizers))
+        for optimizer in () if updates else ruled:  # In eval mode, gradients would be of the wrong weights.
+            spec_of(optimizer).check_step(optimizer)
+        steps = [begin(optimizer) for optimizer in ruled if updates]
         params = self.params()
         if not self.parallel.is_for(params):
             self._parallel, self._accumulators_are_free = None, False
