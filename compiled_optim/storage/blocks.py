@@ -12,7 +12,6 @@ from torch import Tensor
 
 from compiled_optim.ir.whole_ops import block_max, spread_blocks
 from compiled_optim.storage.bits import MANTISSA, bits_of, float_of
-from compiled_optim.storage.noise import BITS
 
 _DROPPED = MANTISSA - 3
 # The level of offset 0. Lower ones would decay into subnormals, on which processors are slow.
@@ -25,6 +24,10 @@ def _not_finite(signed: bool) -> int:
     return 0x7F if signed else 0xFF
 
 
+def _integer(value: int, like: Tensor) -> Tensor:
+    return torch.scalar_tensor(value, dtype=torch.int32, device=like.device)
+
+
 def decode(stored: Tensor, offsets: Tensor, signed: bool) -> Tensor:
     byte, top = stored.view(torch.uint8).int(), _not_finite(signed)
     code = byte & top if signed else byte
@@ -34,16 +37,15 @@ def decode(stored: Tensor, offsets: Tensor, signed: bool) -> Tensor:
 
 
 def encode(value: Tensor, signed: bool, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The bytes and the offsets of fp32 values. Without `noise` they are rounded to nearest."""
+    """The bytes and the offsets of fp32 values. `noise` has 20 bits. Without it, they round to nearest."""
     top, is_finite = _not_finite(signed), value.abs() < 2.0**127
-    size = torch.where(is_finite, value.abs(), 0.0)
-    bump = 1 << _DROPPED - 1 if noise is None else noise * (1 << _DROPPED - BITS)
-    level = ((bits_of(size) + bump) >> _DROPPED).float()
-    base = (block_max(level) - (top - 1)).clamp(min=_LOWEST)
-    code = level - spread_blocks(base, level)
+    size = bits_of(torch.where(is_finite, value.abs(), 0.0))
+    raised = size + (1 << _DROPPED - 1 if noise is None else noise)
+    highest = bits_of(block_max(float_of(raised))) >> _DROPPED
+    base = torch.maximum(highest - (top - 1), _integer(_LOWEST, size))
     # Beside a first moment that is not zero, a second moment of zero would make the next update explode.
-    code = code.clamp(min=0.0) if signed else torch.where(size > 0, code.clamp(min=1.0), 0.0)
-    code = torch.where(is_finite, code, float(top))
+    least = _integer(0, size) if signed else torch.minimum(size, _integer(1, size))
+    code = torch.where(is_finite, torch.maximum((raised >> _DROPPED) - spread_blocks(base, size), least), top)
     if signed:
         code = torch.where(bits_of(value) < 0, code + _SIGN, code)
-    return code.int().to(torch.uint8).view(torch.int8), (base - _LOWEST).int().to(torch.int16)
+    return code.to(torch.uint8).view(torch.int8), (base - _LOWEST).to(torch.int16)

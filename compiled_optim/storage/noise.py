@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 BITS = 16
+LINEAR_BITS = 20
 # Below 2**26, so that a square is exact in fp64.
 _PRIME = 67108859
 _GOLDEN = (5**0.5 - 1) / 2
@@ -26,15 +27,15 @@ def _middle_of_square(value: Tensor) -> Tensor:
     return (low * low) >> 7
 
 
-def _offset(numbers: Tensor, offset: Tensor) -> Tensor:
-    return (numbers + offset.int()) & ((1 << BITS) - 1)
+def _offset(numbers: Tensor, offset: Tensor, bits: int = BITS) -> Tensor:
+    return (numbers + offset.int()) & ((1 << bits) - 1)
 
 
 class Noise:
     """Numbers below `2**BITS`, one for each element."""
 
     def __init__(self, steps_taken: Tensor, seed: Tensor, position: Tensor) -> None:
-        self._steps_taken, self._draws = steps_taken, 0
+        self._steps_taken, self._position, self._draws = steps_taken, position, 0
         start = seed * 25633301.0 + 12345701.0
         self._own_key, self._step_key = _key(start), _key(start + (steps_taken + 1) * 41475559.0)
         # Factors stay within 15 bits, so that nothing overflows int32.
@@ -53,6 +54,15 @@ class Noise:
         """Spread evenly over consecutive steps, so that the errors of a steady drift cancel."""
         turns = self._steps_taken * _GOLDEN + self._own_key / float(_PRIME)
         return _offset(self._spread, ((turns - turns.floor()) * 2.0**BITS).floor().to(torch.float32))
+
+    def linear(self) -> Tensor:
+        """As `independent`, but of `LINEAR_BITS`, and with no hash, which takes five times the instructions.
+
+        The numbers of one step lie on a line. Its slope is drawn anew each step, so over time two elements
+        are unrelated too, unless they lie a multiple of 2048 apart. A longer line would overflow int32.
+        """
+        line = (self._position & 0x7FF) * self._draw(self._step_key, LINEAR_BITS).int()
+        return _offset(line, self._draw(self._step_key, LINEAR_BITS), LINEAR_BITS)
 
     def _odd_factor(self, key: Tensor) -> Tensor:
         return (self._draw(key, 13) * 2 + (2**14 + 1)).int()

@@ -117,11 +117,12 @@ class Storage:
             scales[key] = unless_skipped(skip, old[key], scale)
         # A weight drifts. State reacts to its own rounding, which must not be related to the next.
         for_weight, for_state = (noise.even, noise.independent) if noise else (None, None)
+        # An element's moments share one number. That is quicker, and in their ratio the errors partly cancel.
+        for_blocks = noise.linear() if noise and self.blocked else None
         results, offsets = [], []
         for key, kept, tensor in zip(self.keys, self.formats, stored[: len(self.keys)], strict=True):
             if kept.blocked:
-                drawn = None if for_state is None else for_state()
-                encoded = blocks.encode(by_key[key].float(), not kept.second_moment, drawn)
+                encoded = blocks.encode(by_key[key].float(), not kept.second_moment, for_blocks)
                 results.append(encoded[0])
                 offsets.append(encoded[1])
             elif kept != REMAINDER:

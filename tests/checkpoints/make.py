@@ -17,6 +17,7 @@ _NARROW_FUSED = {"master_weights": True, "exp_avg_dtype": torch.float16, "exp_av
 CASES = {
     **{name: (name, torch.float32, {}) for name in WITH_A_RULE},
     **{f"AdamW-{form}": ("AdamW", *settings) for form, settings in FORMATS.items()},
+    "AdamW-int8_linear_noise": ("AdamW", torch.float32, {"state_dtype": torch.int8}, (5, 9)),
     "AdamW-watched": ("AdamW", torch.bfloat16, {"ema_decay": 0.9, "track_norms": True, "cautious": True}),
     "Adafactor-factored": ("Adafactor", torch.float32, {}, (4, 6)),
     "Muon": ("Muon", torch.float64, {}, (4, 6)),

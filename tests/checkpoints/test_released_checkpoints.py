@@ -11,6 +11,9 @@ from tests.checkpoints.make import CASES, FOLDER, take_steps
 from tests.support.configurations import build
 from tests.support.twins import clones
 
+# Their state was rounded with other noise than today's. Each has the relative spacing of that state.
+WITH_EARLIER_NOISE = {"AdamW-stochastic_int8": 2**-3}
+
 
 @pytest.mark.parametrize("case", sorted({*CASES, *(path.stem for path in FOLDER.glob("*.pt"))}))
 def test_it_loads_whole_and_continues(case):
@@ -20,7 +23,12 @@ def test_it_loads_whole_and_continues(case):
     torch.testing.assert_close(optimizer.state_dict()["state"], saved["checkpoint"]["state"], rtol=0, atol=0)
     (group,) = saved["checkpoint"]["param_groups"]
     assert {key: optimizer.param_groups[0][key] for key in group} == {**with_dtypes(group), "params": ANY}
-    torch.testing.assert_close(take_steps(optimizer, saved["gradients"]), saved["later"])
+    later = take_steps(optimizer, saved["gradients"])
+    if case in WITH_EARLIER_NOISE:
+        moved = torch.dist(saved["later"].float(), saved["weight"].float())
+        assert torch.dist(later.float(), saved["later"].float()) < WITH_EARLIER_NOISE[case] * moved
+    else:
+        torch.testing.assert_close(later, saved["later"])
 
 
 def test_a_pickled_compiled_optimizer_still_clips():

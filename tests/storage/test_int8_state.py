@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import compiled_optim as co
 from compiled_optim.storage import blocks
+from compiled_optim.storage.noise import LINEAR_BITS
 from tests.support.twins import parameters, through_a_file, train
 
 
@@ -28,6 +29,15 @@ def test_stored_values_are_near_and_stay_as_they_are(values, signed):
     )
     torch.testing.assert_close(decoded[usable], values[usable], rtol=1 / 16, atol=floor)
     assert signed or torch.equal(decoded[usable] > 0, values[usable] > 0)
+
+
+@pytest.mark.parametrize(("value", "signed"), [(1.0, True), (-1.3, True), (1.999, False), (3e-20, False)])
+def test_over_all_noise_rounding_has_the_right_mean_and_only_two_results(value, signed):
+    noise = torch.arange(2**LINEAR_BITS, dtype=torch.int32)
+    values = torch.full(noise.shape, value)
+    rounded = blocks.decode(*blocks.encode(values, signed, noise), signed)
+    assert len(rounded.unique()) <= 2
+    assert rounded.double().mean().item() == pytest.approx(values[0].item(), rel=1e-9, abs=0)
 
 
 def test_rows_with_tiny_gradients_move_as_far_as_in_fp32():

@@ -12,7 +12,7 @@ from torch import nn
 import compiled_optim as co
 from compiled_optim.ir.kernel import KernelKey, positions
 from compiled_optim.storage import masters
-from compiled_optim.storage.noise import Noise
+from compiled_optim.storage.noise import LINEAR_BITS, Noise
 from compiled_optim.storage.rounding import round_stochastically
 from compiled_optim.targets.base import Bucket
 from compiled_optim.targets.cpu import target as cpu
@@ -113,6 +113,20 @@ def test_one_elements_noise_over_time():
     assert errors[:2].max() < 5 * 0.29 / 2000**0.5 and errors[2].max() < 5 / 2000
     series = torch.cat([draws[1:, :, 2].T, draws[:-1, :2, 2].T])
     assert (torch.corrcoef(series) - torch.eye(5)).abs().max() < 5 / 2000**0.5
+
+
+def test_linear_noise_is_uniform_and_unrelated_over_time():
+    """Between elements, between steps, and between parameters."""
+    steps, places, rows = 1000, [0, 1, 2, 32, 768, 1024, 2047], []
+    for step in range(steps):
+        own, other = (noise_at(step, seed, 2048) for seed in (0, 1))
+        rows.append(torch.cat([own.linear()[places], other.linear()[:2]]))
+    draws = torch.stack(rows).double() / 2**LINEAR_BITS
+    assert draws.min() >= 0 and draws.max() < 1
+    for series in draws.T:
+        assert (torch.histc(series, 4, 0, 1) / (steps / 4) - 1).abs().max() < 5 * (3 / steps) ** 0.5
+    series = torch.cat([draws[1:].T, draws[:-1, :2].T])
+    assert (torch.corrcoef(series) - torch.eye(len(series))).abs().max() < 5 / steps**0.5
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FP8], ids=str)

@@ -17,6 +17,7 @@ def run_every_load_and_store():
         co.compile_step(torch.optim.SGD([param], lr=0.3), strict=True).step()
         found.append(param)
     formats = [FORMATS[name] for name in ("8_bytes", "fp16_stochastic", "remainder", "stochastic")]
+    formats.append((torch.bfloat16, {"master_weights": "remainder", "state_dtype": "int8"}))
     for dtype, options in (*formats, (torch.float64, {"amsgrad": True})):
         torch.manual_seed(0)
         params = parameters([(1003,), (5,)], dtype)

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from compiled_optim.ir.ops import FLOATS
+from compiled_optim.ir.whole_ops import block_count
 from compiled_optim.passes.build import build_kernel
 from compiled_optim.step.norm import _norm_key, norm_itself
 from compiled_optim.targets.base import Launch
@@ -107,10 +108,11 @@ def test_steps(emulated, native, monkeypatch):
     prepare, calls, staged = cpu.CpuTarget.prepare, {}, set()
 
     def first_row(bucket):
-        starts = bucket.addresses[:: len(bucket.sizes)]
+        starts, size = bucket.addresses[:: len(bucket.sizes)], bucket.sizes[0]
+        counts = [block_count(size) if k in bucket.key.blocked else size for k in range(len(starts))]
         return [
-            tensor_of(ctypes.string_at(start, bucket.sizes[0] * dtype.itemsize), dtype)
-            for start, dtype in zip(starts, bucket.key.dtypes, strict=True)
+            tensor_of(ctypes.string_at(start, count * dtype.itemsize), dtype)
+            for start, count, dtype in zip(starts, counts, bucket.key.dtypes, strict=True)
         ]
 
     def recording(target, bucket):
@@ -130,7 +132,7 @@ def test_steps(emulated, native, monkeypatch):
     monkeypatch.setattr(cpu.CpuTarget, "prepare", recording)
     run_every_load_and_store()
 
-    assert (len(calls), len(staged)) == (5, 2)
+    assert (len(calls), len(staged)) == (6, 2)
     used = "".join(check_stages(stages, emulated, native) for stages in staged)
     for kernel, (scalars, before, after) in calls.items():
         tables = [torch.tensor([len(before[0])]), torch.tensor(kernel.operands)]

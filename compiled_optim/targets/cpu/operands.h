@@ -34,19 +34,49 @@ template <class T> struct Operand {
   void write_back() { __builtin_memcpy(data + whole, tail, left * sizeof(T)); }
 };
 
-// The largest of a round's first `live` elements, in every lane. None is negative or NaN.
+// Stores a block, whose lanes must be in the range of T. AVX2 narrows several vectors in the time of one.
+template <class T> INLINE void store_block(T* target, const many::Ints* parts) {
+#if REGISTER_BYTES == 32 && LANES == 8
+  many::Ints halves[2];
+  for (int k = 0; k < 2; ++k) {
+    if constexpr (T(-1) < 0) asm("vpackssdw %2, %1, %0" : "=x"(halves[k]) : "x"(parts[2 * k]), "x"(parts[2 * k + 1]));
+    else asm("vpackusdw %2, %1, %0" : "=x"(halves[k]) : "x"(parts[2 * k]), "x"(parts[2 * k + 1]));
+  }
+  // Packing stays within each half of a register, so a permutation follows.
+  if constexpr (sizeof(T) == 1) {
+    asm("vpackuswb %1, %0, %0" : "+x"(halves[0]) : "x"(halves[1]));
+    asm("vpermd %0, %1, %0" : "+x"(halves[0]) : "x"(many::Ints{0, 4, 1, 5, 2, 6, 3, 7}));
+    many::store(target, halves[0]);
+  } else {
+    for (int k = 0; k < 2; ++k) {
+      asm("vpermq $0xd8, %0, %0" : "+x"(halves[k]));
+      many::store(target + 2 * k * LANES, halves[k]);
+    }
+  }
+#else
+  EACH_PART many::store_ints(target + part * LANES, parts[part]);
+#endif
+}
+
+// The largest of a round's first `live` elements, in every lane. None is negative or NaN, so their bits are ordered as they are.
 INLINE many::Floats block_max(const many::Floats* parts, int live) {
-  many::Floats x = {};
-  EACH_PART x = (many::lane_numbers() + part * LANES < live) & (parts[part] > x) ? parts[part] : x;
+  using namespace many;
+  Ints x = (Ints)parts[0];
+  if (__builtin_expect(live == STRIDE, 1)) {
+    EACH_PART x = maximum(x, (Ints)parts[part]);
+  } else {
+    x = Ints{};
+    EACH_PART x = maximum(x, (Ints)parts[part] & (lane_numbers() + part * LANES < live));
+  }
 #pragma GCC unroll 4
   for (int distance = LANES / 2; distance; distance /= 2) {
 #ifdef __clang__
-    many::Floats other;
+    Ints other;
     EACH_LANE other[lane] = x[lane ^ distance];
 #else
-    const many::Floats other = __builtin_shuffle(x, many::lane_numbers() ^ distance);
+    const Ints other = __builtin_shuffle(x, lane_numbers() ^ distance);
 #endif
-    x = other > x ? other : x;
+    x = maximum(x, other);
   }
-  return x;
+  return (Floats)x;
 }

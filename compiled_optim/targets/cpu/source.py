@@ -31,6 +31,7 @@ def _coded(name: str, memory: str) -> _Type:
     return _Type("Floats", memory, load, store, f"from_{name}(to_{name}({{0}}))")
 
 
+_STORE_INTS = "store_ints({0}, {1})"
 _TYPES = {
     torch.float64: _Type("Doubles", "double", "load<Doubles>({0})"),
     torch.float32: _Type("Floats", "float", "load<Floats>({0})"),
@@ -39,10 +40,10 @@ _TYPES = {
         "Floats", "uint16_t", "load_float16({0})", "store_float16({0}, {1})", "through_float16({0})"
     ),
     torch.float8_e4m3fn: _coded("float8", "uint8_t")._replace(load="load_float8({0})"),
-    torch.int16: _Type("Ints", "int16_t", "load_ints({0})", "store_ints({0}, {1})"),
+    torch.int16: _Type("Ints", "int16_t", "load_ints({0})", _STORE_INTS),
     torch.uint8: _Type("Ints", "uint8_t"),
     # Formulas use it only for its bits.
-    torch.int8: _Type("Ints", "uint8_t", "load_ints({0})", "store_ints({0}, {1})"),
+    torch.int8: _Type("Ints", "uint8_t", "load_ints({0})", _STORE_INTS),
     torch.int32: _Type("Ints"),
     torch.bool: _Type("Ints"),
 }
@@ -218,9 +219,11 @@ class Printer:
             return [f"*({place} / BLOCK) = {names[0][value]}[0];"]
         if value.target is BIT_CAST and value_of(value).itemsize < 4:  # Its bits are already there.
             value = value.args[0]
-            place, store = f"({type_of(value).memory}*){place}", "store_ints({0}, {1})"
+            place, store = f"({type_of(value).memory}*){place}", _STORE_INTS
         if self._paired:
             return [f"store_parts({place}, {names[0][value]}, {names[1][value]});"]
+        if self._per_block and store == _STORE_INTS and value not in self._per_block and not is_scalar(value):
+            return [f"store_block({place}, {names[0][value].removesuffix('[part]')});"]
         pairs = zip(self._parts, names, strict=True)
         return [
             self._for_parts(f"{store.format(f'{place} + {part} * LANES', own[value])};")
