@@ -39,6 +39,7 @@ test-slow: $(VENV)/.has-everything $(VENV)/.has-trl
 
 downloads: triton
 	-$(BIN)/python -m tests.ascend.fetch_torchair
+	-$(BIN)/python -m tests.distributed.frameworks.install deepspeed
 
 suite: $(VENV)/.has-test $(VENV)/.has-bench $(VENV)/.has-finetune $(VENV)/.has-frameworks triton
 	$(PYTEST) $(ARGS)

@@ -12,6 +12,7 @@ from compiled_optim.amp.scaler import AmpScaler, GradScaler
 from compiled_optim.frontends.capture import capture
 from compiled_optim.frontends.compile_step import compile_step, explain
 from compiled_optim.frontends.compile_step import restore_compiled as _restore_compiled
+from compiled_optim.frontends.deepspeed.engine import use_in_deepspeed
 from compiled_optim.frontends.in_backward import step_in_backward
 from compiled_optim.frontends.one_pass import step_and_copy
 from compiled_optim.frontends.train_step import compile_train_step
@@ -93,6 +94,7 @@ __all__ = [
     "step_in_backward",
     "swa_utils",
     "swap_in_optimizer_params_and_state",
+    "use_in_deepspeed",
     "use_in_trainer",
 ]
 

@@ -9,10 +9,18 @@ import torch
 
 import compiled_optim as co
 from tests.distributed.frameworks.recipes import recipe
-from tests.support.documented import ASCEND_PAGES, FRAMEWORK_PAGE, PAGES, ROOT, examples, run_examples
+from tests.support.documented import (
+    ASCEND_PAGES,
+    FRAMEWORK_PAGE,
+    OFFLOAD_PAGE,
+    PAGES,
+    ROOT,
+    examples,
+    run_examples,
+)
 from tests.support.twins import Twins
 
-RUN_ELSEWHERE = (*ASCEND_PAGES, FRAMEWORK_PAGE)
+RUN_ELSEWHERE = (*ASCEND_PAGES, FRAMEWORK_PAGE, OFFLOAD_PAGE)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in RUN_ELSEWHERE and examples(page)])
@@ -26,7 +34,7 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (ROOT / page).parent.joinpath(link).exists()] == []
 
 
-# The manual's examples for these two run beside their frameworks.
+# The manual's examples for these run beside their frameworks.
 @pytest.mark.parametrize(
     "name",
     [
@@ -37,6 +45,7 @@ def test_links_lead_somewhere(page):
         not in (
             "FallbackWarning",
             "install_ascend_passes",
+            "use_in_deepspeed",
             "use_in_trainer",
             "swap_in_optimizer_params_and_state",
         )

@@ -11,6 +11,7 @@ import torch
 
 from compiled_optim._torch.optimizer import state_initialiser
 from compiled_optim.frontends import method, wrappers
+from compiled_optim.frontends.deepspeed.accelerate import refuse_swap
 from compiled_optim.frontends.dynamo import foreign, traced
 from compiled_optim.state.casts import note_loaded
 from compiled_optim.state.checkpoint import load_checked
@@ -78,6 +79,7 @@ def compile_step(
     executor = Executor(target, strict, compiler_config, threads=checked_threads(threads))
     named = None if norm_group is None else NamedGroup(norm_group)
     _warn_of_unread_options(optimizer)
+    refuse_swap()
     current = _own_step(optimizer)
     if STEPPER not in vars(optimizer):  # A proxy may show that of the optimizer inside it.
         setattr(optimizer, STEPPER, Stepper())

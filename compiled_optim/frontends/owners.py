@@ -38,11 +38,21 @@ def owner_of(optimizer: Any, searches: bool = False) -> Any:
         *(instances_of(*attributes) if searches else ()),
     ]:
         if any(
-            isinstance(found, cls) and vars(found).get(key) is optimizer for cls, key in attributes.items()
+            isinstance(found, cls) and _steps(vars(found).get(key), optimizer)
+            for cls, key in attributes.items()
         ):
             _known[optimizer] = weakref.ref(found)
             return found
     return None
+
+
+def _steps(held: Any, optimizer: Any) -> bool:
+    return held is optimizer or any(part is optimizer for part in _parts(held))
+
+
+def _parts(held: Any) -> list[Any]:
+    """The optimizers among which Megatron's `HybridDeviceOptimizer` shares its weights out."""
+    return held.sub_optimizers if is_a(held, "HybridDeviceOptimizer") else []
 
 
 def groups_to_come(optimizer: Any) -> list[Any]:
@@ -85,13 +95,14 @@ def hides_gradients(owner: Any) -> bool:
     """Whether the model has gradients that no sum over one group of ranks would count exactly once.
 
     ZeRO steps one group at a time. Megatron repeats some parameters over its ranks, and has other optimizers
-    for experts.
+    for experts and for offloaded weights.
     """
     if is_a(owner, "DeepSpeedOptimizer"):
         return not is_a(owner, "FP16_UnfusedOptimizer") or getattr(owner, "mpu", None) is not None
     if is_a(owner, "MegatronOptimizer"):
         group = owner.get_grad_stats_parallel_group()
-        return is_a(owner, "DistributedOptimizer") or group is None or group.size() > 1
+        is_cut = is_a(owner, "DistributedOptimizer") or len(_parts(owner.optimizer)) > 1
+        return is_cut or group is None or group.size() > 1
     return False
 
 

@@ -11,8 +11,10 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from compiled_optim.frontends import method
 from compiled_optim.frontends.compile_step import reduce_compiled
+from compiled_optim.frontends.deepspeed.accelerate import refuse_swap
 from compiled_optim.optim.ema import averaged_weights
 from compiled_optim.optim.foreign_groups import from_timm, refuse_guards, refuse_unread
+from compiled_optim.optim.megatron import refuse_lossy_offload
 from compiled_optim.rules.rule import Rule
 from compiled_optim.state.casts import note_loaded
 from compiled_optim.state.checkpoint import load_checked
@@ -53,6 +55,7 @@ class WithOurStep(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             check_options({**self.defaults, **param_group})
+            refuse_lossy_offload({**self.defaults, **param_group})
             refuse_unread(self, param_group, self._unread_options())
             if hasattr(self, STEPPER):  # The constructor's groups come before its guards.
                 stepper = stepper_of(self)
@@ -136,6 +139,7 @@ class WithOurStep(torch.optim.Optimizer):
         setattr(self, STEPPER, stepper := Stepper(guards))
         stepper.norm_group = None if norm_group is None else NamedGroup(norm_group)
         stepper.make_buffers(self)
+        refuse_swap()
 
     def ema_weights(self) -> contextlib.AbstractContextManager[None]:
         """Give the weights their moving averages inside the context, and their own values back after it.

@@ -8,6 +8,7 @@ from torch.optim.optimizer import StateDict
 
 from compiled_optim.optim.base import OWN_KEYWORDS, WithOurStep, cautions_lacking, chosen, keyword_help
 from compiled_optim.optim.foreign_groups import GUARD_KEYWORDS
+from compiled_optim.optim.megatron import refuse_lossy_offload
 from compiled_optim.rules.rule import Group, Rule
 from compiled_optim.state.init import adopt, init_or_convert_state
 from compiled_optim.state.spec import OptimizerSpec, stock_spec
@@ -73,6 +74,7 @@ class _LikeTorchs(WithOurStep):
         for settings in (self.defaults, *self.param_groups):
             settings.update({**options, **settings})
             check_options(settings)
+            refuse_lossy_offload(settings)
         for group in self.param_groups:
             self._check_decay(group)
 

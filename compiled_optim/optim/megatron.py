@@ -1,4 +1,4 @@
-"""Where Megatron's precision-aware optimizer needs more of FusedAdam than Transformer Engine documents."""
+"""Where Megatron's optimizers need more of ours than the interfaces of Transformer Engine and torch say."""
 
 from typing import Any
 
@@ -7,11 +7,23 @@ from torch import Tensor
 
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.shards import local
+from compiled_optim.storage.options import with_dtypes
+
+_UNSCALED = (None, torch.float32, torch.bfloat16)
 
 
 def is_megatrons(group: Group) -> bool:
     """Megatron gives every group a multiplier for its weight decay."""
     return "wd_mult" in group
+
+
+def refuse_lossy_offload(group: Group) -> None:
+    """`HybridDeviceOptimizer` saves and loads the state tensors itself, as if each held true values."""
+    if "cpu_optimizer_cls" in group and with_dtypes(group).get("state_dtype") not in _UNSCALED:
+        raise ValueError(
+            f"Megatron's HybridDeviceOptimizer would not resume from state_dtype={group['state_dtype']!r}. "
+            'Use "bfloat16"'
+        )
 
 
 def with_usable_placeholders(state: dict[str, Any], param: Tensor, keeps_remainder: bool) -> dict[str, Any]:

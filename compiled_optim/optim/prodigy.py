@@ -171,7 +171,7 @@ def _restart_origins(optimizer: Any) -> None:
         return
     for group in optimizer.param_groups:
         for param in group["params"]:
-            if "p0" in (state := optimizer.state.get(param, {})) or holds_master(state):
+            if "p0" in (state := optimizer.state.get(param, {})) or holds_master(state, param):
                 kept: Any = spec.state_spec(group, param)
                 adopt(optimizer.state, param, init_or_convert_state(kept, spec.options(group), param, state))
                 local(state["p0"]).copy_(kept.rule.sample(read_weight(param, state)))

@@ -129,7 +129,7 @@ def _moved_towards_z(weight: Tensor, state: dict[str, Any], share: float) -> Ten
 
 def _to_average(param: Tensor, state: dict[str, Any], beta1: float, kept: dict[int, Tensor]) -> None:
     y = read_weight(param, state)
-    copy = y if holds_master(state) else y.to(param.dtype)
+    copy = y if holds_master(state, param) else y.to(param.dtype)
     write_weight(param, state, _moved_towards_z(y, state, 1 - 1 / beta1))
     kept[id(param)] = copy
 

@@ -102,6 +102,8 @@ def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Gro
         for name in optimizer.defaults.keys() & old.keys():
             group.setdefault(name, old[name])
     refusal = f"The checkpoint does not fit {type(optimizer).__name__}: group {index}"
+    if not group.get("bias_correction", True) and "bias_correction" not in spec.options(group):
+        raise ValueError(f"{refusal} has bias_correction=False. FusedAdam has that option")
     try:
         for name, value in (
             spec.state_spec(group, torch.empty(0, dtype=torch.float32)).scalars(spec.options(group)).items()

@@ -45,7 +45,7 @@ def as_kept(param: Tensor, state: State, values: Tensor) -> Tensor:
 
 def _has_master(param: Tensor, state: State) -> bool:
     """Beside a weight that has been cast to another dtype, the next step drops the master."""
-    if not holds_master(state) or state[MASTER] is None:
+    if not holds_master(state, param) or state[MASTER] is None:
         return False
     return param.dtype == torch.bfloat16 or state[MASTER].dtype not in REMAINDER_DTYPES
 

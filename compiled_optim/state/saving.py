@@ -53,7 +53,7 @@ def unscale_checkpoint(optimizer: Any, checkpoint: StateDict) -> None:
             if not isinstance(state, dict) or not state:
                 continue
             state_spec = spec.state_spec(group, param)
-            if state_spec.storage.master is None and MASTER in state and not holds_master(state):
+            if state_spec.storage.master is None and MASTER in state and not holds_master(state, param):
                 state = states[index] = {key: value for key, value in state.items() if key != MASTER}
             present = [
                 key for key in (*state_spec.rule.state_keys, MASTER) if torch.is_tensor(state.get(key))

@@ -206,7 +206,7 @@ class NativeScan:
         for group, options, own, _ in lists:
             kept = spec.state_spec_from(options, own[0].dtype)
             form = self._forms.get(id(kept)) or self._forms.setdefault(id(kept), _Form(kept))
-            has_stale_master = not form.has_master and holds_master(optimizer.state.get(own[0], {}))
+            has_stale_master = not form.has_master and holds_master(optimizer.state.get(own[0], {}), own[0])
             # Either the kernel advances all scalar state, or it is all on the host.
             in_kernel = advances and bool(kept.number_keys) and kept.counts_on_device(options)
             if has_stale_master or form.has_other_shapes:

@@ -124,7 +124,10 @@ class Planner:
         columns, grads = _local_columns(part, states, plan)
         layouts = list(map(known.get, part.indices, repeat(_UNKNOWN)))
         fit = [own.matches(*row) for own, row in zip(layouts, zip(*columns, strict=True), strict=True)]
-        if spec.storage.master is None and any(MASTER in state and holds_master(state) for state in states):
+        if spec.storage.master is None and any(
+            MASTER in state and holds_master(state, param)
+            for state, param in zip(states, params, strict=True)
+        ):
             fit = [False] * len(params)  # The weights have been cast, and their masters can go.
         rows = CheckedRows(columns, layouts, part.indices, has_stepped := [1.0] * len(params))
 

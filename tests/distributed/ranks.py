@@ -7,6 +7,7 @@ import inspect
 import multiprocessing
 import os
 import socket
+import sys
 import tempfile
 import time
 import traceback
@@ -43,6 +44,15 @@ def on_two_ranks(test):
 def in_both(ranks, function, **arguments):
     """For a test that also has a part in the parent. Returns each rank's result."""
     return ranks.run(function.__module__, function.__name__, arguments)
+
+
+def ranks_with(packages, tmp_path_factory):
+    """For a fixture: a pair that can import from the folder `packages`. What those patch stays patched."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", [*sys.path, str(packages)])
+        pool = Ranks(tmp_path_factory.mktemp("rendezvous"))
+        yield pool
+        pool.stop()
 
 
 class Ranks:

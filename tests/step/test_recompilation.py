@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 import compiled_optim as co
 from compiled_optim.passes import build as build_kernel
 from compiled_optim.targets import inductor
-from tests.support.twins import Twins, parameters
+from tests.support.twins import Twins, clones, parameters
 
 CASES = [("AdamW", {}), ("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1})]
 
@@ -73,3 +73,16 @@ def test_scheduler_before_or_after_compile_step(library, scheduler_first):
     twins.step(10).check()
     assert twins.report.buckets[0].target == "cpu"
     assert type(twins.optimizer.param_groups[0]["lr"]) is float
+
+
+def test_an_optimizer_for_each_of_500_tensors_shares_one_kernel():
+    """As Megatron makes them under offload."""
+    params = parameters([(size,) for size in range(1, 501)])
+    twins = clones(params)
+    optimizers = [co.compile_step(co.AdamW([param]), "cpu", strict=True, threads="auto") for param in params]
+    for optimizer, param, twin in zip(optimizers, params, twins, strict=True):
+        param.grad = twin.grad = torch.randn_like(param)
+        optimizer.step()
+    torch.optim.AdamW(twins).step()
+    torch.testing.assert_close(params, twins)
+    assert sum(co.explain(optimizer).compilations for optimizer in optimizers[1:]) == 0

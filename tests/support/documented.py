@@ -9,8 +9,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 # These need torchair, so they run with its cases.
 ASCEND_PAGES = ["docs/ascend.md"]
-# It needs Megatron, DeepSpeed and torchtitan, whose tests are built on its examples.
-FRAMEWORK_PAGE = "docs/large-scale.md"
+# These need Megatron, DeepSpeed and torchtitan, whose tests are built on their examples.
+FRAMEWORK_PAGE, OFFLOAD_PAGE = "docs/large-scale.md", "docs/offload.md"
 
 
 def examples(page):

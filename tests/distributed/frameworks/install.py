@@ -1,6 +1,6 @@
 """Install Megatron, DeepSpeed and torchtitan in a folder of their own.
 
-Run it as `python -m tests.distributed.frameworks.install`. In the environment itself they would replace
+Run it as `python -m tests.distributed.frameworks.install [deepspeed]`. In the environment they would replace
 torch, and change what transformers and Lightning do in other tests.
 """
 
@@ -10,11 +10,22 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
+
+from tests.support.folders import CHECKOUT, installed
 
 MEGATRON, DEEPSPEED, TORCHTITAN = "megatron-core==0.21.0", "deepspeed==0.20.3", "torchtitan==0.4.0"
 # What their optimizers import, beyond the `frameworks` extra.
-NEEDED = ("einops==0.8.2", "hjson==3.1.0", "msgpack==1.2.4", "py-cpuinfo==9.0.0", "spmd_types==0.3.1")
-CHECKOUT = Path(__file__).resolve().parents[3]
+FOR_DEEPSPEED = ("einops==0.8.2", "hjson==3.1.0", "msgpack==1.2.4", "py-cpuinfo==9.0.0")
+NEEDED = (*FOR_DEEPSPEED, "spmd_types==0.3.1")
+_WITHOUT_OPS = {"DS_BUILD_OPS": "0", "DS_ACCELERATOR": "cpu"}
+
+
+def deepspeed_folder(cache=CHECKOUT / ".frameworks"):
+    """Return a directory that holds DeepSpeed alone, for the cases that `make test` runs."""
+    destination = cache / f"{DEEPSPEED.replace('==', '-')}-{sys.implementation.cache_tag}"
+    with mock.patch.dict(os.environ, _WITHOUT_OPS):
+        return installed(destination, "--no-build-isolation", "--no-compile", DEEPSPEED, *FOR_DEEPSPEED)
 
 
 def frameworks_folder(cache=CHECKOUT / ".frameworks"):
@@ -37,8 +48,7 @@ def frameworks_folder(cache=CHECKOUT / ".frameworks"):
 
 def _install(folder, *arguments):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-    environment = {**os.environ, "DS_BUILD_OPS": "0", "DS_ACCELERATOR": "cpu"}
-    subprocess.run([*pip, "--target", folder, *arguments], check=True, env=environment)
+    subprocess.run([*pip, "--target", folder, *arguments], check=True, env=os.environ | _WITHOUT_OPS)
 
 
 def _move_to_cpu(package):
@@ -49,4 +59,4 @@ def _move_to_cpu(package):
 
 
 if __name__ == "__main__":
-    print(frameworks_folder())
+    print(deepspeed_folder() if sys.argv[1:] == ["deepspeed"] else frameworks_folder())

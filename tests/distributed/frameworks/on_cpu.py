@@ -7,7 +7,7 @@ import os
 import sys
 import types
 import typing
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import torch
 import torch.distributed as dist
@@ -47,6 +47,26 @@ def start_megatron():
 
 
 @functools.cache
+def start_megatrons_offload():
+    start_megatron()
+    from megatron.core.optimizer import HybridDeviceOptimizer
+
+    torch.cuda.Stream = MagicMock
+    share_out = HybridDeviceOptimizer._get_sub_optimizer_param_groups
+
+    def as_if_on_a_device(hybrid, fraction):
+        pinned = set()
+        with patch.multiple(
+            torch.Tensor,
+            pin_memory=lambda tensor: pinned.add(tensor) or tensor,
+            is_cuda=property(lambda tensor: tensor not in pinned),
+        ):
+            return share_out(hybrid, fraction)
+
+    HybridDeviceOptimizer._get_sub_optimizer_param_groups = as_if_on_a_device
+
+
+@functools.cache
 def start_deepspeed():
     rank, world = str(dist.get_rank()), str(dist.get_world_size())
     os.environ.update(DS_ACCELERATOR="cpu", RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=world, LOCAL_SIZE=world)
@@ -55,4 +75,5 @@ def start_deepspeed():
 
     # Otherwise it compiles collectives of its own, over shared memory.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # It asks for fast fp16 products.
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)

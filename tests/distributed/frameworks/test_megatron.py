@@ -63,8 +63,11 @@ class Run:
             **precision,
             **options,
         )
-        self.opt = recipe("megatron").build_optimizer(config, [self.model])
+        self.opt = self.build(config)
         (self.inner,) = [part.optimizer for part in self.opt.chained_optimizers]
+
+    def build(self, config):
+        return recipe("megatron").build_optimizer(config, [self.model])
 
     @property
     def shards(self):

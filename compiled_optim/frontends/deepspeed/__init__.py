@@ -1,0 +1,1 @@
+"""Our step inside DeepSpeed's engine."""

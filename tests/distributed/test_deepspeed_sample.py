@@ -1,0 +1,101 @@
+"""`use_in_deepspeed` in the real engine. `make test-large-scale` has more cases, and builds CPUAdam."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+import compiled_optim as co
+from tests.distributed.frameworks.install import deepspeed_folder
+from tests.distributed.frameworks.on_cpu import start_deepspeed
+from tests.distributed.frameworks.zero_offload import (
+    check_against_separate_passes,
+    kinds,
+    ours,
+    parts,
+    plain,
+    train,
+)
+from tests.distributed.ranks import on_two_ranks, ranks_with
+from tests.distributed.training import assert_close, assert_equal
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    yield from ranks_with(deepspeed_folder(), tmp_path_factory)
+
+
+@pytest.mark.parametrize(("stage", "precision"), [("2", "bf16"), ("3 in sub-groups", "fp16")])
+@on_two_ranks
+def test_a_run_equals_torchs_in_the_plain_engine(stage, precision, tmp_path):
+    weights = check_against_separate_passes(tmp_path, stage, precision=precision)
+    assert_close(weights, train(plain(stage, torch.optim.AdamW, precision), range(7)))
+
+
+@pytest.mark.parametrize("stage", ["2", "3"])
+@on_two_ranks
+def test_the_engine_makes_no_pass_of_its_own(stage):
+    engine = ours(stage)
+    train(engine, range(1))
+    step, profiles = engine.optimizer.step, []
+
+    def profiled():
+        with torch.profiler.profile(record_shapes=True) as profile:
+            step()
+        profiles.append(profile)
+
+    engine.optimizer.step = profiled
+    train(engine, range(1, 2))
+    masters = getattr(engine.optimizer, "single_partition_of_fp32_groups", None)
+    size = max(master.numel() for master in masters or engine.optimizer.fp32_partitioned_groups_flat)
+    events = [event for event in profiles[0].events() if [size] in event.input_shapes[:1]]
+    passes = [(e.name, *e.input_dtypes[:2]) for e in events if e.name in ("aten::mul_", "aten::copy_")]
+    assert set(passes) == {("aten::copy_", "c10::BFloat16", "c10::BFloat16")}  # The upload.
+
+
+@contextlib.contextmanager
+def another_release(stage):
+    from deepspeed.runtime.zero import stage3, stage_1_and_2
+    from deepspeed.utils import instrument_w_nvtx
+
+    cls = stage3.DeepSpeedZeroOptimizer_Stage3 if stage == "3" else stage_1_and_2.DeepSpeedZeroOptimizer
+    step = cls.step
+    with mock.patch.object(cls, "step", instrument_w_nvtx(lambda self: step(self))):
+        yield
+
+
+@pytest.mark.parametrize("stage", ["2", "3"])
+@on_two_ranks
+def test_code_that_is_not_known_keeps_its_passes(stage):
+    expected = train(plain(stage, torch.optim.AdamW), range(4))
+    with another_release(stage):
+        with pytest.warns(co.FallbackWarning, match=r"step in \w+ of DeepSpeed [\d.]+ is not the code"):
+            engine = ours(stage)
+        assert_close(train(engine, range(4)), expected)
+    assert "grad_factor" not in kinds(engine)
+    assert "its multiply and its cast" in str(co.explain(engine.optimizer.optimizer))
+
+
+@on_two_ranks
+def test_accelerate_keeps_our_optimizer_or_raises():
+    start_deepspeed()
+    import accelerate
+
+    def prepared(**settings):
+        model, optimizer, config = parts("2", co.Lion, config=settings, state_dtype="int8")
+        plugin = accelerate.DeepSpeedPlugin(hf_ds_config=config)
+        return accelerator_with(plugin).prepare(model, optimizer)[0]
+
+    with pytest.raises(RuntimeError, match=r'replace this Lion .* "zero_force_ds_cpu_optimizer": false'):
+        prepared()
+    engine = co.use_in_deepspeed(prepared(zero_force_ds_cpu_optimizer=False))
+    assert_equal(train(engine, range(3)), train(ours("2", co.Lion, state_dtype="int8"), range(3)))
+    assert "int8" in kinds(engine) and "16-bit copy" in kinds(engine)
+
+
+def accelerator_with(plugin):
+    import accelerate
+
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    return accelerate.Accelerator(deepspeed_plugin=plugin)
