@@ -1,0 +1,5 @@
+import sys
+
+from bench.offload.cli import main
+
+sys.exit(main())
