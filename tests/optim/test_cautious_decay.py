@@ -5,7 +5,7 @@ import torch
 
 import compiled_optim as co
 from tests.support.configurations import FORMATS, MUONS, WITH_A_RULE, build
-from tests.support.slow import slow_if
+from tests.support.slow import slow_if, slowly
 from tests.support.twins import clones, give_gradients, parameters, through_a_file, train
 from tests.support.ways_in import WAYS, enter
 
@@ -33,8 +33,14 @@ def check_beside_no_decay(optimizer, step, undecayed, steps=3):
         torch.testing.assert_close(param, twin - LR * DECAY * before * decays)
 
 
-@pytest.mark.parametrize("target", [None, "cpu"])
-@pytest.mark.parametrize("name", DECOUPLED)
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        slow_if(target and name not in ("AdamW", "Lion", "Muon"), name, target)
+        for name in DECOUPLED
+        for target in (None, "cpu")
+    ],
+)
 def test_only_weights_that_the_update_shrinks_decay(name, target, multiply_in):
     multiply_in(torch.float32)
     params, options = parameters([(6, 10)]), {"lr": LR, **DECOUPLED[name]}
@@ -108,7 +114,7 @@ def test_every_storage_format(form):
     torch.testing.assert_close(param.float(), expected, rtol=2**-7, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Lamb"])
+@pytest.mark.parametrize("name", ["AdamW", slowly("Adafactor"), "Lamb"])
 def test_it_takes_no_more_passes(name):
     runs = (build(name, parameters([(6, 10)]), "cpu", **options) for options in (ON, {"weight_decay": DECAY}))
     cautious, plain = (

@@ -275,16 +275,16 @@ def distance_from_plain(optimizer, step):
     return (param - twin).norm() / (twin - start).norm()
 
 
-@pytest.mark.parametrize("way", [slow_if(WAYS[way].traces and way != "inside unknown", way) for way in WAYS])
+@pytest.mark.parametrize(
+    "way", [slow_if((WAYS[way].traces and way != "inside unknown") or way == "inductor", way) for way in WAYS]
+)
 def test_normuon_through_every_way_in(way, multiply_in):
     multiply_in(torch.float32)
     optimizer = co.NorMuon(parameters([(8, 32)]), **EVERY_OPTION, **WAYS[way].options)
     assert distance_from_plain(optimizer, enter(WAYS[way], optimizer)) < 1e-3
 
 
-@pytest.mark.parametrize(
-    "form", [slow_if(form not in ("remainder", "stochastic_int8"), form) for form in FORMATS]
-)
+@pytest.mark.parametrize("form", [slow_if(form != "remainder", form) for form in FORMATS])
 def test_normuon_in_every_storage_format(form, multiply_in):
     multiply_in(torch.float32)
     dtype, options = FORMATS[form]

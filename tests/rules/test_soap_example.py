@@ -6,6 +6,7 @@ import torch
 
 import compiled_optim as co
 from examples.soap import SOAP
+from tests.support.slow import slowly
 from tests.support.twins import clones, parameters, snapshot, through_a_file, train
 
 OPTIONS = {"lr": 0.05, "weight_decay": 0.1}
@@ -55,7 +56,7 @@ def test_each_factorisation_runs_only_on_its_steps():
     assert seen == [{"aten::_linalg_eigh"}, set(), set(), {"aten::linalg_qr"}, set()]
 
 
-@pytest.mark.parametrize("steps_before", [0, 3])
+@pytest.mark.parametrize("steps_before", [slowly(0), 3])
 def test_a_skipped_step_changes_nothing(steps_before):
     params = parameters([(4, 4)], torch.float64)
     expected = train(build(clones(params)), range(5))
