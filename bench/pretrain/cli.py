@@ -17,7 +17,7 @@ from bench.finetune.corpus import DEFAULT_CREDIT
 from bench.pretrain.model import Model
 from bench.pretrain.optimizers import ENTRIES, SWEEP
 from bench.pretrain.runs import BATCH, Run, Runs, set_mode
-from bench.shared.devices import DEVICES, open_device
+from bench.shared.devices import DEVICES, multiplies_bf16, open_device
 from bench.shared.errors import exit_status
 from bench.shared.machine import describe_machine
 from bench.shared.preflight import at_least, prepare_output_folder, require_compiling_enabled
@@ -41,13 +41,15 @@ class Result:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.pretrain", description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", choices=ENTRIES, default=list(ENTRIES), help="by default, all")
+    add(
+        "--only", nargs="+", choices=ENTRIES, help="by default, all, but torch's Muon only with bf16 products"
+    )
     add("--text", type=Path, metavar="FILE", help=f"UTF-8 text (default: {DEFAULT_CREDIT})")
     add("--steps", type=at_least(3), default=200)
     add("--width", type=at_least(4), default=128, help="a multiple of 4")
     add("--layers", type=at_least(1), default=2)
     add("--seeds", type=at_least(1), default=3)
-    add("--sweep", nargs="+", type=float, default=SWEEP, help="multiples of each optimizer's usual rate")
+    add("--sweep", nargs="+", type=float, default=SWEEP, help="multiples of each optimizer's base rate")
     add("--rounds", type=at_least(0), default=30, help="timed steps per optimizer, or 0 for no times")
     add("--resume", action="store_true", help="use the runs that --out already holds")
     add("--device", choices=DEVICES, default="cpu")
@@ -63,7 +65,8 @@ def run(arguments: argparse.Namespace) -> None:
     open_device(device := arguments.device)
     runs = Runs(arguments)
     prepare_output_folder(arguments.out)
-    results = {name: _tuned(runs, name, arguments) for name in arguments.only}
+    names = arguments.only or [name for name in ENTRIES if name != "torch-muon" or multiplies_bf16(device)]
+    results = {name: _tuned(runs, name, arguments) for name in names}
     seconds = _time_steps(runs, results, arguments) if arguments.rounds else {}
     lines = [
         ["", "lr", "held-out loss", "each seed", *(["optimizer ms", "whole step ms"] if seconds else [])]
@@ -127,12 +130,13 @@ def plot(results: dict[str, Result], seconds: dict[str, float], path: Path) -> N
             [lr / ENTRIES[name].lr for lr in result.sweep], result.sweep.values(), marker=".", **style
         )
     # The first steps' losses would squeeze the rest.
-    top = max(statistics.fmean(each.runs[0].losses[len(steps) // 8 :][:10]) for each in results.values())
+    early = [statistics.fmean(each.runs[0].losses[len(steps) // 16 :][:10]) for each in results.values()]
+    top = statistics.median(early)
     by_step.set(xlabel="step", ylabel="training loss, mean of 10 steps")
     by_step.set_ylim(top=top if math.isfinite(top) else None)
     for by_time in timed:
         by_time.set(xlabel="seconds, at the timed rate", ylim=by_step.get_ylim())
-    by_rate.set(xlabel="multiple of the usual lr", ylabel="held-out loss, first seed")
+    by_rate.set(xlabel="multiple of the base lr", ylabel="held-out loss, first seed", ylim=by_step.get_ylim())
     by_rate.set_xscale("log", base=2)
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=100)
