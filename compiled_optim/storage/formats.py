@@ -103,5 +103,5 @@ class Format:
 
 def magnitudes(value: Tensor) -> Tensor:
     """Finite ones only, so that one NaN does not take the rest of its tensor along."""
-    magnitude = value.float().abs()
-    return torch.where(magnitude < math.inf, magnitude, 0.0)
+    value = value.float()
+    return torch.where(value.abs() < math.inf, value, 0.0).abs()

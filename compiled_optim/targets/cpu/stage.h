@@ -34,7 +34,7 @@ template <Op op, class Vector> INLINE auto of_lanes(Vector x) {
 
 // A reduction over a piece. A sum has the lanes of 128 bytes of registers on every processor, and so the same bits.
 // Its vectors take turns. Halving them gives the same result whichever came last.
-template <Op op, class Vector> struct Reduction {
+template <Op op, class Vector, bool of_magnitudes> struct Reduction {
   static const int COUNT = op == SUM ? 128 / REGISTER_BYTES : 2;
   Vector parts[COUNT];
 
@@ -43,7 +43,9 @@ template <Op op, class Vector> struct Reduction {
     for (int k = 0; k < COUNT; ++k) parts[k] = Vector{} + (__typeof__(+parts[0][0]))IDENTITY<op>;
   }
   __attribute__((always_inline)) void take(Vector terms) {
-    terms = joined<op>(parts[0], terms);
+    // Without a sign, floats are ordered as their bits are, with NaN last. That takes one instruction.
+    const auto before = (decltype(terms < terms))parts[0], bits = (decltype(terms < terms))terms;
+    terms = of_magnitudes ? (Vector)(before > bits ? before : bits) : joined<op>(parts[0], terms);
 #pragma GCC unroll 8
     for (int k = 0; k < COUNT; ++k) parts[k] = k + 1 < COUNT ? parts[k + 1] : terms;
   }

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from compiled_optim.ir.kernel import Kernel, KernelKey
 from compiled_optim.ir.stages import Extent, Grid
+from compiled_optim.passes.analysis.nodes import op_name
 from compiled_optim.passes.build import build_kernel
 from compiled_optim.passes.kernel.stage_formula import Stage, Stages
 from compiled_optim.targets.cpu.build import load_library
@@ -45,7 +46,10 @@ class _StagePrinter(Printer):
         ]
         lines += self._open({**self._walked, **self._stored})
         for k, (result, node) in self._folded.items():
-            lines.append(f"Reduction<{result.op.upper()}, {type_of(node).register}> a{k};")
+            of_magnitudes = (result.op, op_name(node), type_of(node).memory) == ("max", "abs", "float")
+            lines.append(
+                f"Reduction<{result.op.upper()}, {type_of(node).register}, {int(of_magnitudes)}> a{k};"
+            )
         before = [
             f"{type_of(node).memory}* __restrict t{k} = is_tail ? o{k}.tail : o{k}.data;"
             for k, node in self._stored.items()
