@@ -70,12 +70,12 @@ gpu:
 third-party: $(VENV)/.has-test
 	$(CONDA) $(QUICKER) $(BIN)/python -m tests.third_party.sweep $(ARGS)
 
-# What differs between releases of torch, and then a Llama as one graph through that release's torchair.
+# What differs between releases of torch, and then a Llama and DDP as one graph through that release's torchair.
 quick: $(VENV)/.has-test $(VENV)/.has-finetune
 	$(PYTEST) tests/versions $(ARGS)
 	$(CONDA) $(QUICKER) $(BIN)/python -m tests.ascend.run -q --disable-warnings \
-		tests/ascend/cases/test_real_models.py tests/ascend/cases/test_ladder.py \
-		-k "the_example or checkpointing or dropout_is_kept or python_state"
+		tests/ascend/cases/test_real_models.py tests/ascend/cases/test_ladder.py tests/ascend/cases/test_ranks.py \
+		-k "the_example or checkpointing or dropout_is_kept or python_state or different_rungs or group_of_eight"
 
 test-versions:
 	@for version in $(VERSIONS); do $(MAKE) suite $(with_version) || failed="$$failed $$version"; done; \

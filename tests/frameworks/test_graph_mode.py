@@ -114,6 +114,7 @@ def test_what_a_trainer_in_graph_mode_refuses(tmp_path):
 @pytest.mark.filterwarnings("ignore::compiled_optim.FallbackWarning")
 def test_trls_sft_trainer(tmp_path):
     import datasets
+    import pyarrow
     import tokenizers
     import trl
 
@@ -123,7 +124,7 @@ def test_trls_sft_trainer(tmp_path):
             tokenizer_object=tokenizers.Tokenizer(words), eos_token="0"
         )
         rows = [{"input_ids": text["input_ids"][text["attention_mask"] > 0].tolist()} for text in texts(10)]
-        data = datasets.Dataset.from_list(rows)
+        data = datasets.Dataset(pyarrow.Table.from_pylist(rows), fingerprint="texts")
         return trl.SFTTrainer(model, arguments, None, data, data, tokenizer)
 
     trainer, _ = assert_equals_stock(tmp_path, strict=False, cls=sft)
