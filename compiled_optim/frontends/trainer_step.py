@@ -101,10 +101,13 @@ class _Step:
         self._stand_ins.close()
         updates = trainer.accelerator.sync_gradients and self._takes_the_step()
         stepper = stepper_of(self._optimizer)
-        max_norm = (
-            min(stepper.max_grad_norm or math.inf, self._max_norm()) if updates else stepper.max_grad_norm
-        )
-        with mock.patch.object(stepper, "max_grad_norm", max_norm), trainer.compute_loss_context_manager():
+        clips_at = min(stepper.max_grad_norm or math.inf, self._max_norm())
+        with (
+            mock.patch.object(stepper, "max_grad_norm", clips_at if updates else stepper.max_grad_norm),
+            # `compute_loss` reads this property, whose code torch 2.7 cannot trace.
+            mock.patch.object(type(arguments), "n_gpu", arguments.n_gpu),
+            trainer.compute_loss_context_manager(),
+        ):
             loss = self._runner.run(((dict(inputs), items, divisor), {}), self._runner.begin(updates))
         if updates:
             norm, enter = self._optimizer.grad_norm.clone(), self._stand_ins.enter_context

@@ -239,7 +239,7 @@ def _can_fuse(cls: Any, weight: Tensor) -> bool:
     sample.grad = torch.ones_like(sample)
     try:
         cls([sample], lr=0.5, fused=True).step()
-    except RuntimeError:
+    except (RuntimeError, AssertionError):  # The latter for DTensors in torch 2.7.
         return False
     return bool(local(sample).all())
 

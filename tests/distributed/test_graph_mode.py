@@ -12,6 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import compiled_optim as co
 from tests.distributed.graph_mode import SCENARIOS, SETTINGS, Beside, counting, normed, rows, squares
@@ -91,6 +92,21 @@ def test_fsdp_reduces_once_per_update_without_a_warning():
         sent.append(len(calls))
     beside.check(replicas=False)
     assert sent == [2, 2, 2] and not co.explain(beside.optimizer).fallbacks
+
+
+class Checkpointed(torch.nn.Sequential):
+    def forward(self, x):
+        for block in self:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+
+@on_two_ranks
+def test_fsdp_blocks_inside_checkpoints():
+    beside = Beside(Checkpointed(*network()), "cpu", wrap=sharded)
+    for step in range(2):
+        beside.update((rows(step),))
+    beside.check(replicas=False)
 
 
 @on_two_ranks

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.fx import GraphModule
 
 from compiled_optim._torch.tensors import has_tensor_hooks
@@ -66,7 +66,7 @@ def _sources(graph: GraphModule, inputs: list[Any]) -> tuple[list[set[int]], set
     """For each output, the inputs that it depends on. Then those that a write to another input depends on."""
     fakes, names = fakes_of(inputs, is_static=False), list(held_tensors(graph))
     count = len(fakes) - len(names)
-    with on_fakes(fakes):
+    with on_fakes(fakes), outside_checkpoints():
         copies = list(map(_copy, fakes))  # The backend gets the same fakes, and the graph may write to them.
         edges, histories = _edges(copies), [getattr(copy, "grad_fn", None) for copy in copies]
         held = dict(zip(names, copies[count:], strict=True))
@@ -74,6 +74,11 @@ def _sources(graph: GraphModule, inputs: list[Any]) -> tuple[list[set[int]], set
         pairs = zip(copies, histories, strict=True)
         written = [copy for copy, history in pairs if getattr(copy, "grad_fn", None) is not history]
         return [_walk([output], edges)[1] for output in outputs], _walk(written, edges)[1]
+
+
+def outside_checkpoints() -> saved_tensors_hooks:
+    """A context for a trial run. A checkpoint around the graph would count the tensors that it saves."""
+    return saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 def _copy(value: Any) -> Any:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import GraphModule
 
 from compiled_optim._torch.dynamo import RestartAnalysis, private_copy, raising_errors, tracing_models
@@ -15,7 +14,7 @@ from compiled_optim._torch.inductor import retaining_buffers
 from compiled_optim.frontends.training.joint import held_tensors
 from compiled_optim.frontends.training.ladder import MOST_TRACES
 from compiled_optim.frontends.training.outputs import detached, loss_in
-from compiled_optim.frontends.training.reach import is_tracked, with_eagers_reach
+from compiled_optim.frontends.training.reach import is_tracked, outside_checkpoints, with_eagers_reach
 from compiled_optim.frontends.training.rehearsal import can_rehearse, rehearsal
 from compiled_optim.targets.base import Target, summary
 
@@ -85,8 +84,7 @@ def _rehearse(compiled: Callable[..., Any], inputs: Sequence[Any], held: list[Te
         (tensor, tensor.detach().clone()) for tensor in held if not isinstance(tensor, torch.nn.Parameter)
     ]
     try:
-        # A checkpoint around this graph counts the tensors that are saved.
-        with rehearsal(inputs) as stand_ins, saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        with rehearsal(inputs) as stand_ins, outside_checkpoints():
             sources, outputs = _tracked([*stand_ins, *held]), _tracked(compiled(*stand_ins))
             if outputs:
                 torch.autograd.grad(outputs, sources, list(map(torch.zeros_like, outputs)), allow_unused=True)

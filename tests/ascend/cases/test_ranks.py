@@ -25,7 +25,7 @@ from tests.distributed.training import assert_equal, assert_same_on_all_ranks, m
 from tests.support.slow import slow, slow_if, slowly
 
 pytestmark = pytest.mark.stand_in
-ATTENTION = {"FlashAttentionScore", "FlashAttentionScoreGrad"}
+ATTENTION = "FlashAttentionScore", "FlashAttentionScoreGrad"
 
 
 @contextlib.contextmanager
@@ -162,11 +162,12 @@ def test_a_sharded_llama_shares_a_graph_between_blocks_and_resumes(checkpoints, 
             start = len(engine.runs)
             beside.update(each)
         beside.check(replicas=False)
-        forward, _, backward, _ = runs = [g for g in engine.runs[start:] if counts([g]).keys() & ATTENTION]
-        assert runs == [forward, forward, backward, backward]
-        assert counts([backward]).keys() & ATTENTION == (
-            ATTENTION if checkpoints else {"FlashAttentionScoreGrad"}
-        )
+        runs = [graph for graph in engine.runs[start:] if counts([graph]).keys() & ATTENTION]
+        assert [sum(counts([graph])[op] for graph in runs) for op in ATTENTION] == [
+            4 if checkpoints else 2,
+            2,
+        ]
+        assert len(set(runs)) == 2
 
         expected = [param.detach().clone() for param in model.parameters()]
         dcp.load(saved := dict(enumerate(get_state_dict(model, beside.optimizer))), checkpoint_id=tmp_path)
