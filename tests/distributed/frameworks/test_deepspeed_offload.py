@@ -27,6 +27,17 @@ from tests.distributed.training import FP8, assert_close, assert_equal
 from tests.support.documented import ROOT
 
 
+def run_with_deepspeed(*arguments):
+    environment = {**os.environ, "PYTHONPATH": str(frameworks_folder()), "DS_ACCELERATOR": "cpu"}
+    subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, check=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def built_cpu_adam():
+    """Its build can take longer than a rank is given for a test."""
+    run_with_deepspeed("-c", "from deepspeed.ops.op_builder import CPUAdamBuilder; CPUAdamBuilder().load()")
+
+
 def cpu_adam(groups, **options):
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
@@ -53,8 +64,9 @@ def test_a_run_equals_cpu_adams(stage, precision, tmp_path):
         (co.SGD, {"momentum": 0.9}),
         (co.Adagrad, {}),
         (torch.optim.AdamW, {}),
+        (co.AdamW, {"cautious_weight_decay": True, "ema_decay": 0.9}),
     ],
-    ids=["int8", "fp8", "unclipped", "Lion", "FusedAdam", "SGD", "Adagrad", "stock AdamW"],
+    ids=["int8", "fp8", "unclipped", "Lion", "FusedAdam", "SGD", "Adagrad", "stock AdamW", "watched"],
 )
 @on_two_ranks
 def test_other_optimizers_and_formats(cls, options, stage, tmp_path):
@@ -121,6 +133,7 @@ def test_a_second_call_sets_threads_for_the_step_alone(stage):
 @pytest.mark.parametrize(
     ("cls", "options", "message"),
     [
+        (co.Prodigy, {}, "DeepSpeed"),
         (co.Lamb, {}, "whole weights, but DeepSpeed"),
         (co.AdamW, {"max_grad_norm": 1.0}, "all gradients, but DeepSpeed"),
     ],
@@ -141,10 +154,10 @@ def test_an_engine_that_steps_cpu_adam_is_refused():
 
 
 def test_the_benchmark_runs(tmp_path):
-    command = [sys.executable, "-m", "bench.offload", "--params", "lora", "--rounds", "2", "--out", tmp_path]
-    environment = {**os.environ, "PYTHONPATH": str(frameworks_folder())}
     rows = ["zero2", "zero3", "zero3-weights"]
-    subprocess.run([*command, "--only", *rows], cwd=ROOT, env=environment, check=True)
+    run_with_deepspeed(
+        "-m", "bench.offload", "--params=lora", "--rounds=2", "--out", tmp_path, "--only", *rows
+    )
     assert list(json.loads((tmp_path / "offload-cpu.json").read_text())["results"]) == rows
 
 
