@@ -79,12 +79,12 @@ def run(arguments: argparse.Namespace) -> None:
     prepare_output_folder(arguments.out)
     machine, results = describe_machine("cpu"), {}
     print(f"{machine}\n", flush=True)
+    path = arguments.out / "offload-cpu.json"
     with one_rank():
         for name in arguments.only:
             results[name] = measure(JOBS[name], arguments.params, arguments.rounds)
+            write_report(path, machine=machine, params=arguments.params, results=results)
             gc.collect()  # Engines hold themselves in cycles.
-    path = arguments.out / "offload-cpu.json"
-    write_report(path, machine=machine, params=arguments.params, results=results)
     header = [
         f"AdamW on {arguments.params}",
         "ours, ms",
