@@ -28,7 +28,7 @@ MATRICES = [layout for name, layout in LAYOUTS.items() if name != "scalar"]
 def pair(case, layouts, **more):
     """The optimizer on spread tensors, the same on whole ones, and a function that steps both."""
     name, options = STAGED[case]
-    options = {key: value for key, value in options.items() if key != "state_dtype"}
+    options = {key: value for key, value in options.items() if value != "int8"}  # A shard has its own blocks.
     starts = [torch.randn(shape) for shape, *_ in layouts]
     params = [
         torch.nn.Parameter(spread(own, *layout[1:3])) for own, layout in zip(starts, layouts, strict=True)
