@@ -54,8 +54,7 @@ def report_rows(device: str) -> Iterator[tuple[str, ...]]:
     """A row under `HEADER` for each case and target, and then one for training a model."""
     targets = targets_for(device)
     for label, case in CASES.items():
-        # triton-ascend has no kernels for reductions.
-        for target in targets if case.optimizer is AdamW else targets[:1]:
+        for target in targets:
             yield label, target, *_cells(functools.partial(_measure, case, target, device))
     yield TRAINING, targets[0], *_cells(functools.partial(_train, targets[0], device))
 

@@ -120,7 +120,7 @@ class Executor:
         """The work that needs torch's ops or other ranks, and each target's launches that need nothing."""
         whole = {bucket: bucket for bucket in buckets if self._is_whole(bucket)}
         in_stages = StagedLaunches([bucket for bucket in buckets if bucket not in whole], self._prepare_stage)
-        origins, last = {**in_stages.alone, **whole}, in_stages.last
+        origins, last = {**in_stages.alone, **whole}, dict(in_stages.last)
         joined, launches = self._prepare_together(list(origins)), dict[Target, list[Launch]]()
         for rows, origin in origins.items():
             prepare = self._prepare if rows in whole else self._prepare_stage
@@ -131,7 +131,9 @@ class Executor:
             target, launch = last.get(bucket) or (self.target_for(bucket.device), Launch(list))
             if target.takes_addresses and bucket.columns:
                 self.addressable.setdefault(bucket.device, set()).add(bucket.key)
-            route = in_stages.routes.get(bucket, launch.route)
+            # The route of one launch says little about a bucket that takes several.
+            routes = in_stages.routes.get(bucket), None if bucket in in_stages.last else launch.route
+            route = ", ".join(filter(None, routes))
             self.last.append(BucketReport.of(bucket, target.name, launch.kernel, route))
         return in_stages, launches
 

@@ -220,7 +220,7 @@ def test_the_report_names_each_route(monkeypatch, capsys):
     assert re.search(r"\| fp32 \| ascend \| 1 GE graph call \| ok \S+ \| [\d.]+ \| [\d.]+ \|", report)
     assert "| bf16, master | ascend | ApplyAdamWV2 after 1 GE graph call | ok" in report
     assert "| fp32, int8 state | ascend | 1 GE graph call | ok" in report
-    assert "| Lamb, fp32 | ascend | 2 stages | ok" in report
+    assert "| Lamb, fp32 | ascend | 2 stages, 1 GE graph call | ok" in report
     assert f"| {routes.TRAINING} | ascend | one graph | ok" in report
 
 

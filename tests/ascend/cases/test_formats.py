@@ -76,7 +76,7 @@ def test_a_master_keeps_the_fused_op_in_a_step_that_is_clipped_and_may_be_skippe
     [
         ("AdamW", {}, "ApplyAdamWV2 after 1 GE graph call"),
         ("AdamW", {"maximize": True}, "1 GE graph call"),
-        ("Lamb", {}, "2 stages"),
+        ("Lamb", {}, "2 stages, 1 GE graph call"),
         slowly("FusedAdam", {}, "ApplyAdamWV2 after 1 GE graph call"),
         slowly("SGD", {}, "1 GE graph call"),
         slowly("AdamW", {"state_dtype": "int8"}, "1 GE graph call"),

@@ -47,7 +47,7 @@ def test_equals_the_cpu_target(name, form, monkeypatch):
         torch.manual_seed(0)
         params = parameters([(5,), (4 * npu.BLOCK + 3,), (), (7, 3)], dtype)
         runs.append(train(build(name, params, target, **options), range(2)))
-    assert co.explain(runs[0]).buckets[0].route == "triton-ascend"
+    assert co.explain(runs[0]).buckets[0].route.endswith("triton-ascend")
     torch.testing.assert_close(*map(snapshot, runs), rtol=0, atol=0)
 
 
