@@ -1,5 +1,6 @@
 """What `explain` returns."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -92,6 +93,10 @@ class GraphReport:
         return "\n".join([head, *_lines(self.passes)])
 
 
+def _tensors(count: int) -> str:
+    return "1 tensor" if count == 1 else f"{count:,} tensors"
+
+
 def _lines(passes: tuple[PassReport, ...]) -> list[str]:
     return [f"  {report.name}: {report.matches} matched" for report in passes]
 
@@ -110,17 +115,36 @@ class Report:
     idle_cores: int = 0
 
     def __str__(self) -> str:
-        lines = [f"target: {self.target}", f"compilations: {self.compilations}"]
+        lines = [self._verdict(), *(f"fallback: {reason}" for reason in self.fallbacks)]
+        lines += [f"graph break: {reason}" for reason in self.graph_breaks]
         if self.threads is not None:
             lines.append(f"threads: {self.threads}")
         if self.idle_cores:
             lines.append(
                 f'  {self.idle_cores} of this rank\'s cores are idle: give compile_step threads="auto"'
             )
+        lines += ["", f"target: {self.target}", f"compilations: {self.compilations}"]
+        return "\n".join([*lines, *map(str, self.graphs), *map(str, self.buckets)])
+
+    def _verdict(self) -> str:
+        """Whether the last step was compiled, where, and if not, why."""
         if self.disabled:
-            lines.append("COMPILED_OPTIM_DISABLE is set: everything runs eagerly")
-        lines += map(str, self.graphs)
-        lines += [str(bucket) for bucket in self.buckets] or ["no kernel of ours ran in the last step"]
-        lines += [f"graph break: {reason}" for reason in self.graph_breaks]
-        lines += [f"fallback: {reason}" for reason in self.fallbacks] or ["no fallbacks"]
-        return "\n".join(lines)
+            return "Not compiled: COMPILED_OPTIM_DISABLE is set."
+        tensors = Counter[str]()
+        for bucket in self.buckets:
+            tensors[bucket.target] += bucket.tensors
+        eager = tensors.pop("eager", 0)
+        places = [f"{_tensors(count)} on the {target} target" for target, count in tensors.items()]
+        compilers = dict.fromkeys(graph.other_ops_run_by for graph in self.graphs)
+        places += [f"a traced graph through {name}" for name in compilers if name != "eager"]
+        if places:
+            verdict = "Partly compiled" if eager or self.fallbacks else "Compiled"
+            rest = f", and {_tensors(eager)} eagerly" if eager else ""
+            return f"{verdict}: {', '.join(places)}{rest}."
+        if self.fallbacks:
+            return "Not compiled, for the reasons below."
+        if self.target == "eager":
+            return "Not compiled: the target is eager. Pass fused=True, or call compile_step."
+        if eager:
+            return "Not compiled: the step ran eagerly."
+        return "No kernel has run: no step has been taken yet, or the last had no gradients."

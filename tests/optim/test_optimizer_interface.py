@@ -121,6 +121,21 @@ def test_the_callers_modes_do_not_reach_the_first_compile():
     twins.step(2).check()
 
 
+def test_explain_leads_with_whether_the_step_is_compiled():
+    def verdict(optimizer):
+        return str(co.explain(optimizer)).splitlines()[0]
+
+    twins = Twins(params=parameters([(3,), (4,)]))
+    assert verdict(twins.optimizer).startswith("No kernel has run")
+    assert verdict(twins.step().optimizer) == "Compiled: 2 tensors on the cpu target."
+    assert verdict(Twins(target=None).step().optimizer).endswith("Pass fused=True, or call compile_step.")
+    twins.params[0].grad = twins.params[0].grad.to_sparse()
+    with pytest.warns(co.FallbackWarning):
+        (mixed := co.compile_step(co.SGD(twins.params))).step()
+    assert verdict(mixed).startswith("Partly compiled: 1 tensor on the cpu target")
+    assert "sparse" in str(co.explain(mixed)).splitlines()[1]
+
+
 def test_explain_names_kind_target_and_passes():
     report = Twins(params=parameters([(3,), (4,)]), amsgrad=True).step().report
     assert "AdamW(amsgrad) on float32, cpu: 2 tensors, 7 elements -> cpu" in str(report)
