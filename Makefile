@@ -42,7 +42,7 @@ downloads: triton
 	-$(BIN)/python -m tests.distributed.frameworks.install deepspeed
 
 suite: $(VENV)/.has-test $(VENV)/.has-bench $(VENV)/.has-finetune $(VENV)/.has-frameworks triton
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --durations=30 $(ARGS)
 
 # In .triton/, where only the tests of that target look.
 triton: | $(BIN)/python

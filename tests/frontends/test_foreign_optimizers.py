@@ -154,7 +154,7 @@ def test_what_dynamo_cannot_trace_runs_eagerly_and_says_why(cls, why):
 @pytest.mark.filterwarnings("ignore:.*AdaBelief.*recompile.limit:compiled_optim.FallbackWarning")
 def test_a_step_that_only_some_releases_of_dynamo_can_trace_is_right_either_way():
     report = beside_eager(pytorch_optimizer.AdaBelief, strict=False).step(12).check().report
-    assert report.buckets or report.fallbacks
+    assert bool(report.buckets) != any("recompile" in reason for reason in report.fallbacks), report
 
 
 def test_lbfgs_is_left_to_torch():

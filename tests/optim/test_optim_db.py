@@ -15,5 +15,6 @@ def test_torchs_own_table_of_inputs(tmp_path):
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     cases = ElementTree.parse(tmp_path / "report.xml").iter("testcase")
-    passed = " ".join(case.get("name") for case in cases if case.find("skipped") is None)
-    assert [cls.__name__ for cls in RULES if cls.__name__ not in passed] == []
+    passed = {case.get("name") for case in cases if case.find("skipped") is None}
+    compared = {f"test_every_configuration_equals_torch[torch.float32-{cls.__name__}]" for cls in RULES}
+    assert compared - passed == set()

@@ -22,7 +22,7 @@ def forbid_compiling(monkeypatch):
             pytest.fail("compiled again")
 
         monkeypatch.setattr(build_kernel, "trace", fail)
-        monkeypatch.setattr(subprocess, "run", fail)
+        monkeypatch.setattr(subprocess, "Popen", fail)
         monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", fail)
 
     return forbid
