@@ -93,7 +93,7 @@ class ScalingRequest:
 
 @dataclass(frozen=True)
 class _FromNorm:
-    """From the scaled norm, those that are wanted of the true norm, the clip factor and the skip."""
+    """Turns the scaled norm into (unscaled norm, clip factor, skip flag), without those not asked for."""
 
     names: tuple[str, ...]
     reports: bool

@@ -115,7 +115,8 @@ class Storage:
         for key, kept in self.scaled.items():
             scale = kept.scale_for(magnitudes(by_key[key]).max()) if weight.numel() else old[key]
             scales[key] = unless_skipped(skip, old[key], scale)
-        # A weight drifts. State reacts to its own rounding, which must not be related to the next.
+        # Weights get evenly spread noise, so errors cancel over steps. State feeds back into itself, so it
+        # gets independent noise.
         for_weight, for_state = (noise.even, noise.independent) if noise else (None, None)
         # An element's moments share one number. That is quicker, and in their ratio the errors partly cancel.
         for_blocks = noise.linear() if noise and self.blocked else None

@@ -55,7 +55,8 @@ class Bucket:
     set_of_row: MutableSequence[int] = field(default_factory=list)
     # Whether the rows are complex, or their strides differ, so that `stage` has to be called.
     staged: bool = False
-    # Only for a target that `advances_scalars`. A set's values for its cells mean nothing.
+    # Only for a target that `advances_scalars`. Its kernel reads counts from device memory, and ignores
+    # their slots in `scalar_sets`.
     advance: Advance | None = None
     cell_columns: Sequence[list[Tensor]] = ()
     # Only for a key that `reduces`: the `Placement` of tensors that other ranks have a part in.
