@@ -16,13 +16,12 @@ import torch
 import compiled_optim as co
 from bench.shared.agreement import update_error
 from bench.shared.case import Case
+from bench.shared.command_line import CommandLine
 from bench.shared.devices import cpu_has
-from bench.shared.errors import BenchError, Disagreement, exit_status
-from bench.shared.instruction_set import add_instruction_set_option, use_instruction_set
+from bench.shared.errors import BenchError, Disagreement
 from bench.shared.machine import describe_machine
 from bench.shared.optimizers import OPTIMIZERS
 from bench.shared.parameter_sets import PARAMETER_SETS
-from bench.shared.preflight import at_least, require_compiling_enabled
 from bench.shared.storage import STORAGE
 from bench.shared.tensors import as_parameters, flip, random_gradients, random_weights
 from compiled_optim.measure.table import format_ms
@@ -62,29 +61,20 @@ def cases(sets: list[str]) -> dict[str, tuple[Case, dict[str, Any]]]:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.baseline", description=__doc__)
+    parser = CommandLine("bench.baseline", __doc__, lacks=("--device", "--target", "--out"))
     add = parser.add_argument
     add("--commit", default="eb08436")
     add("--params", nargs="+", choices=PARAMETER_SETS, default=["resnet50", "gpt2", "lora", "tiny"])
-    add("--rounds", type=at_least(2), help="timed steps per row")
-    add_instruction_set_option(parser)
     argv = sys.argv[1:] if argv is None else argv
-    arguments = parser.parse_args(argv)
-    status = exit_status("bench.baseline", lambda: run(arguments))
-    if (
-        not status
-        and arguments.instruction_set == parser.get_default("instruction_set")
-        and cpu_has("avx512_f")
-    ):
+    status = parser.run(run, argv)
+    if not status and parser.parse_args(argv).instruction_set == "native" and cpu_has("avx512_f"):
         return subprocess.call([sys.executable, "-m", "bench.baseline", *argv, "--instruction-set", "avx2"])
     return status
 
 
 def run(arguments: argparse.Namespace) -> None:
-    use_instruction_set(arguments.instruction_set)
     if arguments.instruction_set == "avx2":  # Early commits know no other way to narrow their kernels.
         os.environ["CXX"] = f"{os.environ.get('CXX') or 'g++'} -mno-avx512f"
-    require_compiling_enabled()
     print(f"{describe_machine('cpu')}\n{'':<36}{'then ms':>9}{'now ms':>9}{'speed':>8}")
     with tempfile.TemporaryDirectory() as folder:
         libraries = {"then": load_commit(arguments.commit, Path(folder)), "now": co}

@@ -20,11 +20,11 @@ from bench.finetune.corpus import DEFAULT_CREDIT, draw_batches, read_text, split
 from bench.finetune.outcomes import check_curve, check_quality, format_outcomes, summarise
 from bench.finetune.training import OptimizerFactory, Training
 from bench.shared.case import DTYPES
-from bench.shared.devices import DEVICES, multiplies_bf16, open_device
-from bench.shared.errors import BenchError, exit_status
-from bench.shared.instruction_set import add_instruction_set_option, use_instruction_set
+from bench.shared.command_line import CommandLine
+from bench.shared.devices import multiplies_bf16
+from bench.shared.errors import BenchError
 from bench.shared.machine import describe_machine
-from bench.shared.preflight import TARGETS, at_least, prepare_output_folder, require_compiling_enabled
+from bench.shared.preflight import at_least, prepare_output_folder
 from bench.shared.report import write_report
 from bench.shared.rows import require_our_kernel
 from bench.shared.storage import STORAGE
@@ -41,12 +41,11 @@ MAX_HELD_OUT_BLOCKS = 16
 
 
 def main(argv: list[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
-    return exit_status("bench.finetune", lambda: run(arguments))
+    return build_parser().run(run, argv)
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m bench.finetune", description=__doc__)
+def build_parser() -> CommandLine:
+    parser = CommandLine("bench.finetune", __doc__, lacks=("--rounds",))
     add = parser.add_argument
     add("--model", default="distilbert/distilgpt2", help="a causal language model: a hub name or a folder")
     add("--text", type=Path, metavar="FILE", help=f"UTF-8 text (default: {DEFAULT_CREDIT})")
@@ -66,10 +65,6 @@ def build_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="start masters from the bf16 weights, not the fp32 ones",
     )
-    add("--device", choices=DEVICES, default="cpu")
-    add_instruction_set_option(parser)
-    add("--target", choices=TARGETS, default="auto")
-    add("--out", type=Path, default=Path("bench-results"), help="folder for the JSON")
     return parser
 
 
@@ -114,9 +109,6 @@ def train_interleaved(trainings: dict[str, Training], batches: list[torch.Tensor
 def run(arguments: argparse.Namespace) -> None:
     if not 0 < arguments.lr < math.inf:
         raise BenchError(f"--lr must be positive and finite, not {arguments.lr}")
-    use_instruction_set(arguments.instruction_set)
-    require_compiling_enabled()
-    open_device(arguments.device)
     text = read_text(arguments.text)
     prepare_output_folder(arguments.out)
     model, tokenizer = load_model(arguments.model, arguments.length)

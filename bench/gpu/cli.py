@@ -3,7 +3,6 @@
 import argparse
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 from tqdm import tqdm
@@ -13,12 +12,11 @@ from bench.gpu.events import DeviceTimer
 from bench.gpu.variants import VARIANTS, StepTimes, time_variant
 from bench.shared.bandwidth import BUFFER_BYTES, REPEATS
 from bench.shared.case import Case
+from bench.shared.command_line import CommandLine
 from bench.shared.comparison import Comparison, check_fits, compare
-from bench.shared.devices import DEVICES, open_device
-from bench.shared.errors import exit_status
 from bench.shared.machine import describe_machine
 from bench.shared.parameter_sets import PARAMETER_SETS
-from bench.shared.preflight import TARGETS, at_least, prepare_output_folder, require_compiling_enabled
+from bench.shared.preflight import prepare_output_folder
 from bench.shared.report import write_report
 from bench.shared.table import format_table
 from compiled_optim.measure.table import align
@@ -37,7 +35,8 @@ class Goal:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
+    parser = CommandLine("bench.gpu", __doc__, lacks=("--instruction-set",))
+    parser.set_defaults(rounds=50, device="cuda")
     add = parser.add_argument
     add(
         "--params",
@@ -53,17 +52,10 @@ def main(argv: list[str] | None = None) -> int:
         default=list(VARIANTS),
         help="timed on the first parameters",
     )
-    add("--rounds", type=at_least(2), default=50, help="timed steps per row")
-    add("--device", choices=DEVICES, default="cuda")
-    add("--target", choices=TARGETS, default="auto")
-    add("--out", type=Path, default=Path("bench-results"), help="folder for the JSON")
-    arguments = parser.parse_args(argv)
-    return exit_status("bench.gpu", lambda: run(arguments))
+    return parser.run(run, argv)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    require_compiling_enabled()
-    open_device(arguments.device)
     cases = [Case("adamw", name, "fp32", arguments.device, arguments.target) for name in arguments.params]
     for case in cases:
         check_fits(case, ROWS)

@@ -10,12 +10,11 @@ from torch.nn.utils import clip_grad_norm_
 
 import compiled_optim as co
 from bench.shared.case import Case
-from bench.shared.devices import DEVICES, open_device
-from bench.shared.errors import Disagreement, exit_status
-from bench.shared.instruction_set import add_instruction_set_option, use_instruction_set
+from bench.shared.command_line import CommandLine
+from bench.shared.errors import Disagreement
 from bench.shared.machine import describe_machine
 from bench.shared.parameter_sets import PARAMETER_SETS
-from bench.shared.preflight import require_compiling_enabled
+from bench.shared.preflight import at_least, multiple_of_4
 from bench.shared.tensors import as_parameters, random_gradients, random_weights
 from compiled_optim.measure.timing import seconds_taken, time_interleaved
 
@@ -120,23 +119,18 @@ def compare(
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.graph_mode", description=__doc__)
+    parser = CommandLine("bench.graph_mode", __doc__, lacks=("--target", "--out"))
     parser.add_argument("--params", choices=PARAMETER_SETS, default="gpt2")
-    parser.add_argument("--device", choices=DEVICES, default="cpu")
-    add_instruction_set_option(parser)
-    parser.add_argument("--layers", type=int, default=4, help="of the transformer; 0 leaves training out")
-    parser.add_argument("--width", type=int, default=512, help="of the transformer; a multiple of 4")
-    parser.add_argument("--rounds", type=int)
-    args = parser.parse_args(argv)
-    if args.layers < 0 or args.width < 4 or args.width % 4 or (args.rounds is not None and args.rounds < 2):
-        parser.error("--layers must be at least 0, --width a positive multiple of 4, and --rounds at least 2")
-    return exit_status("bench.graph_mode", lambda: run(args))
+    parser.add_argument(
+        "--layers", type=at_least(0), default=4, help="of the transformer; 0 leaves training out"
+    )
+    parser.add_argument(
+        "--width", type=multiple_of_4, default=512, help="of the transformer; a multiple of 4"
+    )
+    return parser.run(run, argv)
 
 
 def run(args: argparse.Namespace) -> None:
-    use_instruction_set(args.instruction_set)
-    require_compiling_enabled()
-    open_device(args.device)
     print(describe_machine(args.device), flush=True)
     for title, scaled in (("clip and step", False), ("unscale, clip and step", True)):
         rows, restore = optimizer_rows(Case("adamw", args.params, "fp32", args.device), scaled)

@@ -4,7 +4,6 @@ import argparse
 import functools
 import gc
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,10 +12,10 @@ from bench.offload import steps, zero
 from bench.offload.contest import Result, Side, compare
 from bench.offload.model import one_rank
 from bench.shared.case import Case
-from bench.shared.errors import exit_status
+from bench.shared.command_line import CommandLine
 from bench.shared.machine import describe_machine
 from bench.shared.parameter_sets import PARAMETER_SETS
-from bench.shared.preflight import at_least, prepare_output_folder, require_compiling_enabled, require_memory
+from bench.shared.preflight import prepare_output_folder, require_memory
 from bench.shared.report import write_report
 from bench.shared.tensors import random_gradients, random_weights
 from compiled_optim.measure.table import align, format_ms, format_quartiles
@@ -60,20 +59,17 @@ JOBS = {
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.offload", description=__doc__)
+    parser = CommandLine("bench.offload", __doc__, lacks=("--device", "--target"))
+    parser.set_defaults(rounds=9)
     add = parser.add_argument
     add("--params", choices=PARAMETER_SETS, default="gpt2")
     add(
         "--only", choices=JOBS, nargs="+", default=list(JOBS), metavar="ROW", help=f"any of {', '.join(JOBS)}"
     )
-    add("--rounds", type=at_least(2), default=9, help="timed steps for each side")
-    add("--out", type=Path, default=Path("bench-results"), help="folder for the JSON")
-    arguments = parser.parse_args(argv)
-    return exit_status("bench.offload", lambda: run(arguments))
+    return parser.run(run, argv)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    require_compiling_enabled()
     case = Case("adamw", arguments.params, "bf16")
     require_memory(case, 2, _BYTES_PER_ELEMENT * case.elements)
     prepare_output_folder(arguments.out)

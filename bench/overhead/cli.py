@@ -5,20 +5,17 @@ import statistics
 import tempfile
 from dataclasses import astuple, dataclass
 from functools import partial
-from pathlib import Path
 
 from tqdm import tqdm
 
 from bench.overhead.variants import time_variants
 from bench.shared.case import Case
 from bench.shared.cold_start import measure_cold_start
+from bench.shared.command_line import CommandLine
 from bench.shared.comparison import Comparison, compare, stage_count
-from bench.shared.devices import DEVICES, open_device
-from bench.shared.errors import exit_status
-from bench.shared.instruction_set import add_instruction_set_option, use_instruction_set
 from bench.shared.machine import describe_machine
 from bench.shared.parameter_sets import PARAMETER_SETS
-from bench.shared.preflight import TARGETS, at_least, prepare_output_folder, require_compiling_enabled
+from bench.shared.preflight import at_least, prepare_output_folder
 from bench.shared.progress import stage
 from bench.shared.report import write_report
 from compiled_optim.measure.table import align, format_ms
@@ -37,23 +34,14 @@ class WarmStart:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.overhead", description=__doc__)
+    parser = CommandLine("bench.overhead", __doc__)
     add = parser.add_argument
     add("--params", choices=PARAMETER_SETS, nargs="+", default=["gpt2", "lora"], help="for the first step")
     add("--repeats", type=at_least(1), default=3, help="new processes per first-step figure")
-    add("--rounds", type=at_least(2), help="timed steps per row, for the host time")
-    add("--device", choices=DEVICES, default="cpu")
-    add_instruction_set_option(parser)
-    add("--target", choices=TARGETS, default="auto")
-    add("--out", type=Path, default=Path("bench-results"), help="folder for the JSON")
-    arguments = parser.parse_args(argv)
-    return exit_status("bench.overhead", lambda: run(arguments))
+    return parser.run(run, argv)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    use_instruction_set(arguments.instruction_set)
-    require_compiling_enabled()
-    open_device(arguments.device)
     prepare_output_folder(arguments.out)
     machine = describe_machine(arguments.device)
     print(f"{machine}\n", flush=True)

@@ -1,7 +1,6 @@
 """Times and weighs AdamW on 16-bit weights: our storage formats beside torch, torchao and HeavyBall."""
 
 import argparse
-from pathlib import Path
 
 from tqdm import tqdm
 
@@ -9,16 +8,12 @@ from bench.precision.comparison import CHECK_BYTES, PrecisionResult, compare
 from bench.precision.rows import PRECISION_ROWS, import_problem
 from bench.shared.bandwidth import measure_bandwidth
 from bench.shared.case import Case
-from bench.shared.devices import DEVICES, open_device
-from bench.shared.errors import BenchError, exit_status
-from bench.shared.instruction_set import add_instruction_set_option, use_instruction_set
+from bench.shared.command_line import CommandLine
+from bench.shared.errors import BenchError
 from bench.shared.machine import describe_machine
 from bench.shared.parameter_sets import PARAMETER_SETS
 from bench.shared.preflight import (
-    TARGETS,
-    at_least,
     prepare_output_folder,
-    require_compiling_enabled,
     require_memory,
 )
 from bench.shared.report import write_report
@@ -45,25 +40,16 @@ error      the worst tensor's update against fp32 AdamW's, relative to the updat
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.precision", description=__doc__)
+    parser = CommandLine("bench.precision", __doc__)
     add = parser.add_argument
     add("--params", choices=PARAMETER_SETS, default="gpt2")
     add(
         "--rows", choices=PRECISION_ROWS, nargs="+", metavar="ROW", help=f"any of {', '.join(PRECISION_ROWS)}"
     )
-    add("--rounds", type=at_least(2), help="timed steps per row (default: more for quicker steps)")
-    add("--device", choices=DEVICES, default="cpu")
-    add_instruction_set_option(parser)
-    add("--target", choices=TARGETS, default="auto", help="for our rows")
-    add("--out", type=Path, default=Path("bench-results"), help="folder for the JSON")
-    arguments = parser.parse_args(argv)
-    return exit_status("bench.precision", lambda: run(arguments))
+    return parser.run(run, argv)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    use_instruction_set(arguments.instruction_set)
-    require_compiling_enabled()
-    open_device(arguments.device)
     case = Case("adamw", arguments.params, "bf16", arguments.device, arguments.target)
     requested = [name for name in PRECISION_ROWS if name in (arguments.rows or PRECISION_ROWS)]
     left_out = {name: problem for name in requested if (problem := import_problem(PRECISION_ROWS[name]))}

@@ -17,10 +17,15 @@ from bench.finetune.corpus import DEFAULT_CREDIT
 from bench.pretrain.model import Model
 from bench.pretrain.optimizers import ENTRIES, SWEEP
 from bench.pretrain.runs import BATCH, Run, Runs, set_mode
-from bench.shared.devices import DEVICES, multiplies_bf16, open_device
-from bench.shared.errors import exit_status
+from bench.shared.command_line import CommandLine
+from bench.shared.devices import multiplies_bf16
 from bench.shared.machine import describe_machine
-from bench.shared.preflight import at_least, prepare_output_folder, require_compiling_enabled
+from bench.shared.preflight import (
+    at_least,
+    multiple_of_4,
+    positive,
+    prepare_output_folder,
+)
 from bench.shared.report import write_report
 from compiled_optim.measure.table import align, format_ms
 from compiled_optim.measure.timing import seconds_taken
@@ -39,30 +44,24 @@ class Result:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.pretrain", description=__doc__)
+    parser = CommandLine("bench.pretrain", __doc__, lacks=("--target", "--rounds"))
     add = parser.add_argument
     add(
         "--only", nargs="+", choices=ENTRIES, help="by default, all, but torch's Muon only with bf16 products"
     )
     add("--text", type=Path, metavar="FILE", help=f"UTF-8 text (default: {DEFAULT_CREDIT})")
     add("--steps", type=at_least(3), default=200)
-    add("--width", type=at_least(4), default=128, help="a multiple of 4")
+    add("--width", type=multiple_of_4, default=128, help="a multiple of 4")
     add("--layers", type=at_least(1), default=2)
     add("--seeds", type=at_least(1), default=3)
-    add("--sweep", nargs="+", type=float, default=SWEEP, help="multiples of each optimizer's base rate")
+    add("--sweep", nargs="+", type=positive, default=SWEEP, help="multiples of each optimizer's base rate")
     add("--rounds", type=at_least(0), default=30, help="timed steps per optimizer, or 0 for no times")
     add("--resume", action="store_true", help="use the runs that --out already holds")
-    add("--device", choices=DEVICES, default="cpu")
-    add("--out", type=Path, default=Path("bench-results"), help="folder for the JSON and the plot")
-    arguments = parser.parse_args(argv)
-    if arguments.width % 4 or not all(factor > 0 for factor in arguments.sweep):
-        parser.error("--width must be a multiple of 4, and --sweep positive")
-    return exit_status("bench.pretrain", lambda: run(arguments))
+    return parser.run(run, argv)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    require_compiling_enabled()
-    open_device(device := arguments.device)
+    device = arguments.device
     runs = Runs(arguments)
     prepare_output_folder(arguments.out)
     names = arguments.only or [name for name in ENTRIES if name != "torch-muon" or multiplies_bf16(device)]

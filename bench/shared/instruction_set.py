@@ -1,6 +1,5 @@
 """Chooses the CPU's instruction set for our kernels and for torch's, which both read ATEN_CPU_CAPABILITY."""
 
-import argparse
 import os
 import platform
 
@@ -11,7 +10,7 @@ from bench.shared.errors import BenchError
 
 _VARIABLE = "ATEN_CPU_CAPABILITY"
 # torch's name for each, and the features that its kernels need. It does not check for them itself.
-_SETS = {
+INSTRUCTION_SETS = {
     "avx512": ("avx512", ("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")),
     "avx2": ("avx2", ("avx2", "fma3")),
     "portable": ("default", ()),
@@ -19,29 +18,18 @@ _SETS = {
 }
 
 
-def add_instruction_set_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--instruction-set",
-        choices=["native", *_SETS],
-        default="native",
-        help="of our CPU kernels and torch's, on x86-64; portable and baseline both mean SSE2",
-    )
-
-
 def use_instruction_set(name: str) -> None:
     """Call it before any torch op: torch chooses once per process. New processes inherit the choice."""
     if name == "native":
         return
-    capability, features = _SETS[name]
+    capability, features = INSTRUCTION_SETS[name]
     if platform.machine() not in ("x86_64", "AMD64"):
         raise BenchError(f"--instruction-set {name} is for x86-64, and this CPU is {platform.machine()}")
     if missing := [feature for feature in features if not cpu_has(feature)]:
         raise BenchError(f"--instruction-set {name}: this CPU lacks {', '.join(missing)}")
     before = os.environ.get(_VARIABLE)
     os.environ[_VARIABLE] = capability
-    chosen = torch.backends.cpu.get_cpu_capability().replace(
-        "NO AVX", "DEFAULT"
-    )  # Its name in older releases.
+    chosen = torch.backends.cpu.get_cpu_capability().replace("NO AVX", "DEFAULT")  # Its older name.
     if chosen != capability.upper():
         del os.environ[_VARIABLE]
         os.environ.update({} if before is None else {_VARIABLE: before})
@@ -53,4 +41,4 @@ def use_instruction_set(name: str) -> None:
 
 def instruction_set_in_use() -> str:
     capability = os.environ.get(_VARIABLE)
-    return next((name for name, (own, _) in _SETS.items() if own == capability), "native")
+    return next((name for name, (own, _) in INSTRUCTION_SETS.items() if own == capability), "native")

@@ -21,6 +21,18 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return integer
 
 
+def multiple_of_4(text: str) -> int:
+    if int(text) < 4 or int(text) % 4:
+        raise argparse.ArgumentTypeError(f"must be a positive multiple of 4, not {text}")
+    return int(text)
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"must be positive and finite, not {text}")
+    return float(text)
+
+
 def require_compiling_enabled() -> None:
     for variable in ("COMPILED_OPTIM_DISABLE", "TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE"):
         if os.environ.get(variable, "0") not in ("", "0"):

@@ -9,7 +9,6 @@ import importlib
 import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +17,12 @@ import compiled_optim as co
 from bench.shared.agreement import update_error
 from bench.shared.bandwidth import measure_bandwidth
 from bench.shared.case import Case
-from bench.shared.devices import DEVICES, multiplies_bf16, open_device
-from bench.shared.errors import Disagreement, exit_status
-from bench.shared.instruction_set import add_instruction_set_option, use_instruction_set
+from bench.shared.command_line import CommandLine
+from bench.shared.devices import multiplies_bf16
+from bench.shared.errors import Disagreement
 from bench.shared.machine import describe_machine
 from bench.shared.parameter_sets import PARAMETER_SETS
-from bench.shared.preflight import at_least, prepare_output_folder, require_compiling_enabled
+from bench.shared.preflight import prepare_output_folder
 from bench.shared.report import write_report
 from bench.shared.tensors import as_parameters, flip, random_gradients, random_weights
 from bench.staged.muon_loop import IterationLoop, MuonLoop
@@ -107,22 +106,14 @@ def contests(device: str) -> dict[str, Contest]:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.staged", description=__doc__)
+    parser = CommandLine("bench.staged", __doc__, lacks=("--target",))
     add = parser.add_argument
     add("--only", nargs="+", choices=contests("cpu"), help="by default, all")
     add("--params", nargs="+", choices=PARAMETER_SETS, default=_SETS, help="Muon takes the matrices of each")
-    add("--rounds", type=at_least(2), help="timed steps per row")
-    add("--device", choices=DEVICES, default="cpu")
-    add_instruction_set_option(parser)
-    add("--out", type=Path, default=Path("bench-results"), help="folder for the JSON")
-    arguments = parser.parse_args(argv)
-    return exit_status("bench.staged", lambda: run(arguments))
+    return parser.run(run, argv)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    use_instruction_set(arguments.instruction_set)
-    require_compiling_enabled()
-    open_device(arguments.device)
     prepare_output_folder(arguments.out)
     machine, bandwidth = describe_machine(arguments.device), measure_bandwidth(arguments.device)
     print(machine, flush=True)

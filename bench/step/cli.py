@@ -12,14 +12,12 @@ from tqdm import tqdm
 
 from bench.shared.bandwidth import measure_bandwidth
 from bench.shared.case import DTYPES, Case
+from bench.shared.command_line import CommandLine
 from bench.shared.comparison import Comparison, check_fits, compare, stage_count
-from bench.shared.devices import DEVICES, open_device
-from bench.shared.errors import exit_status
-from bench.shared.instruction_set import add_instruction_set_option, use_instruction_set
 from bench.shared.machine import Machine, describe_machine
 from bench.shared.optimizers import OPTIMIZERS
 from bench.shared.parameter_sets import PARAMETER_SETS
-from bench.shared.preflight import TARGETS, at_least, prepare_output_folder, require_compiling_enabled
+from bench.shared.preflight import prepare_output_folder
 from bench.shared.report import write_report
 from bench.shared.rows import ROWS, known_defect, select_rows
 from bench.shared.table import LEGEND, format_table
@@ -34,12 +32,11 @@ HEADLINE = [
 
 
 def main(argv: list[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
-    return exit_status("bench", lambda: run(arguments))
+    return build_parser().run(run, argv)
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+def build_parser() -> CommandLine:
+    parser = CommandLine("bench", __doc__)
     add = parser.add_argument
     add(
         "--optimizer",
@@ -51,9 +48,6 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--params", choices=PARAMETER_SETS, nargs="+", help="parameter sets (default: all)")
     add("--dtype", choices=DTYPES, nargs="+", help="of weights, gradients and state (default: fp32)")
-    add("--device", choices=DEVICES, default="cpu")
-    add_instruction_set_option(parser)
-    add("--target", choices=TARGETS, default="auto", help="for the compiled and backend rows")
     add(
         "--rows",
         choices=["default", *ROWS],
@@ -62,9 +56,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="ROW",
         help=f"any of {', '.join(ROWS)}, and default: all that apply but the last five; three take minutes",
     )
-    add("--rounds", type=at_least(2), help="timed steps per row (default: more for quicker steps)")
     add("--no-cold-start", dest="cold_start", action="store_false", help="skip first-call time and memory")
-    add("--out", type=Path, default=Path("bench-results"), help="folder for the JSON and the plot")
     return parser
 
 
@@ -87,9 +79,6 @@ def plan_rows(cases: list[Case], requested: list[str]) -> dict[Case, list[str]]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    use_instruction_set(arguments.instruction_set)
-    require_compiling_enabled()
-    open_device(arguments.device)
     plan = plan_rows(select_cases(arguments), arguments.rows)
     for case, rows in plan.items():
         check_fits(case, rows)
