@@ -20,8 +20,8 @@ from bench.shared.report import write_report
 from bench.shared.tensors import random_gradients, random_weights
 from compiled_optim.measure.table import align, format_ms, format_quartiles
 
-# For two engines, and the weights and gradients that they start from.
-_BYTES_PER_ELEMENT = 64
+# For a row's two sides. The memory of DeepSpeed's engines does not come back, so their rows add up.
+_BYTES_PER_ELEMENT = 52
 
 
 class Job(NamedTuple):
@@ -71,7 +71,8 @@ def main(argv: list[str] | None = None) -> int:
 
 def run(arguments: argparse.Namespace) -> None:
     case = Case("adamw", arguments.params, "bf16")
-    require_memory(case, 2, _BYTES_PER_ELEMENT * case.elements)
+    held = max(1, sum(name.startswith("zero") for name in arguments.only))
+    require_memory(case, held, held * _BYTES_PER_ELEMENT * case.elements, "--only")
     prepare_output_folder(arguments.out)
     machine, results = describe_machine("cpu"), {}
     print(f"{machine}\n", flush=True)
@@ -80,7 +81,7 @@ def run(arguments: argparse.Namespace) -> None:
         for name in arguments.only:
             results[name] = measure(JOBS[name], arguments.params, arguments.rounds)
             write_report(path, machine=machine, params=arguments.params, results=results)
-            gc.collect()  # Engines hold themselves in cycles.
+            gc.collect()  # Sharded models hold themselves in cycles.
     header = [
         f"AdamW on {arguments.params}",
         "ours, ms",

@@ -39,13 +39,13 @@ def require_compiling_enabled() -> None:
             raise BenchError(f"{variable} is set, so eager steps would be timed as compiled: unset it")
 
 
-def require_memory(case: Case, rows: int, needed_bytes: int) -> None:
+def require_memory(case: Case, rows: int, needed_bytes: int, option: str = "--rows") -> None:
     """Interleaving keeps all rows alive at once, and running out of host memory kills without a message."""
     capacity = memory.capacity_bytes(case.device)
     if needed_bytes > capacity:
         raise BenchError(
             f"{case} needs about {needed_bytes / 2**30:.0f} GiB for {rows} rows and the device has "
-            f"{capacity / 2**30:.0f} GiB: choose fewer with --rows"
+            f"{capacity / 2**30:.0f} GiB: choose fewer with {option}"
         )
 
 
