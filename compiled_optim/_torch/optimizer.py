@@ -10,6 +10,8 @@ from torch._C._autograd import _profiler_enabled
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _NO_RANGE = contextlib.nullcontext()
+# What `torch.no_grad` calls. That context takes six calls in Python, which a small step would notice.
+set_grad_mode = torch._C._set_grad_enabled
 
 
 def has_pre_hooks(optimizer: Any) -> bool:

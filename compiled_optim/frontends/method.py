@@ -21,6 +21,7 @@ from compiled_optim._torch.optimizer import (
     is_watched,
     keep_schedulers_off,
     mark_stepped,
+    set_grad_mode,
 )
 from compiled_optim.frontends.dynamo import traced
 from compiled_optim.frontends.dynamo.caller import executor_for
@@ -163,7 +164,9 @@ def _update(executor: Executor, scaled: _Scaled, optimizer: Any, closure: Closur
     if _has_accelerator() and "capturable" in optimizer.defaults and stock_class(optimizer):
         check_capture(optimizer)
     begun, scaling = scaled or (begin_with_peers(optimizer), None)
-    with torch.no_grad():
+    grad_mode = torch.is_grad_enabled()
+    try:
+        set_grad_mode(False)
         if not _passes_torchs_scaler(optimizer):
             return loss
         if scaling is None:
@@ -173,6 +176,8 @@ def _update(executor: Executor, scaled: _Scaled, optimizer: Any, closure: Closur
                     return loss
                 scaling = GradScaling(scaling.grad_factor)
         begun.take(scaling, executor)
+    finally:
+        set_grad_mode(grad_mode)
     return loss
 
 

@@ -83,7 +83,7 @@ class _LikeTorchs(WithOurStep):
         return (*_cautions_lacking(stock_class(self), self.rule), *extras)
 
     def _optimizer_spec(self) -> OptimizerSpec:
-        spec = stock_spec(self, {}, guards_fp16=True)
+        spec = stock_spec(self, is_ours=True)
         return spec if self.rule is None else OptimizerSpec(self.rule, spec.fixed, guards_fp16=True)
 
 

@@ -164,21 +164,29 @@ def _make_state_spec(
 
 
 _known_state_spec = functools.cache(_make_state_spec)
+_stock_specs: dict[tuple[type, bool], OptimizerSpec] = {}
 
 
 def spec_of(optimizer: Any) -> OptimizerSpec:
     """Our classes state their own. A stock class keeps torch's storage, whatever a checkpoint says."""
     if hasattr(optimizer, "_optimizer_spec"):
         return optimizer._optimizer_spec()
-    return stock_spec(optimizer, {**DEFAULTS, **dict.fromkeys(CAUTIONS, False)}, False)
+    return stock_spec(optimizer, is_ours=False)
 
 
-def stock_spec(optimizer: Any, fixed: dict[str, Any], guards_fp16: bool) -> OptimizerSpec:
-    cls = stock_class(optimizer)
+def stock_spec(optimizer: Any, is_ours: bool) -> OptimizerSpec:
+    """For one of torch's classes, or for our subclass of it."""
+    may_keep = not torch.compiler.is_dynamo_compiling()
+    if may_keep and (known := _stock_specs.get((type(optimizer), is_ours))):
+        return known
+    cls, fixed = stock_class(optimizer), {} if is_ours else {**DEFAULTS, **dict.fromkeys(CAUTIONS, False)}
     assert cls is not None
     if cls is torch.optim.Adagrad:  # It ignores a group's own value.
         fixed = {**fixed, "initial_accumulator_value": optimizer.defaults["initial_accumulator_value"]}
-    return OptimizerSpec(RULES[cls], fixed, guards_fp16, known=(*OPTIONS[cls], *DEFAULTS, *CAUTIONS))
+    spec = OptimizerSpec(RULES[cls], fixed, is_ours, known=(*OPTIONS[cls], *DEFAULTS, *CAUTIONS))
+    if may_keep and cls is not torch.optim.Adagrad and issubclass(type(optimizer), cls):
+        _stock_specs[type(optimizer), is_ours] = spec
+    return spec
 
 
 def is_capturable(optimizer: Any) -> bool:

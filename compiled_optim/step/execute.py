@@ -64,6 +64,8 @@ class Executor:
         # For each device whose target takes addresses, the kernels that have run there.
         self.addressable: dict[torch.device, set[KernelKey]] = {}
         self._norm = GradNorm()
+        # The buckets of the last steady plan, with their launches and reports.
+        self._steady: tuple[list[Bucket], dict[Target, list[Launch]], list[BucketReport]] = [], {}, []
 
         self.compilations = 0
         self._fallbacks: list[str] = []
@@ -84,6 +86,8 @@ class Executor:
 
         `slices` gives the plan's parameters. It is called only if one of torch's ops fails.
         """
+        if plan.is_steady:
+            return self._run_steady(plan)
         for _, reason in plan.leftovers:
             self.fall_back(f"{reason}, so the parameters concerned are updated one by one")
         write_backs = [
@@ -111,6 +115,22 @@ class Executor:
             plan.results = [in_stages.results(bucket, row) for _, _, bucket, row in plan.group_state]
             for original, copy in write_backs:
                 original.copy_(copy)
+            plan.commit()
+
+        with named_range("update"):
+            uninterrupted(write)
+
+    def _run_steady(self, plan: Plan) -> None:
+        """Buckets that have run before keep their launches, if those read them anew."""
+        buckets, launches, self.last = self._steady
+        if buckets is not plan.buckets:
+            launches = self._compile(plan.buckets)[1]
+            if all(target.rereads_buckets for target in launches):
+                self._steady = plan.buckets, launches, self.last
+
+        def write() -> None:
+            for target, own in launches.items():
+                target.run(own)
             plan.commit()
 
         with named_range("update"):

@@ -355,6 +355,21 @@ extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, PyOb
   return s.runs.size();
 }
 
+// As `scan`, and returns whether it finds the `count` runs in `kept` again. Those then get its addresses and numbers.
+extern "C" int rescan(PyObject* params, PyObject* states, PyObject* keys, PyObject* samples, const Shape* shapes, Run* kept, int count) {
+  Run* runs;
+  if (scan(params, keys, states, samples, shapes, &runs) != count) return false;
+  for (int index = 0; index < count; ++index) {
+    const Run& run = runs[index];
+    Run& old = kept[index];
+    if (run.group != old.group || run.device != old.device || run.dtypes != old.dtypes || run.rows != old.rows) return false;
+    if (!std::equal(run.sizes, run.sizes + run.rows, old.sizes) || !std::equal(run.indices, run.indices + run.rows, old.indices)) return false;
+    std::copy_n(run.addresses, run.rows * (2 + shapes[run.group].alike + shapes[run.group].blocked), old.addresses);
+    old.numbers = run.numbers;
+  }
+  return true;
+}
+
 // Completes this thread's last scan: advances the counts, and tells autograd what has changed.
 extern "C" void commit(int advance) {
   const Scan& s = current;

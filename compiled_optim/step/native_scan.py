@@ -35,6 +35,7 @@ from compiled_optim.step.formula import advance_of, kernel_key, needs_whole_tens
 from compiled_optim.step.plan import Plan, next_numbers
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.stages import is_one_launch, needs_row_major
+from compiled_optim.step.steady import KeptRun, SteadyStep, scalar_sets
 from compiled_optim.storage.formats import FP8, SHAPES
 from compiled_optim.targets.base import Bucket, TargetError, is_disabled
 from compiled_optim.targets.cpu.build import load_library
@@ -84,6 +85,8 @@ class _Form:
         shapes = {index: kept.shape for index, kept in enumerate(storage.operand_formats, 2) if kept.shape}
         self.has_other_shapes = any(shape not in SHAPES for shape in shapes.values())
         self.smaller = sum(SHAPES.index(shape) + 1 << 2 * i for i, shape in shapes.items() if shape in SHAPES)
+        rule = spec.rule
+        self.may_be_steady = not (self.has_stages or rule.number_keys or rule.group_keys or rule._asks_params)
         # The weight, the gradient and the state that is not one number.
         self.width = 2 + len(storage.tensor_keys)
         # By a run's `dtypes` and the names of its scalars: its kernel, and the dtypes of its columns.
@@ -182,6 +185,10 @@ class NativeScan:
         # By the identity of a spec, which is much quicker to hash than its value.
         self._forms: dict[int, _Form] = {}
         self._reach: dict[tuple[Any, ...], tuple[list[Any], bool, bool]] = {}
+        # The last step's executor, and its buckets' kernels and sizes. Buckets are kept once that repeats.
+        self._executor: Executor | None = None
+        self._outline: list[Any] = []
+        self._steady: SteadyStep | None = None
 
     def prepare(
         self,
@@ -198,6 +205,20 @@ class NativeScan:
             return None
         if type(optimizer.state) not in (dict, collections.defaultdict) or is_recording():
             return None
+        steady = self._steady if executor is self._executor else None
+        if steady is not None and (plan := steady.plan(optimizer, spec, bookkeeping, scaling)):
+            return plan
+        self._steady = None
+        return self._prepare_anew(optimizer, spec, bookkeeping, scaling, executor)
+
+    def _prepare_anew(
+        self,
+        optimizer: Any,
+        spec: OptimizerSpec,
+        bookkeeping: Bookkeeping,
+        scaling: GradScaling,
+        executor: Executor,
+    ) -> Plan | None:
         devices = tuple(executor.addressable)
         samples, advances, is_queued = self._reach.get((executor, devices)) or self._learn(executor, devices)
         groups: list[tuple[Any, dict[str, Any], _Form]] = []
@@ -228,12 +249,13 @@ class NativeScan:
         if count < 0:
             return None
 
-        plan, fills = Plan(scaling), []
+        plan, fills, names = Plan(scaling), [], []
         for run in runs[:count]:
             (group, options, form), shape, device = groups[run.group], shapes[run.group], devices[run.device]
             kept, width = form.spec, form.width
             scalars = as_scalars({**kept.scalars(options), **scaling.scalars})
-            key, dtypes = form.kernel(run, tuple(scalars))
+            names.append(tuple(scalars))
+            key, dtypes = form.kernel(run, names[-1])
             if dtypes[0] != params[run.group][0].dtype and kept != spec.state_spec_from(options, dtypes[0]):
                 return None
             # A kernel that has run before also shows that the state needs no conversion.
@@ -270,6 +292,17 @@ class NativeScan:
         plan.counts.append(commit)
         if count > 1 and is_queued and not plan.group_state:
             plan.buckets = _by_kernel(plan.buckets)
+        if count and not (is_queued or advances) and all(form.may_be_steady for *_, form in groups):
+            outline = [(bucket.key, bucket.sizes) for bucket in plan.buckets]
+            # The options of a group without a run would go unchecked.
+            if outline == self._outline and len({run.group for run in runs[:count]}) == len(groups):
+                found = (_Run * count)(*runs[:count])
+                kept_runs = [
+                    KeptRun(b, run.group, groups[run.group][2].spec, run.dtypes_of(1)[0], own, _places(run))
+                    for b, run, own in zip(plan.buckets, found, names, strict=True)
+                ]
+                self._steady = SteadyStep(library.rescan, (keys, samples, shapes), found, kept_runs, commit)
+            self._executor, self._outline = executor, outline
         return plan
 
     def release(self) -> None:
@@ -347,15 +380,18 @@ def _shapes_of(key: KernelKey, table: bytes, in_kernel: bool) -> tuple[Shape, ..
 def _bucket_of(
     run: _Run, key: KernelKey, device: torch.device, values: tuple[Scalar, ...], moved: dict[float, float]
 ) -> Bucket:
-    rows, sets, set_of_row = run.rows, [values], array("i", bytes(4 * run.rows))
-    if key.positioned:  # Each row's place in the optimizer seeds its stochastic rounding.
-        places = _table("d", run.indices, rows)
-        sets = list(map(values.__add__, zip(map(moved.__getitem__, places) if moved else places)))
+    rows, places, set_of_row = run.rows, None, array("i", bytes(4 * run.rows))
+    if key.positioned:
+        places = list(map(moved.__getitem__, _places(run))) if moved else _places(run)
         set_of_row = array("i", range(rows))
-    bucket = Bucket(key, device, [], _table("q", run.sizes, rows), sets, set_of_row)
+    bucket = Bucket(key, device, [], _table("q", run.sizes, rows), scalar_sets(values, places), set_of_row)
     bucket.ends = _table("q", run.ends, rows)
     bucket.addresses = _table("Q", run.addresses, rows * len(key.dtypes))
     return bucket
+
+
+def _places(run: _Run) -> "array[float]":
+    return _table("d", run.indices, run.rows)
 
 
 def _next_on_host(

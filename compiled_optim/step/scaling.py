@@ -29,8 +29,8 @@ class GradScaling:
 
     @property
     def scalars(self) -> dict[str, Tensor]:
-        scalars = {"grad_factor": self.grad_factor, "skip": self.skip}
-        return {name: value for name, value in scalars.items() if value is not None}
+        scalars = {} if self.grad_factor is None else {"grad_factor": self.grad_factor}
+        return scalars if self.skip is None else {**scalars, "skip": self.skip}
 
 
 @dataclass

@@ -63,7 +63,7 @@ class Stepper:
         """The executor for a plain call to `step`."""
         if self.chosen is not None:
             return self.chosen
-        fused = any(options.get("fused") for options in (optimizer.defaults, *optimizer.param_groups))
+        fused = optimizer.defaults.get("fused") or any(group.get("fused") for group in optimizer.param_groups)
         target = "auto" if fused else "eager"
         return self.executors.get(target) or self.executors.setdefault(target, Executor(target))
 

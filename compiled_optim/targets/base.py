@@ -196,6 +196,8 @@ class Target:
     queues_launches = False
     # Whether it takes an update with reductions as it is, and not one stage at a time.
     takes_whole_updates = False
+    # Whether an element-wise launch reads its bucket's addresses and scalars when it runs, so it can be kept.
+    rereads_buckets = False
     # Whether its launches may be part of a CUDA or NPU graph.
     can_be_recorded = True
     # The target that takes a device over if this one fails there. Without one, only that kernel falls back.

@@ -36,6 +36,7 @@ _functions: dict[str, Callable[..., None]] = {}
 class CpuTarget(Target):
     name = "cpu"
     takes_addresses = True
+    rereads_buckets = True
 
     def __init__(self, compiler_config: Any = None) -> None:
         super().__init__(compiler_config)
@@ -50,13 +51,20 @@ class CpuTarget(Target):
             return self._prepare_stages(bucket, stages)
         key, known = bucket.key, len(_functions)
         kernel, function = PROGRAMS.get(key) or PROGRAMS.setdefault(key, _compile(key))
+        rows, set_of_row = len(bucket.sizes), array("i", bucket.set_of_row)
+        starts = array("q", [index * rows for index in kernel.operands])
 
         def run() -> None:
-            rows = len(bucket.sizes)
-            starts = array("q", [index * rows for index in kernel.operands])
             scalars = _scalars(bucket, kernel)
-            tables = bucket.ends, bucket.addresses, starts, scalars, array("i", bucket.set_of_row)
-            function(rows, thread_count(self.threads), *[table.buffer_info()[0] for table in tables])
+            function(
+                rows,
+                thread_count(self.threads),
+                bucket.ends.buffer_info()[0],
+                bucket.addresses.buffer_info()[0],
+                starts.buffer_info()[0],
+                scalars.buffer_info()[0],
+                set_of_row.buffer_info()[0],
+            )
 
         return Launch(run, kernel, len(_functions) - known)
 
