@@ -9,6 +9,7 @@ import math
 import operator
 from typing import Any
 
+import torch
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import (
@@ -72,6 +73,7 @@ def _power(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     return BuiltinVariable(operator.pow).call_function(tx, [base, args[1]], {})
 
 
+@torch.compiler.disable  # A traced function may make an optimizer.
 def trace_optimizers_faithfully() -> None:
     """A backend cannot do this itself: it never sees a frame such as `self.calls += 1; super().step()`."""
     builder.OptimizerVariable = _variable_for  # type: ignore[assignment, misc]

@@ -123,8 +123,8 @@ class WithOurStep(torch.optim.Optimizer):
         super().__setstate__(
             {name: value for name, value in state.items() if name not in (_PICKLED_GUARDS, _PICKLED_GROUP)}
         )
-        if _PICKLED_GUARDS in state:
-            setattr(self, STEPPER, Stepper(state[_PICKLED_GUARDS]))
+        if _PICKLED_GUARDS in state or not hasattr(self, STEPPER):
+            setattr(self, STEPPER, Stepper(state.get(_PICKLED_GUARDS, NO_GUARDS)))
         if _PICKLED_GROUP in state:
             stepper_of(self).norm_group = state[_PICKLED_GROUP]
         note_loaded(self)

@@ -198,7 +198,7 @@ def test_accelerate_decides_when_to_update(accumulate):
 
 def test_fabric_with_bf16(monkeypatch):
     # Inductor would skip some of eager's roundings, which would hide whether autocast was followed.
-    backend = "compiled_optim.frontends.dynamo.backend.inductor_backend"
+    backend = "compiled_optim.frontends.dynamo.compiled_graph.inductor_backend"
     monkeypatch.setattr(backend, lambda _: lambda graph, _: graph.forward)
     fabric = lightning.Fabric(accelerator="cpu", precision="bf16-mixed")
     model, wrapper = fabric.setup(model := Network(), optimizer := Choice("SGD")(model.parameters()))

@@ -11,7 +11,7 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
 import compiled_optim as co
-from compiled_optim.frontends.dynamo import backend
+from compiled_optim.frontends.dynamo import backend, compiled_graph
 from compiled_optim.targets.cpu import target as cpu
 from tests.support.features import inductor_writes_complex_tensors
 from tests.support.slow import slowly
@@ -24,14 +24,14 @@ SHAPES = [(7, 5), (33,), (2, 3, 4)]
 @pytest.fixture
 def graphs(monkeypatch):
     """Each graph with tensor work that the backend compiles."""
-    compiled, compile_graph = [], backend.compile_graph
+    compiled, compile_graph = [], compiled_graph.compile_graph
 
     def record(*args):
         graph = compile_graph(*args)
         compiled.extend([graph] if graph.report else [])
         return graph
 
-    monkeypatch.setattr(backend, "compile_graph", record)
+    monkeypatch.setattr(compiled_graph, "compile_graph", record)
     return compiled
 
 

@@ -36,7 +36,7 @@ def test_extra_outputs_and_two_optimizers_under_a_scaler():
 def test_a_stock_model_is_one_graph(name, monkeypatch):
     # What is in question is the tracing. Inductor would take a minute for each.
     monkeypatch.setattr(
-        "compiled_optim.frontends.dynamo.backend.inductor_backend", lambda _: lambda gm, _: gm.forward
+        "compiled_optim.frontends.dynamo.compiled_graph.inductor_backend", lambda _: lambda gm, _: gm.forward
     )
     model, batch = MODELS[name]("sdpa", dropout=0.0)
     inputs, optimizer = batch(), co.compile_step(co.AdamW(model.parameters()), strict=True)

@@ -9,8 +9,8 @@ import torch
 from compiled_optim._torch.dynamo import compile_apart, complaints, raising_errors, user_lines
 from compiled_optim._torch.optimizer import keep_schedulers_off, mark_stepped
 from compiled_optim._torch.tensors import version_of
-from compiled_optim.frontends.dynamo.backend import RecordingBackend
 from compiled_optim.frontends.dynamo.clip_in_place import clipping_first
+from compiled_optim.frontends.dynamo.compiled_graph import RecordingBackend
 from compiled_optim.frontends.dynamo.undo import checkpoint
 from compiled_optim.state.shards import local
 from compiled_optim.state.stock import LEFT_TO_TORCH, without_hooks

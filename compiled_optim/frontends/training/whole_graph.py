@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from compiled_optim._torch.dynamo import private_copy, tracing_models
 from compiled_optim._torch.inductor import KEEP_TEMPORARIES
 from compiled_optim._torch.tracing import fakes_of, no_autocast
-from compiled_optim.frontends.dynamo.backend import RecordingBackend
+from compiled_optim.frontends.dynamo.compiled_graph import RecordingBackend
 from compiled_optim.frontends.training.call import Call, store_gradients
 from compiled_optim.frontends.training.joined_step import JoinedStep
 from compiled_optim.frontends.training.joint import held_tensors, objective, trace_joint
