@@ -61,7 +61,7 @@ class Executor:
         self.fallback = fallback or self._eager
         self._failed: set[tuple[KernelKey | None, torch.device]] = set()
         self._successors: dict[torch.device, Target] = {}
-        # For each device whose target takes addresses, the kernels that have run there.
+        # For each device whose target the native scan serves, the kernels that have run there.
         self.addressable: dict[torch.device, set[KernelKey]] = {}
         self._norm = GradNorm()
         # The buckets of the last steady plan, with their launches and reports.
@@ -149,7 +149,7 @@ class Executor:
         self.last = []
         for bucket in buckets:
             target, launch = last.get(bucket) or (self.target_for(bucket.device), Launch(list))
-            if target.takes_addresses and bucket.columns:
+            if target.is_scanned and bucket.columns:
                 self.addressable.setdefault(bucket.device, set()).add(bucket.key)
             # The route of one launch says little about a bucket that takes several.
             routes = in_stages.routes.get(bucket), None if bucket in in_stages.last else launch.route

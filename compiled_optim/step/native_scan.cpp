@@ -12,6 +12,7 @@
 extern "C" {
 PyObject* PyDict_GetItemWithError(PyObject*, PyObject*);
 PyObject* PyList_GetItem(PyObject*, intptr_t);
+int PyList_Append(PyObject*, PyObject*);
 PyObject* PyObject_GetAttr(PyObject*, PyObject*);
 PyObject* PyObject_CallFunctionObjArgs(PyObject*, ...);
 intptr_t PyList_Size(PyObject*);
@@ -72,6 +73,8 @@ struct Scan {
   std::vector<PyObject*> held;
   std::vector<Row> rows;
   std::vector<Span> spans, clear_spans;
+  // The tensor of each span.
+  std::vector<PyObject*> operands;
   std::vector<Count> counts;
   std::vector<c10::TensorImpl*> written;
   std::vector<Run> runs;
@@ -179,11 +182,13 @@ PyObject* state_of(Scan& scan, PyObject* states, PyObject* param) {
   return state;
 }
 
-bool add_operand(Scan& scan, Row& row, c10::TensorImpl* tensor, bool written) {
+bool add_operand(Scan& scan, Row& row, PyObject* object, bool written) {
+  c10::TensorImpl* tensor = payload(object);
   const int dtype = dtype_code(tensor);
   if (dtype < 0) return false;
   const auto start = uintptr_t(written ? tensor->mutable_data() : tensor->data());
   scan.spans.push_back({start, start + tensor->numel() * tensor->itemsize(), written});
+  scan.operands.push_back(object);
   if (written) scan.written.push_back(tensor);
   row.dtypes |= int64_t(dtype) << 3 * row.width++;
   return true;
@@ -195,7 +200,7 @@ bool add_numbers(Scan& scan, Row& row, PyObject** objects, const Shape& shape) {
     if (!is_number(number)) return false;
     if (!shape.in_kernel && std::isnan(row.numbers[k + !shape.counted] = read(number))) return false;  // It would break the sort.
     if (k < shape.counted) scan.counts.push_back({number->mutable_data(), dtype_code(number), row.numbers[0]});
-    else if (!row.size || !add_operand(scan, row, number, true)) return false;  // An empty row is in no run.
+    else if (!row.size || !add_operand(scan, row, objects[k], true)) return false;  // An empty row is in no run.
   }
   return true;
 }
@@ -213,7 +218,7 @@ bool add_row(Scan& scan, int64_t group, int64_t index, PyObject** objects, const
     const int kind = shape.smaller >> 2 * k & 3;
     if (!tensor || !(kind ? is_smaller(tensor, param, kind) : k < alike ? lies_like(tensor, param) : tensor->dim() == 1 && tensor->numel() == blocks))
       return false;
-    if (!add_operand(scan, row, tensor, k != 1)) return false;
+    if (!add_operand(scan, row, objects[k], k != 1)) return false;
   }
   if (!add_numbers(scan, row, objects + tensors, shape)) return false;
   if (row.size) scan.rows.push_back(row);
@@ -334,7 +339,7 @@ extern "C" void initialise(PyObject* constants) {
 // Returns the number of runs, or -1 to decline. Either way, `release` must follow.
 extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, PyObject* samples, const Shape* shapes, Run** runs) {
   Scan& s = current;
-  s.rows.clear(), s.spans.clear(), s.counts.clear(), s.written.clear(), s.runs.clear();
+  s.rows.clear(), s.spans.clear(), s.operands.clear(), s.counts.clear(), s.written.clear(), s.runs.clear();
   s.position = s.first_index = 0;
   try {
     s.samples.clear();
@@ -368,6 +373,15 @@ extern "C" int rescan(PyObject* params, PyObject* states, PyObject* keys, PyObje
     old.numbers = run.numbers;
   }
   return true;
+}
+
+// Appends the tensors of a run of this thread's last scan to `columns`, which is a list of lists.
+extern "C" void gather(const Run* run, PyObject* columns) {
+  const Scan& s = current;
+  const Row* rows = &s.rows[run->sizes - s.sizes.data()];
+  for (intptr_t column = 0; column < PyList_Size(columns); ++column)
+    for (int64_t row = 0; row < run->rows; ++row)
+      if (PyList_Append(PyList_GetItem(columns, column), s.operands[rows[row].first + column])) return;
 }
 
 // Completes this thread's last scan: advances the counts, and tells autograd what has changed.

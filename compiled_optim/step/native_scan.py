@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import resources
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -134,6 +134,7 @@ def _load() -> ctypes.CDLL | str:
         return str(error)
     library.scan.argtypes = (*[ctypes.py_object] * 4, ctypes.c_void_p, ctypes.c_void_p)
     library.fill.argtypes = (_Runs, ctypes.c_int64, ctypes.c_double)
+    library.gather.argtypes = (_Runs, ctypes.py_object)
     library.scan.restype = ctypes.c_int64
     _constants.append(sample)
     library.initialise(ctypes.py_object(_constants))
@@ -176,6 +177,15 @@ def _passes_trial(library: ctypes.CDLL) -> bool:
         library.release()
 
 
+class _Reach(NamedTuple):
+    """What an executor's devices and their targets ask of the scan."""
+
+    samples: list[Any]
+    all_advance_scalars: bool
+    any_queues_launches: bool
+    any_needs_tensors: bool
+
+
 class NativeScan:
     def __init__(self) -> None:
         self._library: ctypes.CDLL | None = None
@@ -184,7 +194,7 @@ class NativeScan:
         self._considered: set[Executor] = set()
         # By the identity of a spec, which is much quicker to hash than its value.
         self._forms: dict[int, _Form] = {}
-        self._reach: dict[tuple[Any, ...], tuple[list[Any], bool, bool]] = {}
+        self._reach: dict[tuple[Any, ...], _Reach] = {}
         # The last step's executor, and its buckets' kernels and sizes. Buckets are kept once that repeats.
         self._executor: Executor | None = None
         self._outline: list[Any] = []
@@ -220,7 +230,8 @@ class NativeScan:
         executor: Executor,
     ) -> Plan | None:
         devices = tuple(executor.addressable)
-        samples, advances, is_queued = self._reach.get((executor, devices)) or self._learn(executor, devices)
+        reach = self._reach.get((executor, devices)) or self._learn(executor, devices)
+        samples, advances, is_queued, needs_tensors = reach
         groups: list[tuple[Any, dict[str, Any], _Form]] = []
         lists = list(_alike(optimizer.param_groups, spec))
         params, keys, shapes = [], [], (_Shape * len(lists))()
@@ -230,7 +241,7 @@ class NativeScan:
             has_stale_master = not form.has_master and holds_master(optimizer.state.get(own[0], {}), own[0])
             # Either the kernel advances all scalar state, or it is all on the host.
             in_kernel = advances and bool(kept.number_keys) and kept.counts_on_device(options)
-            if has_stale_master or form.has_other_shapes:
+            if has_stale_master or form.has_other_shapes or (needs_tensors and form.has_stages):
                 return None
             if form.is_whole and options.get("process_group") is not None:
                 return None
@@ -248,8 +259,12 @@ class NativeScan:
         count = library.scan(params, keys, optimizer.state, samples, shapes, ctypes.byref(runs))
         if count < 0:
             return None
+        numbers = {run.group for run in runs[:count]}
+        # Several runs of a group have their rows in another order than Python's, which would be another graph.
+        if needs_tensors and len(numbers) < count:
+            return None
 
-        plan, fills, names = Plan(scaling), [], []
+        plan, fills, names = Plan(scaling, is_scanned=True), [], []
         for run in runs[:count]:
             (group, options, form), shape, device = groups[run.group], shapes[run.group], devices[run.device]
             kept, width = form.spec, form.width
@@ -272,6 +287,9 @@ class NativeScan:
             bucket = _bucket_of(
                 run, key, device, (*scalars.values(), taken, *own_numbers), lists[run.group][3]
             )
+            if needs_tensors:
+                bucket.columns = [[] for _ in key.dtypes]
+                library.gather(run, bucket.columns)
             if form.has_stages:
                 table = ctypes.string_at(run.shapes, 8 * run.shape_numbers)
                 if (found := _shapes_of(key, table, bool(shape.in_kernel))) is None:
@@ -290,12 +308,12 @@ class NativeScan:
                 library.fill(*arguments)
 
         plan.counts.append(commit)
-        if count > 1 and is_queued and not plan.group_state:
+        if count > 1 and (is_queued or needs_tensors) and not plan.group_state:
             plan.buckets = _by_kernel(plan.buckets)
-        if count and not (is_queued or advances) and all(form.may_be_steady for *_, form in groups):
+        if count and not any(reach[1:]) and all(form.may_be_steady for *_, form in groups):
             outline = [(bucket.key, bucket.sizes) for bucket in plan.buckets]
             # The options of a group without a run would go unchecked.
-            if outline == self._outline and len({run.group for run in runs[:count]}) == len(groups):
+            if outline == self._outline and len(numbers) == len(groups):
                 found = (_Run * count)(*runs[:count])
                 kept_runs = [
                     KeptRun(b, run.group, groups[run.group][2].spec, run.dtypes_of(1)[0], own, _places(run))
@@ -310,11 +328,15 @@ class NativeScan:
         if self._library is not None:
             self._library.release()
 
-    def _learn(self, executor: Executor, devices: tuple[torch.device, ...]) -> tuple[list[Any], bool, bool]:
-        """Their samples, whether all their targets advance scalars, and whether any queues launches."""
+    def _learn(self, executor: Executor, devices: tuple[torch.device, ...]) -> _Reach:
         targets = list(map(executor.target_for, devices))
-        declared = all(own.advances_scalars for own in targets), any(own.queues_launches for own in targets)
-        return self._reach.setdefault((executor, devices), (_samples(*devices), *declared))
+        reach = self._reach[executor, devices] = _Reach(
+            _samples(*devices),
+            all(own.advances_scalars for own in targets),
+            any(own.queues_launches for own in targets),
+            not all(own.takes_addresses for own in targets),
+        )
+        return reach
 
     def _load(self, optimizer: Any, executor: Executor) -> bool:
         """One step starts the build, if it is worth it. Until it is done, steps are checked in Python."""
@@ -324,8 +346,8 @@ class NativeScan:
             self._sharded = next(map(type, filter(is_sharded, params)), None)
             params = list(map(local, params))
             targets = list(map(executor.target_for, {param.device for param in params}))
-            fit = all(type(p) in PLAIN for p in params) and all(own.takes_addresses for own in targets)
-            is_queued = any(own.queues_launches for own in targets)
+            fit = all(type(p) in PLAIN for p in params) and all(own.is_scanned for own in targets)
+            is_queued = any(own.queues_launches or own.joins_graphs for own in targets)
             if fit and (is_queued or sum(p.numel() for p in params) < _LARGE * len(params)):
                 self._is_loading = bool(loading())
         elif self._is_loading and executor.addressable and loading().done():

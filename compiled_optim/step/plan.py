@@ -37,6 +37,8 @@ class Plan:
     sharded: list[Tensor] = field(default_factory=list)
     # Whether `commit` reads the skip flag back, so that a skipped step does not even make state.
     reads_skip: bool = False
+    # Whether the native scan made it. One of `counts` then tells autograd what was written.
+    is_scanned: bool = False
     # Whether `buckets` is the list of a `SteadyStep`: element-wise kernels, with new addresses and scalars.
     is_steady: bool = False
 
@@ -76,21 +78,17 @@ class Plan:
             skip = None
         for states, param, state in self.new_state:
             adopt(states, param, state)
-        if not self.is_steady:
-            self._store_results()
-        for count_step in self.counts:
-            count_step(skip)
-
-    def _store_results(self) -> None:
         for (groups, keys, _, _), results in zip(self.group_state, self.results, strict=True):
             for key, result in zip(keys, results, strict=True):
                 value = result.item() if result.is_cpu else result.clone()
                 for group in groups:
                     group[key] = value
-        written = [b.columns[index] for b in self.buckets if b.columns for index in b.key.writes]
-        for tensors in [*written, self.sharded]:
-            if tensors:
+        if not self.is_scanned:
+            written = [b.columns[index] for b in self.buckets if b.columns for index in b.key.writes]
+            for tensors in filter(None, [*written, self.sharded]):
                 torch.autograd.graph.increment_version(tensors)
+        for count_step in self.counts:
+            count_step(skip)
 
 
 def next_numbers(rule: Rule, values: dict[str, Scalar], device: torch.device) -> list[Tensor]:

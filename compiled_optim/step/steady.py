@@ -92,4 +92,4 @@ class SteadyStep:
             taken = bookkeeping.steps_taken(group)
             values = *scalars.values(), counts[0] if taken is None else as_scalar("step", taken)
             bucket.scalar_sets = scalar_sets(values, places if bucket.key.positioned else None)
-        return Plan(scaling, self._buckets, counts=[self._commit], is_steady=True)
+        return Plan(scaling, self._buckets, counts=[self._commit], is_scanned=True, is_steady=True)

@@ -186,7 +186,7 @@ class Target:
     """Runs kernels on one kind of device. An instance serves one optimizer, and may cache things for it."""
 
     name: str
-    # Whether `prepare` can do without a bucket's columns, so that the native scan can make the bucket.
+    # Whether `prepare` can do without a bucket's columns.
     takes_addresses = False
     # Whether the update belongs in the model's own graph, which `graph_backend` then compiles.
     joins_graphs = False
@@ -207,6 +207,11 @@ class Target:
 
     def __init__(self, compiler_config: Any = None) -> None:
         self.compiler_config = compiler_config
+
+    @property
+    def is_scanned(self) -> bool:
+        """Whether the native scan makes its buckets: with their columns, unless it `takes_addresses`."""
+        return self.takes_addresses
 
     def prepare(self, bucket: Bucket) -> Launch:
         """Compile or look up the bucket's kernel. It writes nothing, and may raise."""

@@ -14,16 +14,20 @@ from compiled_optim.passes.analysis.nodes import value_of
 from compiled_optim.passes.ascend.narrow_prologue import NarrowPrologue, narrow_prologue
 from compiled_optim.targets import pinned
 from compiled_optim.targets.device_graphs import is_recording
+from compiled_optim.targets.float_prologue import on_floats
 from compiled_optim.targets.reductions import Chained
 
 _CPU = torch.device("cpu")
+_FEW_ROWS = 16
 
 
+@functools.cache
 def table_dtype(kernel: Kernel | Chained) -> torch.dtype:
     exact = any(value_of(node).dtype == torch.float64 for node in kernel.coefficient_nodes)
     return torch.float64 if exact else torch.float32
 
 
+@functools.cache
 def table_width(kernel: Kernel | Chained) -> int:
     """Padded, so that every row of the table starts at an address that devices accept as aligned."""
     return (len(kernel.coefficient_nodes) // 8 + 1) * 8
@@ -36,11 +40,15 @@ def coefficient_table(
     avoids_fp64: bool = False,
 ) -> torch.Tensor:
     """One row of coefficients per row of scalars, on `device`, with one upload and no read back."""
+    dtype, width = table_dtype(kernel), table_width(kernel)
     if not kernel.coefficient_nodes:
-        return torch.empty(len(scalars), table_width(kernel), dtype=table_dtype(kernel), device=device)
-    rows, dtype = [[row[index] for index in kernel.scalars] for row in scalars], table_dtype(kernel)
+        return torch.empty(len(scalars), width, dtype=dtype, device=device)
+    rows = [[row[index] for index in kernel.scalars] for row in scalars]
+    if dtype == torch.float32 and len(rows) <= _FEW_ROWS and (results := on_floats(kernel.prologue, rows)):
+        padded = [[*own, *[0.0] * (width - len(own))] for own in results]
+        return upload(torch.tensor(padded, dtype=dtype, device="cpu"), device)
     coefficients, where = _evaluate(kernel.prologue, rows, device, avoids_fp64 and dtype == torch.float32)
-    padding = [torch.zeros(len(rows), dtype=dtype, device=where)] * (table_width(kernel) - len(coefficients))
+    padding = [torch.zeros(len(rows), dtype=dtype, device=where)] * (width - len(coefficients))
     return upload(_side_by_side([*coefficients, *padding], len(rows), dtype), device)
 
 

@@ -47,7 +47,7 @@ def interrupt_everywhere(name, target, options, captures):
     give_gradients(params)
     optimizer = co.compile_step(getattr(co, name)([{"params": [p]} for p in params], **options), target)
     step = co.capture(optimizer) if captures else optimizer.step
-    for _ in range(3):
+    for _ in range(5):  # From then on, each step makes the same calls.
         step()
     twin, outcomes = copy.deepcopy(optimizer), set()
     for own, param in zip(twin.param_groups, params, strict=True):

@@ -4,6 +4,7 @@ A bucket whose tensors change from step to step runs in graphs over one tensor, 
 one shape. A shape needs at most those two, whichever gradients are missing.
 """
 
+import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -33,6 +34,8 @@ MOST_WHOLE_GRAPHS = 4
 _MOST_NODES = 10_000
 
 Formats = tuple[int | None, ...]
+# What a graph for all of a bucket depends on: its shapes, its sets of scalars and the stream.
+_Pattern = tuple[tuple[Shape, ...], tuple[int, ...], int]
 
 
 class _Signature(NamedTuple):
@@ -82,6 +85,7 @@ class _Patterns:
 class AscendTarget(Target):
     name = "ascend"
     joins_graphs = True
+    is_scanned = True
     # A GE graph is not known to run inside a capture, and the eager op would have its lr frozen there.
     can_be_recorded = False
 
@@ -115,13 +119,16 @@ class AscendTarget(Target):
     def prepare_together(self, buckets: list[Bucket]) -> dict[Bucket, Launch]:
         """A steady set of tensors takes one graph, however many kernels it needs."""
         fit = [b for b in buckets if not (_lacks_fp8(b) or self._by_private_formats(b) or fused_op.suits(b))]
-        pattern = tuple([(bucket.key, *_pattern(bucket, ())) for bucket in fit])
+        patterns = {bucket: _pattern(bucket, ()) for bucket in fit}
+        pattern = tuple([(bucket.key, *own) for bucket, own in patterns.items()])
         if len(fit) < 2 or pattern in self._unjoinable or not self._patterns[()].is_steady(pattern):
             return {}
         try:
             bridge.load_torchair()
             kernels = {bucket: self._kernel(bucket, ()) for bucket in fit}
-            pieces = [piece for b in fit for piece in self._pieces(b, kernels[b], (), is_steady=True)]
+            pieces = [
+                piece for b in fit for piece in self._pieces(b, kernels[b], (), patterns[b], is_steady=True)
+            ]
             launch = self._launch(_packed(pieces), fit[0].device)
         except (Warning, MemoryError, torch.OutOfMemoryError):
             raise
@@ -140,7 +147,8 @@ class AscendTarget(Target):
         for formats, rows in (private or {(): range(len(bucket.sizes))}).items():
             kernel, part = self._kernel(bucket, formats), bucket.only(rows) if private else bucket
             patterns = self._patterns[bucket.key, bucket.device, bucket.staged, formats, bucket.grids[:1]]
-            pieces += self._pieces(part, kernel, formats, patterns.is_steady(_pattern(part, formats)))
+            pattern = _pattern(part, formats)
+            pieces += self._pieces(part, kernel, formats, pattern, patterns.is_steady(pattern))
         launch = self._launch([[piece] for piece in pieces], bucket.device)
         return replace(launch, kernel=bodies_of(kernel)[-1])
 
@@ -170,22 +178,23 @@ class AscendTarget(Target):
     def _by_private_formats(self, bucket: Bucket) -> dict[Formats, Any]:
         """The rows by their tensors' formats, with () for all plain. Empty if no row has a private one."""
         # Asking takes a call per tensor, and no such tensor is made while torch_npu does not allow it.
-        if self._plain.get(bucket.key) == bucket.sizes and not bridge.allows_private_formats(bucket.device):
+        sizes = list(bucket.sizes)
+        if self._plain.get(bucket.key) == sizes and not bridge.allows_private_formats(bucket.device):
             return {}
         rows: dict[Formats, list[int]] = defaultdict(list)
         for index, row in enumerate(bucket.rows):
             formats = tuple(map(bridge.private_format, row))
             rows[() if set(formats) == {None} else formats].append(index)
         is_plain = rows.keys() == {()}
-        self._plain[bucket.key] = list(bucket.sizes) if is_plain else []
+        self._plain[bucket.key] = sizes if is_plain else []
         return {} if is_plain else rows
 
     def _pieces(
-        self, bucket: Bucket, kernel: Kernel | Chained, formats: Formats, is_steady: bool
+        self, bucket: Bucket, kernel: Kernel | Chained, formats: Formats, pattern: _Pattern, is_steady: bool
     ) -> Iterator[_Piece]:
         config, device, rows = self.compiler_config, bucket.device, range(len(bucket.sizes))
         columns = _with_equal_ranks(bucket.columns) if formats else on_grid(bucket)
-        shapes, sets, stream = _pattern(bucket, formats)
+        shapes, sets, stream = pattern
         # A private format is tied to its shape, so such a tensor cannot be viewed as flat.
         if not (formats or bucket.grids) and not (
             is_steady and () not in shapes and all(map(Tensor.is_contiguous, columns[0]))
@@ -216,12 +225,12 @@ def _lacks_fp8(bucket: Bucket) -> bool:
     return torch.float8_e4m3fn in bucket.key.dtypes and not bridge.has_fp8(bucket.device)
 
 
-def _pattern(bucket: Bucket, formats: Formats) -> tuple[tuple[Shape, ...], tuple[int, ...], int]:
-    """What a graph for all of a bucket depends on: its shapes, its sets of scalars and the stream."""
+def _pattern(bucket: Bucket, formats: Formats) -> _Pattern:
     shapes: Any = bucket.grids if bucket.grids and not formats else [t.shape for t in bucket.columns[0]]
     return tuple(shapes), tuple(bucket.set_of_row), bridge.current_stream(bucket.device)
 
 
+@functools.cache
 def _nodes_per_row(kernel: Kernel | Chained) -> int:
     return sum(len(body.body.graph.nodes) for body in bodies_of(kernel))
 

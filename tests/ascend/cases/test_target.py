@@ -9,13 +9,15 @@ from torch.optim.lr_scheduler import OneCycleLR
 from torch.overrides import TorchFunctionMode
 
 import compiled_optim as co
+from compiled_optim.step import native_scan
+from compiled_optim.step.prepare import Planner
 from compiled_optim.targets import coefficients, trial
 from compiled_optim.targets.ascend import bridge, fused_op
 from compiled_optim.targets.ascend import target as ascend
 from compiled_optim.targets.base import MismatchWarning, is_mismatch
 from tests.ascend.cases.checks import assert_safe, counts, one_step
 from tests.ascend.ge.ops import OPS
-from tests.support.configurations import ALL, COVERING, OTHER_RULES, WITH_A_RULE, build, label
+from tests.support.configurations import ALL, COVERING, FORMATS, OTHER_RULES, WITH_A_RULE, build, label
 from tests.support.overwriting import assert_a_write_is_honoured
 from tests.support.scaling import scaled_step
 from tests.support.slow import slowly
@@ -312,3 +314,29 @@ def test_a_fault_that_a_sum_would_average_away_is_noticed(monkeypatch):
     with pytest.raises(RuntimeError, match="differs from eager"):
         build("Lamb", params, "ascend").step()
     assert len(trial.verdicts) == 1, "the first stage, which only sums, has passed"
+
+
+@pytest.mark.parametrize("form", [(torch.float32, {}), FORMATS["stochastic"]], ids=["fp32", "stochastic"])
+def test_the_native_checks_call_the_graph_that_pythons_built(form, device, engine, monkeypatch):
+    def train(left_out):
+        torch.manual_seed(0)
+        params = parameters([(3, 4), (5,), (0,), (2, 3), (7,), (4,)], form[0], device)
+        groups = [{"params": params[:3], "lr": 0.02}, {"params": params[3:5]}, {"params": params[5:]}]
+        groups[1]["maximize"] = True
+        optimizer = build("AdamW", groups, "ascend", **form[1])
+        with monkeypatch.context() as patch:
+            for step in range(4):
+                give_gradients(params)
+                version = params[0]._version
+                optimizer.step()
+                assert params[0]._version > version
+                if not step:
+                    loaded = len(engine.graphs)
+                    patch.setattr(*left_out)
+        assert len(engine.graphs) == loaded
+        return snapshot(optimizer)
+
+    native_scan.loading().result()
+    in_python = train((native_scan.NativeScan, "prepare", lambda *_: None))
+    natively = train((Planner, "prepare", lambda *_: pytest.fail("declined")))
+    torch.testing.assert_close(natively, in_python, rtol=0, atol=0)
