@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim._torch.optimizer import mark_stepped
+from compiled_optim._torch.optimizer import is_watched, mark_stepped
 from compiled_optim.frontends import method, peers
 from compiled_optim.frontends.compile_step import compile_step, executor_of
 from compiled_optim.frontends.early_state import EarlyState
 from compiled_optim.frontends.held import HeldTensors
 from compiled_optim.frontends.recording import record
+from compiled_optim.frontends.unmoved import Unmoved
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.scalars import as_scalars
 from compiled_optim.state.signals import uninterrupted
@@ -72,8 +73,10 @@ class Replay:
         with torch.no_grad():
             closing = step.closing(GradScaling(skip=torch.ones((), device=device)))
         self._graph: Callable[[], None] | None = None
+        self._unmoved: Unmoved | None = None
         if self._executor.target_for(device).can_be_recorded:
             self._graph = self._record(step, held, device)
+            self._held.fix_state()
         self._held.adopt(slices)
         closing.commit()
 
@@ -82,11 +85,15 @@ class Replay:
             raise RuntimeError("This captured step has been released")
         mark_stepped(self._optimizer)
         stepper_of(self._optimizer).last = self._executor
-        torch.optim.Optimizer.profile_hook_step(self._replay)(self._optimizer)
+        if is_watched(self._optimizer):
+            torch.optim.Optimizer.profile_hook_step(self._replay)(self._optimizer)
+        else:
+            self._replay(self._optimizer)
 
     def release(self) -> None:
         """Free the graph and the buffers that it holds. The optimizer can still step as usual."""
-        self._is_released, self._graph, self._held.params = True, None, {}
+        self._is_released, self._graph, self._unmoved = True, None, None
+        self._held.release()
 
     def _record(self, step: Step, slices: list[GroupSlice], device: torch.device) -> Callable[[], None]:
         """The recorded step sees only the held tensors, and reads its hyperparameters from a buffer."""
@@ -133,8 +140,21 @@ class Replay:
     @torch.no_grad()
     def _replay(self, optimizer: torch.optim.Optimizer) -> None:
         step = begin(optimizer)
-        slices = step.select()
+        if (unmoved := self._unmoved) is not None:
+            try:
+                if (slices := unmoved.slices(step)) is not None:
+                    self._take(step, slices, unmoved)
+                    return
+            finally:
+                unmoved.release()
+        slices, self._unmoved = step.select(), None
         self._held.check(slices)
+        if self._take(step, slices, None):
+            self._unmoved = Unmoved.after_adopting(step, self._held, slices)
+
+    def _take(self, step: Step, slices: list[GroupSlice], unmoved: Unmoved | None) -> bool:
+        """False if the step only makes state."""
+        optimizer = self._optimizer
         inverse_scale, overflowed = self._scaler._begin_step(optimizer) if self._scaler else (None, None)
         has_blank_state, self._has_blank_state = self._has_blank_state, False
         if step.bookkeeping.only_makes_state(has_blank_state):
@@ -142,26 +162,31 @@ class Replay:
             step.make_state()
             if self._scaler:
                 self._scaler._end_step(optimizer, skip)
-            return
+            return False
         closing = step.closing(GradScaling(), is_steady=True)
         if self._graph is None:
             launch = self._update(step, list(map(self._held.in_place_of, slices)), inverse_scale, overflowed)
         else:
             self._load_hyperparameters(slices)
-            for buffer, value, default in (
-                (self._inverse_scale, inverse_scale, 1.0),
-                (self._skip, overflowed, 0.0),
-            ):
-                buffer.fill_(default) if value is None else buffer.copy_(value)
+            self._skip.fill_(0.0) if overflowed is None else self._skip.copy_(overflowed)
+            if self._scaler:
+                scale = self._inverse_scale
+                scale.fill_(1.0) if inverse_scale is None else scale.copy_(inverse_scale)
             launch = self._graph
-        uninterrupted(lambda: self._write(slices, launch, closing))
+        uninterrupted(lambda: self._write(slices, unmoved, launch, closing))
+        return True
 
-    def _write(self, slices: list[GroupSlice], launch: Callable[[], Any], closing: Plan) -> None:
-        self._held.adopt(slices)
-        self._early_state.restart(slices)
+    def _write(
+        self, slices: list[GroupSlice], unmoved: Unmoved | None, launch: Callable[[], Any], closing: Plan
+    ) -> None:
+        if unmoved is None:
+            self._held.adopt(slices)
+            self._early_state.restart(slices)
+            torch.autograd.graph.increment_version([held.param for held in self._held.params.values()])
+        else:
+            unmoved.adopt()
         skip = launch()
         if self._graph is not None:
-            torch.autograd.graph.increment_version([held.param for held in self._held.params.values()])
             skip = self._overflow
             for part in slices:
                 for key, value in self._results[part.indices[0]].items():

@@ -9,6 +9,7 @@ from torch import Tensor
 from compiled_optim.ir import layout
 from compiled_optim.state.copying import out_of_harm, same_memory
 from compiled_optim.state.init import adopt
+from compiled_optim.state.shards import local
 from compiled_optim.state.spec import StateSpec, spec_of
 from compiled_optim.state.validate import describe
 from compiled_optim.step.selection import GroupSlice
@@ -45,6 +46,16 @@ class HeldTensors:
         if len(devices) != 1:
             raise ValueError(f"capture needs gradients on exactly one device, but they are on {len(devices)}")
         (self.device,) = devices
+        # Aliases of the state too, if a graph has its addresses.
+        self._recorded: dict[int, dict[str, Tensor]] = {}
+
+    def fix_state(self) -> None:
+        """From now on, refuse state whose `data` has been replaced."""
+        for index, held in self.params.items():
+            self._recorded[index] = {key: local(tensor).detach() for key, tensor in held.state.items()}
+
+    def release(self) -> None:
+        self.params, self._recorded = {}, {}
 
     def in_place_of(self, part: GroupSlice) -> GroupSlice:
         """The same slice over the held tensors."""
@@ -79,6 +90,9 @@ class HeldTensors:
                         part.check(param, grad)
                     except RuntimeError as error:
                         raise _changed(str(error)) from None
+                for key, recorded in self._recorded.get(index, {}).items():
+                    if local(held.state[key]).data_ptr() != recorded.data_ptr():
+                        raise _changed(f"{part.describe(param)}: the data of its {key!r} has moved")
             now, old = part.spec, held.spec
             if now != old:
                 pair = (now.rule, old.rule) if now.rule != old.rule else (now.storage, old.storage)

@@ -43,6 +43,7 @@ from compiled_optim.targets.device_graphs import is_recording
 
 # Above this many elements per tensor, checks in Python are under 2% of a CPU step, which needs no scan.
 _LARGE = 1 << 18
+_DICTS = (dict, collections.defaultdict)
 _CPU = torch.device("cpu")
 _DTYPES = (*FLOATS, torch.int16, torch.int8, FP8)
 _constants: list[Any] = [None, "grad", dict, torch.Tensor, torch.nn.Parameter, spread_of, shard_of]
@@ -213,7 +214,7 @@ class NativeScan:
             return None
         if not executor.addressable or spec.grad_name != "grad":
             return None
-        if type(optimizer.state) not in (dict, collections.defaultdict) or is_recording():
+        if type(optimizer.state) not in _DICTS or is_recording():
             return None
         steady = self._steady if executor is self._executor else None
         if steady is not None and (plan := steady.plan(optimizer, spec, bookkeeping, scaling)):
@@ -260,7 +261,7 @@ class NativeScan:
         if count < 0:
             return None
         numbers = {run.group for run in runs[:count]}
-        # Several runs of a group have their rows in another order than Python's, which would be another graph.
+        # Several runs of a group order their rows unlike Python's checks, which would need another graph.
         if needs_tensors and len(numbers) < count:
             return None
 
@@ -357,6 +358,62 @@ class NativeScan:
                 self._library = result
             self._is_loading = False
         return self._library is not None
+
+
+class Sighting(NamedTuple):
+    # All that the scan has found, but for the gradients' addresses.
+    outline: list[Any]
+    # For each row: its parameter's place in the optimizer, and its gradient's address.
+    places: "array[float]"
+    grad_addresses: "array[int]"
+
+
+class AddressScan:
+    """Finds where the tensors of a capturable optimizer lie, with the checks of an ordinary step."""
+
+    def __init__(self, library: Any, forms: list[_Form | None], device: torch.device) -> None:
+        self._library, self._samples = library, _samples(device)
+        self._keys = [form.keys if form else [] for form in forms]
+        shapes = [_Shape(*own.sizes, 1, 0, own.has_stages, own.smaller) if own else _Shape() for own in forms]
+        self._shapes = (_Shape * len(forms))(*shapes)
+
+    @classmethod
+    def if_built(cls, specs: list[StateSpec | None], device: torch.device) -> "AddressScan | None":
+        """`specs` has one for each group, or None for a group without gradients."""
+        forms = [None if spec is None else _Form(spec) for spec in specs]
+        if not loading().done() or isinstance(library := loading().result(), str):
+            return None
+        return None if any(own and own.has_other_shapes for own in forms) else cls(library, forms, device)
+
+    def look(self, optimizer: Any, spec: OptimizerSpec) -> Sighting | None:
+        """None if anything is unusual. Either way, `release` must follow."""
+        params, state, runs = (
+            [list(own["params"]) for own in optimizer.param_groups],
+            optimizer.state,
+            _Runs(),
+        )
+        if len(params) != len(self._keys) or spec.grad_name != "grad" or type(state) not in _DICTS:
+            return None
+        count = self._library.scan(params, self._keys, state, self._samples, self._shapes, ctypes.byref(runs))
+        if count < 0:
+            return None
+        seen = Sighting([list(map(id, own)) for own in params], array("d"), array("Q"))
+        for run in runs[:count]:
+            rows, others = run.rows, len(self._keys[run.group])
+            seen.places.extend(_places(run))
+            seen.grad_addresses.extend(_table("Q", run.addresses + 8 * rows, rows))
+            tables = (run.sizes, rows), (run.indices, rows), (run.shapes, run.shape_numbers)
+            columns = (run.addresses, rows), (run.addresses + 16 * rows, others * rows)
+            found = [ctypes.string_at(start, 8 * size) for start, size in (*tables, *columns) if size]
+            seen.outline.append((run.group, run.dtypes, found))
+        return seen
+
+    def mark_written(self) -> None:
+        """Tell autograd that the weights and state of the last look have changed."""
+        self._library.commit(False)
+
+    def release(self) -> None:
+        self._library.release()
 
 
 def _alike(

@@ -6,8 +6,6 @@ The real torchair builds and calls the graph, whose run is left out. The tensors
 import statistics
 import time
 
-import torch
-
 import compiled_optim as co
 from bench.shared.parameter_sets import gpt2_shapes
 from compiled_optim.step import native_scan

@@ -12,11 +12,14 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compiled_optim as co
+from compiled_optim.frontends.held import HeldTensors
 from compiled_optim.targets import inductor
 from tests.step.test_scaling_and_clipping import clipped
 from tests.support.configurations import COVERING, OTHER_RULES, label
-from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
+from tests.support.twins import SHAPES, Twins, assert_unchanged, give_gradients, parameters, snapshot
 
+# The native checks leave an empty weight that has a count to Python's.
+NOT_EMPTY = [shape if 0 not in shape else (3, 3) for shape in SHAPES]
 pytestmark = pytest.mark.filterwarnings("error:.*lr_scheduler.step:UserWarning")
 configurations = pytest.mark.parametrize(("name", "options"), COVERING + OTHER_RULES, ids=label)
 
@@ -29,8 +32,8 @@ def device(request, monkeypatch):
     return "cuda" if request.param == "cuda" else "cpu"
 
 
-def captured(name="AdamW", device="cpu", scaler=None, **options):
-    twins = Twins(name, parameters(device=device), target="auto", capturable=True, **options)
+def captured(name="AdamW", device="cpu", scaler=None, shapes=SHAPES, **options):
+    twins = Twins(name, parameters(shapes, device=device), target="auto", capturable=True, **options)
     give_gradients(twins.params)
     twins.run = co.capture(twins.optimizer, scaler)
     return twins
@@ -196,13 +199,17 @@ CHANGES = {
     "replaced or has moved": lambda t: setattr(t.params[0], "data", t.params[0].data.clone()),
     "options of group 0": lambda t: t.optimizer.param_groups[0].update(maximize=True),
     "has shape": lambda t: t.optimizer.state[t.params[1]].update(exp_avg=torch.ones(1)),
+    "'exp_avg' has moved": lambda t: setattr(
+        m := t.optimizer.state[t.params[1]]["exp_avg"], "data", m.clone()
+    ),
     "sparse": lambda t: setattr(t.params[1], "grad", t.params[1].grad.to_sparse()),
 }
 
 
+@pytest.mark.parametrize("shapes", [SHAPES, NOT_EMPTY], ids=["python", "native"])
 @pytest.mark.parametrize("message", CHANGES)
-def test_what_a_static_graph_cannot_do_is_refused_by_name(message):
-    twins = captured().step()
+def test_what_a_static_graph_cannot_do_is_refused_by_name(message, shapes):
+    twins = captured(shapes=shapes).step(2)
     CHANGES[message](twins)
     before = snapshot(twins.optimizer)
     with pytest.raises(RuntimeError, match=f"no longer fits.*{message}"):
@@ -276,11 +283,36 @@ def test_gradients_that_shared_memory_at_capture_are_kept_apart(expanded):
     twins.step(2).check()
 
 
-def test_tensors_that_change_places_between_replays():
+@pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("NAdam", {}), ("SGD", {"momentum": 0.9})])
+def test_steady_replays_need_no_checks_in_python(name, options, device, monkeypatch):
+    twins = captured(name, device, shapes=NOT_EMPTY, **options).schedule(CosineAnnealingLR, T_max=9).step()
+    version = twins.params[0]._version
+    with monkeypatch.context() as patch:
+        patch.setattr(HeldTensors, "check", lambda *_: pytest.fail("declined"))
+        twins.step(3).check()
+    assert twins.params[0]._version > version
+    for optimizer in twins.both:
+        state = optimizer.state[optimizer.param_groups[0]["params"][1]]
+        state.update({key: value * 2 for key, value in state.items()})
+    twins.step(3).check()
+
+
+def test_another_parameter_on_the_same_memory_is_refused():
+    twins = captured("SGD", shapes=NOT_EMPTY).step(2)
+    other = twins.optimizer.param_groups[0]["params"][0] = torch.nn.Parameter(twins.params[0].data)
+    other.grad = torch.ones_like(other)
+    with pytest.raises(RuntimeError, match="replaced or has moved"):
+        twins.run()
+
+
+@pytest.mark.parametrize("swaps_state", [False, True])
+def test_tensors_that_change_places_between_replays(swaps_state):
     twins = Twins("SGD", parameters([(5,)] * 3), momentum=0.9, capturable=True).step()
     replay = co.capture(twins.optimizer)
+    replay(), twins.reference.step()
     for optimizer, (a, b, c) in zip(twins.both, (twins.params, twins.expected), strict=True):
-        optimizer.state[a], optimizer.state[b] = optimizer.state[b], optimizer.state[a]
+        if swaps_state:
+            optimizer.state[a], optimizer.state[b] = optimizer.state[b], optimizer.state[a]
         a.grad, b.grad, c.grad = torch.ones(5), a.grad, b.grad
     for _ in range(2):
         replay()

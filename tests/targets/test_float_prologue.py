@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from compiled_optim.passes.build import build_kernel
+from compiled_optim.passes.pipeline import ASCEND_KERNEL_PASSES
 from compiled_optim.step.begin import begin
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.targets import coefficients
@@ -22,9 +23,9 @@ def test_each_scalar_at_each_extreme(name, options, monkeypatch):
     give_gradients(params := parameters([(5,)]))
     step = begin(optimizer := build(name, params, "eager", **options))
     (bucket,) = step.plan(GradScaling(), step.stepper.executor(optimizer)).buckets
-    kernel, (usual,) = build_kernel(bucket.key), bucket.scalar_sets
+    kernel, (usual,) = build_kernel(bucket.key, ASCEND_KERNEL_PASSES), bucket.scalar_sets
     rows = [(*usual[:i], v, *usual[i + 1 :]) for i, v in itertools.product(range(len(usual)), EXTREMES)]
-    if name in ("AdamW", "SGD"):
+    if name in ("Adam", "AdamW"):
         assert on_floats(kernel.prologue, [[usual[index] for index in kernel.scalars]]) is not None
 
     def tables():
