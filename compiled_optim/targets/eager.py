@@ -132,21 +132,27 @@ def _allocate(dtypes: list[torch.dtype], size: int) -> Row:
 
 
 def _run_rows(key: KernelKey, update: Callable[..., None], rows: list[Row], piece: int, buffers: Row) -> None:
-    small: list[Row] = []
-    waiting = 0
+    # Rows that differ only in their first dimension can be joined without a flat view of each tensor.
+    alike: dict[Any, list[tuple[Row, int]]] = {}
+    largest = 0 if key.positioned or key.blocked else piece // 4
     for row in rows:
-        size = row[0].numel()
-        if size > piece // 4 or key.positioned or key.blocked:
+        if (size := (first := row[0]).numel()) > largest:
             for index, cut in enumerate(_cuts(key, row, piece)):
                 update(*cut, *positions_if(key.positioned, cut, index * piece))
-            continue
-        if waiting + size > piece:
-            _run_joined(key, update, small, buffers)
-            small, waiting = [], 0
-        small.append(tuple(map(flat, row)))
-        waiting += size
+        else:
+            rest = tuple(first.shape)[1:] if first.ndim and first.is_contiguous() else None
+            alike.setdefault(rest, []).append((row, size))
+    small, rests, waiting = list[Row](), set[Any](), 0
+    for rest, entries in alike.items():
+        for row, size in entries:
+            if waiting + size > piece:
+                _run_joined(key, update, small, rests, waiting, buffers)
+                small, rests, waiting = [], set(), 0
+            small.append(row)
+            rests.add(rest)
+            waiting += size
     if small:
-        _run_joined(key, update, small, buffers)
+        _run_joined(key, update, small, rests, waiting, buffers)
 
 
 def _cuts(key: KernelKey, row: Row, piece: int) -> Iterator[Row]:
@@ -154,11 +160,16 @@ def _cuts(key: KernelKey, row: Row, piece: int) -> Iterator[Row]:
     return zip(*pieces, strict=True)
 
 
-def _run_joined(key: KernelKey, update: Callable[..., None], rows: list[Row], buffers: Row) -> None:
-    columns = list(zip(*rows, strict=True))
-    sizes = [tensor.numel() for tensor in columns[0]]
-    outs: Any = [buffer[: sum(sizes)] for buffer in buffers] or [None] * len(columns)
+def _run_joined(
+    key: KernelKey, update: Callable[..., None], rows: list[Row], rests: set[Any], size: int, buffers: Row
+) -> None:
+    """`rests` has the rows' shapes after the first dimension, with None for one that needs a flat view."""
+    columns, rest = list(zip(*rows, strict=True)), next(iter(rests))
+    if len(rests) > 1 or rest is None:
+        columns, rest = [tuple(map(flat, column)) for column in columns], ()
+    outs: Any = [buffer[:size].view(-1, *rest) for buffer in buffers] or [None] * len(columns)
     joined = [torch.cat(column, out=out) for column, out in zip(columns, outs, strict=True)]
-    update(*joined)
+    update(*([tensor.view(-1) for tensor in joined] if rest else joined))
+    lengths = [tensor.shape[0] for tensor in columns[0]]
     for index in key.writes:
-        torch._foreach_copy_(columns[index], joined[index].split_with_sizes(sizes))
+        torch._foreach_copy_(columns[index], joined[index].split_with_sizes(lengths))
