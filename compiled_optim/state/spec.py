@@ -14,6 +14,8 @@ from compiled_optim.storage.formats import SHAPES
 from compiled_optim.storage.options import CAUTIONS, DEFAULTS, check_options, storage_for, with_dtypes
 from compiled_optim.storage.storage import EMA, NORMS, Storage
 
+_ASKED = (*DEFAULTS, "differentiable")
+
 
 @dataclass(frozen=True)
 class StateSpec:
@@ -29,10 +31,8 @@ class StateSpec:
     row_scalars: tuple[str, ...] = field(compare=False)
     # The storage's, which each step reads.
     rounds_as_torch: bool = field(compare=False)
-
-    @property
-    def keys(self) -> tuple[str, ...]:
-        return (*self.storage.tensor_keys, *self.number_keys)
+    # The storage's `tensor_keys`, and then `number_keys`.
+    keys: tuple[str, ...] = field(compare=False)
 
     def scalars(self, options: Group) -> dict[str, Any]:
         """The kernel's hyperparameters."""
@@ -98,8 +98,10 @@ class OptimizerSpec:
 
     def options(self, group: Group) -> Group:
         """A group as this optimizer reads it. Rules see nothing else."""
-        own = {name: group[name] for name in self.known if name in group} if self.known else group
-        return {**own, **self.fixed}
+        if not self.known:
+            return {**group, **self.fixed}
+        own = {name: group[name] for name in self.known if name in group}
+        return {**own, **self.fixed} if self.fixed else own
 
     def grad(self, param: Tensor) -> Tensor | None:
         return param.grad if self.grad_name == "grad" else getattr(param, self.grad_name, None)
@@ -118,8 +120,8 @@ class OptimizerSpec:
 
     def asked(self, options: Group) -> tuple[Any, ...]:
         """The values of the options that choose the storage."""
-        chosen = {**options, "ema_decay": options.get("ema_decay") is not None}  # Its value is a scalar.
-        return tuple([chosen.get(name) for name in (*DEFAULTS, "differentiable")])
+        # The value of `ema_decay` is a scalar.
+        return tuple([options.get(n) is not None if n == "ema_decay" else options.get(n) for n in _ASKED])
 
     def build_state_spec(self, rule: Rule, weight: torch.dtype, asked: tuple[Any, ...]) -> StateSpec:
         # Dynamo would trace through the cache, and warn of it.
@@ -136,7 +138,7 @@ def _make_state_spec(
     group_counts: bool,
 ) -> StateSpec:
     """`asked` has the storage keywords and `differentiable`. The last three come from the optimizer."""
-    options = with_dtypes(dict(zip((*DEFAULTS, "differentiable"), asked, strict=True)))
+    options = with_dtypes(dict(zip(_ASKED, asked, strict=True)))
     narrow = options["state_dtype"]
     wide = narrow and (torch.float64 if weight == torch.float64 else torch.float32)
     chosen = state_dtypes or [wide if key in rule.wide_keys else narrow for key in rule.state_keys]
@@ -160,7 +162,8 @@ def _make_state_spec(
     numbers = rule.number_keys
     row_scalars = ("steps_taken", *numbers, "seed") if storage.stochastic else ("steps_taken", *numbers)
     number_keys = ("step", *numbers) if counted else numbers
-    return StateSpec(rule, storage, counted, number_keys, row_scalars, storage.rounds_as_torch)
+    keys = (*storage.tensor_keys, *number_keys)
+    return StateSpec(rule, storage, counted, number_keys, row_scalars, storage.rounds_as_torch, keys)
 
 
 _known_state_spec = functools.cache(_make_state_spec)

@@ -128,9 +128,10 @@ class Step:
         """Update every parameter that has a gradient, and commit."""
         optimizer, stepper = self.optimizer, self.stepper
         stepper.last = executor
-        if any(group.get("differentiable") for group in optimizer.param_groups):
-            executor.fall_back("differentiable=True is left to torch's own step")
-            return torchs_step(optimizer, optimizer.param_groups, scaling)
+        for group in optimizer.param_groups:
+            if group.get("differentiable"):
+                executor.fall_back("differentiable=True is left to torch's own step")
+                return torchs_step(optimizer, optimizer.param_groups, scaling)
         if self.bookkeeping.only_makes_state():
             return self.make_state()
         if self.stand_ins is not None:

@@ -210,6 +210,8 @@ class NativeScan:
         executor: Executor,
     ) -> Plan | None:
         """The step's plan, or None if anything is unusual. Either way, `release` must follow."""
+        if self._library is None and executor in self._considered and not self._is_loading:
+            return None
         if is_disabled() or (self._library is None and not self._load(optimizer, executor)):
             return None
         if not executor.addressable or spec.grad_name != "grad":

@@ -101,6 +101,8 @@ class Storage:
 
     def _scales(self, stored: Sequence[Tensor]) -> dict[str, Tensor]:
         """The scale or the offsets of each key that has them."""
+        if len(stored) == len(self.keys):
+            return {}
         return dict(zip((*self.scaled, *self.blocked), stored[len(self.keys) :], strict=True))
 
     def store(
@@ -111,8 +113,11 @@ class Storage:
         skip: Tensor | None,
         noise: Noise | None,
     ) -> None:
-        by_key, old, scales = self._by_key(values), self._scales(stored), {}
-        for key, kept in self.scaled.items():
+        ordered = values[1:] if self.master is None else (*values[1:], values[0])
+        by_key, old, scales = dict(zip(self.keys, ordered, strict=True)), self._scales(stored), {}
+        if old:
+            self._clear_dead_moments(by_key)
+        for key, kept in self.scaled.items() if old else ():
             scale = kept.scale_for(magnitudes(by_key[key]).max()) if weight.numel() else old[key]
             scales[key] = unless_skipped(skip, old[key], scale)
         # Weights get evenly spread noise, so errors cancel over steps. State feeds back into itself, so it
@@ -145,9 +150,7 @@ class Storage:
         for tensor, result in writes:
             tensor.copy_(result)
 
-    def _by_key(self, values: Sequence[Tensor]) -> dict[str, Tensor]:
-        ordered = values[1:] if self.master is None else (*values[1:], values[0])
-        by_key = dict(zip(self.keys, ordered, strict=True))
+    def _clear_dead_moments(self, by_key: dict[str, Tensor]) -> None:
         squares = [key for key, kept in zip(self.keys, self.formats, strict=True) if kept.second_moment]
         for key in [
             key for key in (*self.scaled, *self.blocked) if squares and key not in (*squares, MASTER)
@@ -156,7 +159,6 @@ class Storage:
             # only set a scale in which those of the other elements are noise.
             is_dead = (by_key[squares[0]] == math.inf) & (by_key[key].abs() > _HUGE)
             by_key[key] = torch.where(is_dead, 0.0, by_key[key])
-        return by_key
 
     def __str__(self) -> str:
         parts = [f"{kept} {key}" for key, kept in self.scaled.items() if key != MASTER]

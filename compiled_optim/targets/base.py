@@ -1,6 +1,7 @@
 """What a target is, what it is given, and what it returns."""
 
 import copy
+import ctypes
 import os
 import re
 import textwrap
@@ -19,6 +20,12 @@ from compiled_optim._torch.inductor import inductor_backend
 from compiled_optim.ir import layout
 from compiled_optim.ir.kernel import Advance, Kernel, KernelKey, Row, Scalar
 from compiled_optim.ir.stages import Grid, Shape
+
+_getenv = (
+    ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(("getenv", ctypes.PyDLL(None)))
+    if os.name == "posix"
+    else None
+)
 
 
 class TargetError(RuntimeError):
@@ -232,6 +239,9 @@ class Target:
 
 
 def is_disabled() -> bool:
+    # Each step asks, and `os.environ` raises twice to find that a variable is not set.
+    if _getenv is not None and not _getenv(b"COMPILED_OPTIM_DISABLE"):
+        return False
     return os.environ.get("COMPILED_OPTIM_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
 
 

@@ -164,6 +164,8 @@ def _run_joined(
     key: KernelKey, update: Callable[..., None], rows: list[Row], rests: set[Any], size: int, buffers: Row
 ) -> None:
     """`rests` has the rows' shapes after the first dimension, with None for one that needs a flat view."""
+    if len(rows) == 1:
+        return update(*map(flat, rows[0]))
     columns, rest = list(zip(*rows, strict=True)), next(iter(rests))
     if len(rests) > 1 or rest is None:
         columns, rest = [tuple(map(flat, column)) for column in columns], ()

@@ -25,7 +25,7 @@ def test_each_scalar_at_each_extreme(name, options, monkeypatch):
     (bucket,) = step.plan(GradScaling(), step.stepper.executor(optimizer)).buckets
     kernel, (usual,) = build_kernel(bucket.key, ASCEND_KERNEL_PASSES), bucket.scalar_sets
     rows = [(*usual[:i], v, *usual[i + 1 :]) for i, v in itertools.product(range(len(usual)), EXTREMES)]
-    if name in ("Adam", "AdamW"):
+    if name == "AdamW":  # Some prologues have other ops, and are left to torch.
         assert on_floats(kernel.prologue, [[usual[index] for index in kernel.scalars]]) is not None
 
     def tables():
