@@ -28,10 +28,38 @@ def test_examples_run(page):
     run_examples(page)
 
 
-@pytest.mark.parametrize("page", PAGES)
+def prose(path):
+    return re.sub(r"^```.*?^```", "", path.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(path):
+    """Those that GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(link, page):
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / page).read_text())
-    assert [link for link in links if not (ROOT / page).parent.joinpath(link).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)]+)", prose(ROOT / page))
+    assert [link for link in links if not leads_somewhere(link, ROOT / page)] == []
+
+
+@pytest.mark.parametrize(
+    "link", ["docs/absent.md", "docs/api.md#absent", "#absent", "#2-train-in-graph-mode"]
+)
+def test_a_broken_link_is_noticed(link):
+    """The last is a comment in the README's example, which looks like a heading."""
+    assert not leads_somewhere(link, ROOT / "README.md")
+
+
+def test_the_readme_links_to_every_page():
+    assert [page for page in PAGES[1:] if f"({page})" not in prose(ROOT / "README.md")] == []
 
 
 # The manual's examples for these run beside their frameworks.

@@ -359,7 +359,7 @@ def rounded_as_in_transformer_engine(value, dtype):
     ("option", "dtype"), [("exp_avg_dtype", torch.float8_e4m3fn), ("master_weight_dtype", torch.float16)]
 )
 def test_our_rounding_costs_little_more_than_transformer_engines(option, dtype):
-    """The settings of its own tests of these formats. docs/migrating.md quotes the errors."""
+    """The settings of its own tests of these formats. docs/verified.md quotes the errors."""
     param = (torch.randn(1 << 16) * 0.023).bfloat16()
     exact, theirs = param.float(), param.float()
     optimizer = co.FusedAdam(

@@ -20,7 +20,7 @@ from tests.support.twins import Twins, parameters
 @pytest.mark.parametrize("feature", features.FEATURES, ids=lambda feature: feature.name)
 def test_the_release_that_a_message_names_agrees_with_the_probe(feature):
     assert feature.present == (torch.__version__ >= feature.since)
-    assert f"| {feature.since} |" in (ROOT / "docs/versions.md").read_text()
+    assert f"| {feature.since} |" in (ROOT / "docs/troubleshooting.md").read_text()
 
 
 def test_our_muon_extends_torchs_where_there_is_one():
