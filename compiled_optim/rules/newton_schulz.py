@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiled_optim._torch.dynamo import is_being_traced
 from compiled_optim.ir.whole_ops import whole_op
 
 # One G is accurate enough for this many rounds, if the product of their a's is no larger than this.
@@ -51,13 +52,18 @@ def orthogonalise(matrices: Tensor, coefficients: list[float], eps: float, gain:
         return matrices.clone()
     stack = matrices.reshape(-1, *matrices.shape[-2:])
     rounds = [coefficients[start : start + 3] for start in range(0, len(coefficients), 3)]
-    if not stack.is_cpu or torch.compiler.is_compiling():
+    if not _runs_on_cpu(stack):
         result = _iterate(stack, rounds, eps).to(stack.dtype) * gain
     else:
         result, most = stack.new_empty(stack.shape), max(1, _CPU_PIECE // stack[0].numel())
         for piece, place in zip(stack.split(most), result.split(most), strict=True):
             place.copy_(_iterate(piece, rounds, eps)).mul_(gain)
     return result.reshape(matrices.shape).contiguous()
+
+
+def _runs_on_cpu(tensor: Tensor) -> bool:
+    """Pieces and strips would only lengthen a graph."""
+    return tensor.is_cpu and not (torch.compiler.is_compiling() or is_being_traced())
 
 
 def _iterate(x: Tensor, rounds: list[list[float]], eps: float) -> Tensor:
@@ -115,7 +121,7 @@ def _symmetric(
         return torch.baddbmm(added[:, rows, columns], *factors, beta=beta, alpha=alpha)
 
     size = left.shape[1]
-    takes_strips = left.is_cpu and left.dtype != torch.bfloat16 and not torch.compiler.is_compiling()
+    takes_strips = _runs_on_cpu(left) and left.dtype != torch.bfloat16
     if not takes_strips or size < 4 * _STRIPS[-1]:
         return product(slice(None), slice(None))
     width = next(width for width in _STRIPS if size >= 4 * width)

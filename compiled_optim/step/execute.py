@@ -139,12 +139,14 @@ class Executor:
     def _compile(self, buckets: list[Bucket]) -> tuple[StagedLaunches, dict[Target, list[Launch]]]:
         """The work that needs torch's ops or other ranks, and each target's launches that need nothing."""
         whole = {bucket: bucket for bucket in buckets if self._is_whole(bucket)}
-        in_stages = StagedLaunches([bucket for bucket in buckets if bucket not in whole], self._prepare_stage)
+        joins = bool(buckets) and self.target_for(buckets[0].device).joins_graphs
+        join = (lambda rows: self._prepare_together([*rows, *whole])) if joins else None
+        in_stages = StagedLaunches([b for b in buckets if b not in whole], self._prepare_stage, join)
         origins, last = {**in_stages.alone, **whole}, dict(in_stages.last)
-        joined, launches = self._prepare_together(list(origins)), dict[Target, list[Launch]]()
+        launches: dict[Target, list[Launch]] = {}
         for rows, origin in origins.items():
             prepare = self._prepare if rows in whole else self._prepare_stage
-            target, launch = last[origin] = joined.get(rows) or prepare(rows)
+            target, launch = last[origin] = in_stages.joined.get(rows) or prepare(rows)
             launches.setdefault(target, []).append(launch)
         self.last = []
         for bucket in buckets:
@@ -158,7 +160,7 @@ class Executor:
         return in_stages, launches
 
     def _prepare_together(self, buckets: list[Bucket]) -> dict[Bucket, tuple[Target, Launch]]:
-        if len(buckets) < 2 or not (target := self.target_for(device := buckets[0].device)).joins_graphs:
+        if not buckets or not (target := self.target_for(device := buckets[0].device)).joins_graphs:
             return {}
         fit = [b for b in buckets if b.device == device and (b.key, device) not in self._failed]
         joined = target.prepare_together(fit)

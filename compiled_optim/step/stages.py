@@ -5,6 +5,7 @@ into batches of one shape, in which each value is a stack with an entry per row.
 launches. On DTensors, every rank holds small values whole.
 """
 
+import copy
 import functools
 import itertools
 import math
@@ -19,10 +20,19 @@ from torch.fx import Node
 from compiled_optim._torch.tracing import no_autocast
 from compiled_optim.ir.kernel import KernelKey, Scalar
 from compiled_optim.ir.stages import Extent, Grid, Result, Shape
-from compiled_optim.passes.analysis.nodes import is_scalar, value_of
+from compiled_optim.passes.analysis.nodes import value_of
 from compiled_optim.passes.kernel.split_stages import split_stages
 from compiled_optim.passes.kernel.stage_formula import ordered_sum
-from compiled_optim.passes.kernel.staged_update import Between, Decisions, Run, StagedUpdate, Total, on_device
+from compiled_optim.passes.kernel.staged_update import (
+    Between,
+    Decisions,
+    InBatches,
+    Run,
+    StagedUpdate,
+    Total,
+    aligned,
+    over_rows,
+)
 from compiled_optim.step.placement import reduce_together
 from compiled_optim.targets.base import Bucket, Launch, Target, stack_addresses
 from compiled_optim.targets.coefficients import coefficient_vectors
@@ -35,6 +45,8 @@ CPU_BATCH_ELEMENTS = 1 << 22
 _MOST_REPLICAS = 8
 
 Prepare = Callable[[Bucket], tuple[Target, Launch]]
+# It prepares those of the buckets that can share a graph with the rest of the step.
+Join = Callable[[list[Bucket]], dict[Bucket, tuple[Target, Launch]]]
 
 
 class _Terms(NamedTuple):
@@ -133,7 +145,7 @@ def _parts(key: KernelKey, shapes: tuple[Shape, ...], decisions: tuple[Decisions
 class StagedLaunches:
     """One step's buckets with stages. Making it compiles, and only running writes."""
 
-    def __init__(self, buckets: list[Bucket], prepare: Prepare) -> None:
+    def __init__(self, buckets: list[Bucket], prepare: Prepare, join: Join | None) -> None:
         # Rows that take one launch and nothing else, each with the bucket that they are from. They are
         # the caller's to prepare, and to run after `run`.
         self.alone: dict[Bucket, Bucket] = {}
@@ -142,7 +154,7 @@ class StagedLaunches:
         self.last: dict[Bucket, tuple[Target, Launch]] = {}
         self._together: list[_Wave] = []
         self._in_turn: list[_Wave] = []
-        alike: dict[tuple[Any, ...], list[_Piece]] = {}
+        rest: list[_Piece] = []
         for bucket in buckets:
             parts = _parts_of(bucket)
             self.routes[bucket] = " or ".join(dict.fromkeys(part.update.route for part in parts))
@@ -151,8 +163,12 @@ class StagedLaunches:
                     run: Any = part.update.runs[0]
                     self.alone[_bucket_of(run, _rows_of(bucket, part), part.grids, {})] = bucket
                 else:
-                    piece = _Piece(bucket, part)
-                    alike.setdefault(piece.kind, []).append(piece)
+                    rest.append(_Piece(bucket, part))
+        # The launches that `join` has prepared.
+        self.joined: dict[Bucket, tuple[Target, Launch]] = {}
+        alike: dict[tuple[Any, ...], list[_Piece]] = {}
+        for piece in rest if join is None else self._join(rest, join):
+            alike.setdefault(piece.kind, []).append(piece)
         scratch = _Scratch()
         for pieces in alike.values():
             if not pieces[0].takes_turns:
@@ -171,6 +187,16 @@ class StagedLaunches:
             raise RuntimeError(
                 f"{counts[max(counts)]} must take the same totals for every parameter, in every group"
             )
+
+    def _join(self, pieces: list["_Piece"], join: Join) -> list["_Piece"]:
+        """Offer pieces to the step's graph, with torch's ops in them. Returns those that stay outside."""
+        offers = [piece.in_batches() for piece in pieces]
+        if any(offers):
+            self.joined = join([*filter(None, offers), *self.alone])
+        self.joined = self.joined or join(list(self.alone))
+        pairs = list(zip(pieces, offers, strict=True))
+        self.alone.update({rows: piece.bucket for piece, rows in pairs if rows and rows in self.joined})
+        return [piece for piece, rows in pairs if rows not in self.joined]
 
     def run(self) -> None:
         """torch's ops come first, the largest first, so that a lack of memory shows before a write."""
@@ -215,6 +241,23 @@ class _Piece(NamedTuple):
         """Pieces of one kind can share their launches. It is the same on every rank."""
         runs = [run.key if isinstance(run, Run) else type(run) for run in self.runs]
         return self.bucket.device, self.groups, self.takes_turns, *runs
+
+    def in_batches(self) -> Bucket | None:
+        """Its rows for one launch, torch's ops included. None if they wait for other ranks or tensors."""
+        (bucket, part), update = self, self.part.update
+        if bucket.placement or update.totals or update.outputs:
+            return None
+        rows = copy.copy(_rows_of(bucket, part))
+        rows.key, rows.grids = _in_batches(update, part.shape, _batch_size(bucket, part.shape)), part.grids
+        return rows
+
+
+@functools.cache
+def _in_batches(update: StagedUpdate, shape: Shape, most: int) -> KernelKey:
+    key, formula = update.key, InBatches(update, shape, most)
+    return KernelKey(
+        formula, key.scalar_count + len(update.sizes), key.dtypes, key.writes, blocked=key.blocked
+    )
 
 
 def _bounded(pieces: list[_Piece]) -> list[list[_Piece]]:
@@ -476,12 +519,7 @@ class _Batch:
             stacks[value] = whole
         if gathered:
             yield [("sum", stacks[value], self._groups) for value in gathered]
-        self._nodes.update({node: self._as_node(stacks[value], node) for node, value in kept.items()})
-
-    def _as_node(self, stack: Tensor, node: Node) -> Tensor:
-        example = value_of(node)
-        dtype = self._update.dtype if is_scalar(node) and example.dtype == torch.float64 else example.dtype
-        return stack.view(len(stack), *example.shape).to(dtype)
+        self._nodes.update({node: self._update.as_node(stacks[value], node) for node, value in kept.items()})
 
     def between(self, work: Between) -> _Steps:
         if self._is_shared_out(work):
@@ -492,19 +530,13 @@ class _Batch:
             outputs = [output.clone() for output in outputs]
         self._nodes.update(zip(work.outputs, outputs, strict=True))
         for node, value in work.gives.items():
-            shape = [*[1] * len(self._shape), *value_of(node).shape][value_of(node).dim() :]
-            stack = self._nodes[node].reshape(self._count, *shape)
+            stack = aligned(self._nodes[node], len(self._shape))
             self._stacks[value].copy_(
                 self._placement.own(stack) if self._groups and self._is_whole(value) else stack
             )
 
     def _over_rows(self, work: Between, inputs: list[Tensor], count: int) -> Sequence[Tensor]:
-        if not count:
-            return [inputs[0].new_empty(0, *value_of(node).shape) for node in work.outputs]
-        module = on_device(work, self._rows.device, self._update.dtype)
-        if not inputs:
-            return [value.expand(count, *value.shape) for value in module()]
-        return torch.vmap(module)(*inputs)
+        return over_rows(work, inputs, count, self._rows.device, self._update.dtype)
 
     def _is_shared_out(self, work: Between) -> bool:
         """Whether it is the only work for torch, and turns whole tensors into others, and perhaps rows."""
@@ -530,7 +562,8 @@ class _Batch:
             for v in dict.fromkeys(kept.values())
         }
         inputs = [
-            self._as_node(whole[kept[n]], n) if n in kept else self._nodes[n][turn] for n in work.inputs
+            self._update.as_node(whole[kept[n]], n) if n in kept else self._nodes[n][turn]
+            for n in work.inputs
         ]
         outputs = dict(zip(work.outputs, self._over_rows(work, inputs, turn.stop - turn.start), strict=True))
         for node, value in work.gives.items():

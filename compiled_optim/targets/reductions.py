@@ -11,19 +11,25 @@ from torch.fx import Graph, GraphModule, Node
 from compiled_optim.ir.kernel import Kernel, positions_if
 from compiled_optim.ir.stages import Grid
 from compiled_optim.ir.whole_ops import BLOCK, spelled_out
-from compiled_optim.passes.kernel.stage_formula import Stages, stages_of
+from compiled_optim.passes.kernel.stage_formula import Stages
+from compiled_optim.passes.kernel.staged_update import InBatches
 from compiled_optim.targets.base import Bucket, TargetError, flat
 
 
 def on_grid(bucket: Bucket) -> list[list[Tensor]]:
     """The bucket's columns, viewed so that they broadcast. Without stages, they are as they were."""
-    if (stages := stages_of(bucket.key)) is None:
+    formula = bucket.key.formula
+    if not isinstance(formula, Stages | InBatches):
         return bucket.columns
+    if isinstance(formula, InBatches):
+        values, as_they_are = formula.update.values, (*bucket.key.blocked, *formula.update.state)
+    else:
+        values, as_they_are = formula.values, bucket.key.blocked
     return [
         column
-        if index in bucket.key.blocked
+        if index in as_they_are
         else [flat(t).view(grid.shape_of(value.extent)) for t, grid in zip(column, bucket.grids, strict=True)]
-        for index, (column, value) in enumerate(zip(bucket.columns, stages.values, strict=False))
+        for index, (column, value) in enumerate(zip(bucket.columns, values, strict=False))
     ]
 
 
@@ -61,18 +67,9 @@ class Chained:
 
     @functools.cached_property
     def prologue(self) -> GraphModule:
-        graph, results = Graph(), list[Any]()
-        inputs = {index: graph.placeholder(f"scalar{index}") for index in self.scalars}
-        for kernel in self.kernels:
-            pairs = zip(kernel.prologue.graph.find_nodes(op="placeholder"), kernel.scalars, strict=True)
-            copies = {}
-            for node, index in pairs:
-                copies[node], inputs[index].meta = inputs[index], dict(node.meta)
-            results += graph.graph_copy(kernel.prologue.graph, copies)  # type: ignore[arg-type]
-        graph.output(tuple(results))
-        return GraphModule({}, graph)
+        return joined_prologue(self.scalars, [(kernel.prologue, kernel.scalars) for kernel in self.kernels])
 
-    def update(self, *inputs: Tensor) -> None:
+    def update(self, *inputs: Any) -> dict[int, Tensor]:
         """Takes the coefficients, and then a row on its grid."""
         given = iter(inputs)
         coefficients = [[next(given) for _ in kernel.coefficient_nodes] for kernel in self.kernels]
@@ -82,14 +79,29 @@ class Chained:
             row = *(tensors[k] for k in kernel.operands), *positions_if(kernel.positioned, tensors)
             return spelled_out(kernel.body)(*coefficients[index], *row)
 
-        self.stages.run(list(given), call)
+        return self.stages.run(list(given), call)
 
 
 chained = functools.cache(Chained)
 
 
-def bodies_of(kernel: Kernel | Chained) -> tuple[Kernel, ...]:
-    return kernel.kernels if isinstance(kernel, Chained) else (kernel,)
+def joined_prologue(
+    scalars: Sequence[int], parts: Sequence[tuple[GraphModule, Sequence[int]]]
+) -> GraphModule:
+    """One module for several prologues, each given with the scalars that it takes."""
+    graph, results = Graph(), list[Any]()
+    inputs = {index: graph.placeholder(f"scalar{index}") for index in scalars}
+    for prologue, taken in parts:
+        copies = {}
+        for node, index in zip(prologue.graph.find_nodes(op="placeholder"), taken, strict=True):
+            copies[node], inputs[index].meta = inputs[index], dict(node.meta)
+        results += graph.graph_copy(prologue.graph, copies)  # type: ignore[arg-type]
+    graph.output(tuple(results))
+    return GraphModule({}, graph)
+
+
+def bodies_of(kernel: Any) -> tuple[Kernel, ...]:
+    return (kernel,) if isinstance(kernel, Kernel) else kernel.kernels
 
 
 def update_of(kernel: Kernel | Chained) -> Any:

@@ -137,10 +137,11 @@ class Stages:
     def __call__(self, *inputs: Tensor) -> None:
         raise TypeError("Stages run only on a target, which knows each row's grid")
 
-    def run(self, row: Sequence[Tensor], call: CallStage, is_ordered: bool = False) -> None:
+    def run(self, row: Sequence[Any], call: CallStage, is_ordered: bool = False) -> dict[int, Tensor]:
         """The reductions as torch ops. Unless `is_ordered`, torchair converts them all.
 
-        The row is viewed on its grid. If the stages are flat, it may have any shape.
+        The row is viewed on its grid. If the stages are flat, it may have any shape. It may have None for a
+        result that needs no memory of its own. All values are returned, by index.
         """
         values = dict(enumerate(row))
         for index, stage in enumerate(self.stages):
@@ -154,8 +155,9 @@ class Stages:
                     found = found.max(dim, keepdim=True).values
                 # With nothing to reduce it may be an operand itself, which a later stage overwrites.
                 values[value] = found.clone() if any(found is tensor for tensor in tensors) else found
-                if value < len(row):
+                if value < len(row) and row[value] is not None:
                     row[value].copy_(found)
+        return values
 
     def only_reduces(self, stage: Stage) -> bool:
         """Whether a stage leaves nothing but numbers for its tensor."""

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from compiled_optim.ir.kernel import KernelKey, Scalar
 from compiled_optim.ir.stages import Extent, Grid, Shape, Value
 from compiled_optim.passes.analysis.extents import SUM, GridDims, shape_of
+from compiled_optim.passes.analysis.nodes import is_scalar, value_of
 from compiled_optim.passes.kernel.stage_formula import Stage, Stages, ordered_sum
 
 # The value of each of an update's `conditions` in this step, or None if they are not known.
@@ -101,6 +102,15 @@ class StagedUpdate:
         dims = *self.dims[:2], range(self.dims[2].start, len(shape))  # As in `grid`.
         return shape_of(self.values[value].extent, shape, dims)
 
+    def dtype_of(self, node: Node) -> torch.dtype:
+        """The dtype in which torch's ops take a node."""
+        dtype = value_of(node).dtype
+        return self.dtype if is_scalar(node) and dtype == torch.float64 else dtype
+
+    def as_node(self, stack: Tensor, node: Node) -> Tensor:
+        """A stack of a kept value, as torch's ops take it."""
+        return stack.view(len(stack), *value_of(node).shape).to(self.dtype_of(node))
+
     @functools.cached_property
     def needs_torch(self) -> bool:
         return bool(self.state) or any(isinstance(step, Between) for step in self.steps)
@@ -169,10 +179,43 @@ class StagedUpdate:
         return Run(_first_like(key), tuple(operands))
 
 
+@dataclass(frozen=True)
+class InBatches:
+    """The formula of a key whose rows have one shape, for a target that puts torch's ops into its graph."""
+
+    update: StagedUpdate
+    shape: Shape
+    # How many rows those ops may take at a time.
+    most: int
+
+    def __call__(self, *inputs: Tensor) -> None:
+        raise TypeError("Batches run only on a target that joins graphs")
+
+    def __str__(self) -> str:
+        return str(self.update.key)
+
+
+def aligned(stack: Tensor, rank: int) -> Tensor:
+    """A stack whose entries have `rank` dimensions, as broadcasting would read them."""
+    return stack.reshape(len(stack), *[*[1] * rank, *stack.shape[1:]][stack.dim() - 1 :])
+
+
 @functools.cache
 def _first_like(key: KernelKey) -> KernelKey:
     """Each step looks its keys up, which is quick only if equal ones are the same object."""
     return key
+
+
+def over_rows(
+    work: Between, inputs: Sequence[Tensor], count: int, device: torch.device, dtype: torch.dtype
+) -> Sequence[Tensor]:
+    """torch's ops on stacks of `count` entries. Their scalars are of `dtype`."""
+    if not count:
+        return [inputs[0].new_empty(0, *value_of(node).shape) for node in work.outputs]
+    module = on_device(work, device, dtype)
+    if not inputs:
+        return [value.expand(count, *value.shape) for value in module()]
+    return torch.vmap(module)(*inputs)
 
 
 @functools.cache

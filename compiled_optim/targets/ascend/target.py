@@ -8,21 +8,24 @@ import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from compiled_optim.ir.cann_ops import COPY_AFTER
 from compiled_optim.ir.kernel import Kernel, KernelKey, Row, positions_if
 from compiled_optim.ir.stages import Shape
 from compiled_optim.passes.analysis.nodes import value_of
 from compiled_optim.passes.kernel.stage_formula import stages_of
+from compiled_optim.passes.kernel.staged_update import InBatches, Run
 from compiled_optim.targets.ascend import bridge, fused_op
 from compiled_optim.targets.ascend.device import on_graph_device
 from compiled_optim.targets.ascend.graph_passes import torchair_backend
 from compiled_optim.targets.ascend.kernel import ascend_kernel
-from compiled_optim.targets.base import Bucket, Launch, Target, TargetError, flat
+from compiled_optim.targets.ascend.products import WithProducts, WrongProducts, with_products
+from compiled_optim.targets.base import Bucket, Launch, Target, TargetError, flat, warn_of_failed_check
 from compiled_optim.targets.coefficients import coefficient_table, table_width
 from compiled_optim.targets.reductions import Chained, bodies_of, chained, on_grid, update_of
 
@@ -34,12 +37,13 @@ MOST_WHOLE_GRAPHS = 4
 _MOST_NODES = 10_000
 
 Formats = tuple[int | None, ...]
+_AnyKernel = Kernel | Chained | WithProducts
 # What a graph for all of a bucket depends on: its shapes, its sets of scalars and the stream.
 _Pattern = tuple[tuple[Shape, ...], tuple[int, ...], int]
 
 
 class _Signature(NamedTuple):
-    kernel: Kernel | Chained
+    kernel: _AnyKernel
     device: torch.device
     shapes: tuple[Shape, ...]
     # For each tensor, its row of the table of coefficients. Last, the number of rows.
@@ -121,7 +125,8 @@ class AscendTarget(Target):
         fit = [b for b in buckets if not (_lacks_fp8(b) or self._by_private_formats(b) or fused_op.suits(b))]
         patterns = {bucket: _pattern(bucket, ()) for bucket in fit}
         pattern = tuple([(bucket.key, *own) for bucket, own in patterns.items()])
-        if len(fit) < 2 or pattern in self._unjoinable or not self._patterns[()].is_steady(pattern):
+        gains = len(fit) > 1 or any(isinstance(bucket.key.formula, InBatches) for bucket in fit)
+        if not gains or pattern in self._unjoinable or not self._patterns[()].is_steady(pattern):
             return {}
         try:
             bridge.load_torchair()
@@ -132,8 +137,10 @@ class AscendTarget(Target):
             launch = self._launch(_packed(pieces), fit[0].device)
         except (Warning, MemoryError, torch.OutOfMemoryError):
             raise
-        except Exception:  # Each bucket is then prepared alone, which names the one at fault.
+        except Exception as error:  # Each bucket is then prepared alone, which names the one at fault.
             self._unjoinable.add(pattern)
+            if isinstance(error, WrongProducts):
+                warn_of_failed_check(error, "torch's ops run between two graphs")
             return {}
         launches = [launch, *[Launch(list, route=launch.route)] * (len(fit) - 1)]
         return {
@@ -167,12 +174,20 @@ class AscendTarget(Target):
 
         return Launch(run, None, len(_graphs) - known, f"{len(calls)} GE graph call{'s' * (len(calls) > 1)}")
 
-    def _kernel(self, bucket: Bucket, formats: Formats) -> Kernel | Chained:
-        if (stages := stages_of(bucket.key)) is None:
-            return ascend_kernel(bucket.key, bucket.device, self.compiler_config, not formats)
-        keys = map(stages.broadcasting_key, stages.stages)
-        return chained(
-            stages, tuple([ascend_kernel(k, bucket.device, self.compiler_config, False) for k in keys])
+    def _kernel(self, bucket: Bucket, formats: Formats) -> _AnyKernel:
+        formula, device, config = bucket.key.formula, bucket.device, self.compiler_config
+
+        def chain_of(stages: Any) -> Chained:
+            keys = map(stages.broadcasting_key, stages.stages)
+            return chained(stages, tuple([ascend_kernel(key, device, config, False) for key in keys]))
+
+        if isinstance(formula, InBatches):
+            chains = [chain_of(run.key.formula) for run in formula.update.runs if isinstance(run, Run)]
+            return with_products(formula, tuple(chains), device, config)
+        return (
+            chain_of(formula)
+            if stages_of(bucket.key)
+            else ascend_kernel(bucket.key, device, config, not formats)
         )
 
     def _by_private_formats(self, bucket: Bucket) -> dict[Formats, Any]:
@@ -190,7 +205,7 @@ class AscendTarget(Target):
         return {} if is_plain else rows
 
     def _pieces(
-        self, bucket: Bucket, kernel: Kernel | Chained, formats: Formats, pattern: _Pattern, is_steady: bool
+        self, bucket: Bucket, kernel: Any, formats: Formats, pattern: _Pattern, is_steady: bool
     ) -> Iterator[_Piece]:
         config, device, rows = self.compiler_config, bucket.device, range(len(bucket.sizes))
         columns = _with_equal_ranks(bucket.columns) if formats else on_grid(bucket)
@@ -205,6 +220,7 @@ class AscendTarget(Target):
         operands, chunks = list(zip(*taken, strict=True)) or [()] * len(rows), list[Sequence[int]]()
         if is_steady:
             most = max(1, _MOST_NODES // _nodes_per_row(kernel))
+            most = min(most, kernel.formula.most) if isinstance(kernel, WithProducts) else most
             chunks += [rows[start : start + most] for start in range(0, len(rows), most)]
             tables = [coefficient_table(kernel, bucket.scalar_sets, device, avoids_fp64=True)] * len(chunks)
         else:
@@ -231,14 +247,15 @@ def _pattern(bucket: Bucket, formats: Formats) -> _Pattern:
 
 
 @functools.cache
-def _nodes_per_row(kernel: Kernel | Chained) -> int:
+def _nodes_per_row(kernel: _AnyKernel) -> int:
     return sum(len(body.body.graph.nodes) for body in bodies_of(kernel))
 
 
 def _packed(pieces: list[_Piece]) -> list[list[_Piece]]:
     graphs, room = list[list[_Piece]](), 0
     for piece in pieces:
-        if (nodes := len(piece.rows) * _nodes_per_row(piece.signature.kernel)) > room:
+        nodes = len(piece.rows) * _nodes_per_row(kernel := piece.signature.kernel)
+        if (nodes := nodes + (kernel.nodes_per_batch if isinstance(kernel, WithProducts) else 0)) > room:
             graphs, room = [*graphs, []], _MOST_NODES
         graphs[-1].append(piece)
         room -= nodes
@@ -265,13 +282,19 @@ def _compile(pieces: list[_Piece], device: torch.device, config: Any) -> Callabl
     signatures, scratch = [piece.signature for piece in pieces], list[Tensor]()
 
     def step(*inputs: Tensor) -> None:
-        tensors = iter(inputs)
+        tensors, products = iter(inputs), list[Tensor]()
         for signature in signatures:
-            _emit(signature, tensors)
+            products = _emit(signature, tensors, products)
 
-    for signature, table, rows in pieces:
-        scratch += chain([torch.zeros_like(table)], *_scratch(rows, signature.formats))
-    has_stages = any(isinstance(signature.kernel, Chained) for signature in signatures)
+    # Batches of one update share their stand-ins, whatever their shapes.
+    kinds = [(own.formats, *(t.dtype for t in rows[0])) for own, _, rows in pieces]
+    alike: dict[Any, list[Row]] = defaultdict(list)
+    for kind, piece in zip(kinds, pieces, strict=True):
+        alike[kind] += piece.rows
+    stand_ins = {kind: iter(_scratch(rows, kind[0])) for kind, rows in alike.items()}
+    for kind, (_, table, rows) in zip(kinds, pieces, strict=True):
+        scratch += chain([torch.zeros_like(table)], *islice(stand_ins[kind], len(rows)))
+    has_stages = not all(isinstance(signature.kernel, Kernel) for signature in signatures)
     with on_graph_device(device):
         graph = bridge.lower(step, scratch, config, orders_writes=has_stages)
         # CANN compiles on the first call. If that fails, it must be before any weight has been written.
@@ -279,22 +302,27 @@ def _compile(pieces: list[_Piece], device: torch.device, config: Any) -> Callabl
     return graph
 
 
-def _emit(signature: _Signature, tensors: Iterator[Tensor]) -> None:
-    """Update a piece's rows with torch ops. Its table and then its rows are the next of `tensors`."""
-    kernel, width, sets = signature.kernel, table_width(signature.kernel), signature.sets[:-1]
-    dtypes, body, table = (
-        [value_of(n).dtype for n in kernel.coefficient_nodes],
-        update_of(kernel),
-        next(tensors),
-    )
+def _emit(signature: _Signature, tensors: Iterator[Tensor], products: list[Tensor]) -> list[Tensor]:
+    """Update a piece's rows with torch ops. Its table and then its rows are the next of `tensors`.
+
+    Takes and returns the latest batch's products. The next waits for them, so GE can reuse their memory.
+    """
+    kernel: Any = signature.kernel
+    width, sets = table_width(kernel), signature.sets[:-1]
+    dtypes, table = [value_of(n).dtype for n in kernel.coefficient_nodes], next(tensors)
+    if isinstance(kernel, WithProducts) and products and dtypes:
+        table = COPY_AFTER(table, products)
     values = table.unbind() if dtypes else ()
     coefficients = {
         own: [values[own * width + index].to(dtype) for index, dtype in enumerate(dtypes)]
         for own in dict.fromkeys(sets)
     }
-    for own in sets:
-        row = [next(tensors) for _ in kernel.operands]
-        body(*coefficients[own], *row, *positions_if(kernel.positioned, row))
+    rows = [tuple(islice(tensors, len(kernel.operands))) for _ in sets]
+    if isinstance(kernel, WithProducts):
+        return kernel.update([coefficients[own] for own in sets], rows)
+    for own, row in zip(sets, rows, strict=True):
+        update_of(kernel)(*coefficients[own], *row, *positions_if(kernel.positioned, row))
+    return products
 
 
 def _scratch(rows: list[Row], formats: Formats) -> list[Row]:

@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 
+from compiled_optim.targets.ascend.products import with_products
 from tests.ascend import npu_autocast, npu_ops
 from tests.ascend.load_torchair import load_torchair
 from tests.ascend.recording import record_graphs
@@ -43,6 +44,14 @@ def chip(request):
             stack.enter_context(npu_ops.traced_as_on(getattr(request, "param", "A2")))
             stack.enter_context(npu_autocast.as_on_an_npu())
         yield
+
+
+@pytest.fixture(autouse=True)
+def products(multiply_in):
+    """Muon's are in fp32 on any CPU, unless a case chooses. A kernel's trace holds their dtype."""
+    if DEVICE == "cpu":
+        multiply_in(torch.float32)
+    with_products.cache_clear()
 
 
 class PhiloxOffset:

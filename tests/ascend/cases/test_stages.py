@@ -23,8 +23,7 @@ def test_one_graph_call_for_all_stages_and_shapes(case, device, engine):
     assert_like_the_rule(case, run(optimizer), shapes)
     before = len(engine.runs)
     optimizer.step()
-    # Muon has products between two graphs.
-    assert len(engine.runs) - before == 1 + ("muon" in case)
+    assert len(engine.runs) - before == 1
     assert_safe(engine.runs[before:])
 
 
