@@ -165,7 +165,9 @@ class AscendTarget(Target):
             signatures = tuple([piece.signature for piece in pieces])
             if (found := _graphs.get(signatures)) is None:
                 found = _graphs[signatures] = _compile(pieces, device, config), config
-            calls.append((found[0], [t for piece in pieces for t in chain([piece.table], *piece.rows)]))
+            calls.append(
+                (found[0], list(chain.from_iterable(chain([own.table], *own.rows) for own in pieces)))
+            )
 
         def run() -> None:
             with on_graph_device(device):
@@ -229,12 +231,16 @@ class AscendTarget(Target):
             table = coefficient_table(kernel, scalars, device, avoids_fp64=True)
             tables = list(table.split(list(map(len, chunks))))
         for chunk, table in zip(chunks, tables, strict=True):
-            own_sets = tuple(map(sets.__getitem__, chunk) if is_steady else range(len(chunk)))
-            own_shapes = tuple(map(shapes.__getitem__, chunk))
+            own_sets = tuple(_picked(sets, chunk) if is_steady else range(len(chunk)))
+            own_shapes = tuple(_picked(shapes, chunk))
             signature = _Signature(
                 kernel, device, own_shapes, (*own_sets, len(table)), id(config), formats, stream
             )
-            yield _Piece(signature, table.view(-1), [operands[index] for index in chunk])
+            yield _Piece(signature, table.view(-1), list(_picked(operands, chunk)))
+
+
+def _picked(values: Sequence[Any], rows: Sequence[int]) -> Sequence[Any]:
+    return values[rows.start : rows.stop] if isinstance(rows, range) else [values[row] for row in rows]
 
 
 def _lacks_fp8(bucket: Bucket) -> bool:
