@@ -32,7 +32,7 @@ def update_row(
     if any(value.dtype == torch.float64 for value in (*old, grad)):
         old, grad = [value.double() for value in old], grad.double()
     if "grad_factor" in scalars:
-        grad = grad * scalars["grad_factor"]
+        grad = (grad * scalars["grad_factor"]).to(grad.dtype)  # A 0-d gradient would turn fp64.
     rule, watching = spec.rule, spec.storage.watching
     state = old[1 : len(old) - len(watching)]
     new = list(call_rule(rule, "update", scalars, old[0], -grad if rule.maximize else grad, *state))
