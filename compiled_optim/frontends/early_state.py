@@ -41,6 +41,6 @@ def _restart(state: dict[str, Tensor], old: dict[str, Tensor], new: dict[str, Te
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:
     """Meta tensors have none that could differ."""
-    return first.is_meta or torch.equal(
-        *(tensor.flatten().contiguous().view(torch.uint8) for tensor in (first, second))
-    )
+    # `contiguous` would keep the stride of one element or none, which a view as bytes refuses.
+    flat = (tensor.flatten().clone(memory_format=torch.contiguous_format) for tensor in (first, second))
+    return first.is_meta or torch.equal(*(tensor.view(torch.uint8) for tensor in flat))

@@ -15,8 +15,9 @@ import compiled_optim as co
 from compiled_optim.frontends.held import HeldTensors
 from compiled_optim.targets import inductor
 from tests.step.test_scaling_and_clipping import clipped
+from tests.support import authors
 from tests.support.configurations import COVERING, OTHER_RULES, label
-from tests.support.twins import SHAPES, Twins, assert_unchanged, give_gradients, parameters, snapshot
+from tests.support.twins import SHAPES, Twins, assert_unchanged, clones, give_gradients, parameters, snapshot
 
 # The native checks leave an empty weight that has a count to Python's.
 NOT_EMPTY = [shape if 0 not in shape else (3, 3) for shape in SHAPES]
@@ -332,3 +333,12 @@ def test_loading_a_checkpoint_made_of_the_optimizers_own_tensors(as_views):
         }
         optimizer.load_state_dict(saved)
     twins.step().check()
+
+
+@pytest.mark.parametrize("size", [0, 1])
+def test_state_that_starts_as_a_tiny_weight_with_gaps(size):
+    params = [torch.nn.Parameter(torch.ones(2 * size)[::2]), *parameters([(3,)])]
+    expected = authors.descend(authors.theirs("AdamWScheduleFree", clones(params)), range(3))
+    optimizer = authors.ours("AdamWScheduleFree", params, capturable=True)
+    give_gradients(params)
+    authors.assert_agree(authors.descend(optimizer, range(3), co.capture(optimizer)), expected)
