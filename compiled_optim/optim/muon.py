@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, StateDict
 
 from compiled_optim.optim.base import RuleOptimizer, require_betas
 from compiled_optim.optim.muon_options import checked_options
@@ -95,6 +95,10 @@ class Muon(RuleOptimizer, _TorchsMuon):
             self.param_groups.pop()
             raise ValueError(problem)
 
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        with self.register_load_state_dict_pre_hook(_refuse_normuon):
+            super().load_state_dict(state_dict)
+
     def _why_unfit(self, group: dict[str, Any]) -> str | None:
         split = group.get("split")
         for param in () if group.get("algorithm") == "adamw" else group["params"]:
@@ -110,6 +114,19 @@ class Muon(RuleOptimizer, _TorchsMuon):
 
     def _optimizer_spec(self) -> OptimizerSpec:
         return OptimizerSpec(self.rule, {"process_group": self.process_group}, guards_fp16=True)
+
+
+def _refuse_normuon(optimizer: Any, checkpoint: StateDict) -> None:
+    """Muon would find all that it needs there, and go on with another formula."""
+    if issubclass(optimizer.rule, NorMuonRule):
+        return
+    if any(
+        isinstance(own, dict) and "variance_neuron" in own for own in checkpoint.get("state", {}).values()
+    ):
+        raise ValueError(
+            f"The checkpoint does not fit {type(optimizer).__name__}: it has NorMuon's state "
+            "'variance_neuron'. Load it into NorMuon"
+        )
 
 
 class NorMuon(Muon):

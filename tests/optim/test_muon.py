@@ -260,6 +260,16 @@ def test_normuon_takes_a_zero_gradient_and_refuses_other_checkpoints():
             co.NorMuon(params).load_state_dict(train(other(params), range(1)).state_dict())
 
 
+def test_muon_refuses_normuons_checkpoint():
+    params = parameters([(4, 6)])
+    saved, optimizer = train(co.NorMuon(params), range(1)).state_dict(), train(co.Muon(params), range(1))
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match="does not fit Muon: it has NorMuon's state"):
+        optimizer.load_state_dict(saved)
+    assert_unchanged(optimizer, before)
+    assert "muon_beta2" not in optimizer.param_groups[0]
+
+
 EVERY_OPTION = {"lr": 0.1, "weight_decay": 0.5, "split": [4, 2, 2], "cautious_weight_decay": True}
 
 
