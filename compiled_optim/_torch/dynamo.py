@@ -78,12 +78,23 @@ def is_being_traced() -> bool:
     return get_proxy_mode() is not None or torch._guards.active_fake_mode() is not None
 
 
-def backend_of(callback: Any) -> tuple[str | None, dict[str, Any]]:
-    """The name and `options` of the backend behind a Dynamo callback. The name is None if it is unknown."""
+def _unwrapped(callback: Any) -> Any:
     while inner := getattr(callback, "_torchdynamo_orig_backend", None) or getattr(
         callback, "_torchdynamo_orig_callable", None
     ):
         callback = inner
+    return callback
+
+
+def backend_module(callback: Any) -> str | None:
+    """The module that defines the backend behind a Dynamo callback."""
+    callback = _unwrapped(callback)
+    return getattr(getattr(callback, "compiler_fn", callback), "__module__", None)
+
+
+def backend_of(callback: Any) -> tuple[str | None, dict[str, Any]]:
+    """The name and `options` of the backend behind a Dynamo callback. The name is None if it is unknown."""
+    callback = _unwrapped(callback)
     return getattr(callback, "compiler_name", None), getattr(callback, "kwargs", {}).get("options", {})
 
 

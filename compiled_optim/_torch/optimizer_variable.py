@@ -23,7 +23,8 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.optimizer import ArgMappingException, OptimizerVariable
 
-from compiled_optim._torch.dynamo import is_torchs_optimizer_file, tracing_backend
+from compiled_optim._torch.dynamo import backend_module, is_torchs_optimizer_file, tracing_backend
+from compiled_optim._torch.scalar_writes import keep_scalar_writes
 
 
 class _FaithfulOptimizerVariable(OptimizerVariable):
@@ -59,15 +60,25 @@ def _variable_for(optimizer: Any, **kwargs: Any) -> Any:
 def _is_ours(optimizer: Any) -> bool:
     """Whether our backend compiles this trace, or the optimizer has one of our classes or compiled steps."""
     names = [tracing_backend()[0], *(cls.__module__ for cls in type(optimizer).__mro__)]
-    return any(str(name).partition(".")[0] == "compiled_optim" for name in names) or any(
-        key.startswith("_compiled_optim") for key in vars(optimizer)
+    return any(map(_is_our_name, names)) or any(key.startswith("_compiled_optim") for key in vars(optimizer))
+
+
+def _is_our_name(name: str | None) -> bool:
+    return str(name).partition(".")[0] == "compiled_optim"
+
+
+def _is_our_trace(output: Any) -> bool:
+    """Whether a backend of ours compiles Dynamo's `OutputGraph`, or it has met an optimizer of ours."""
+    return _is_our_name(backend_module(output.compiler_fn)) or any(
+        type(variable) is _FaithfulOptimizerVariable
+        for variable in output.side_effects.id_to_variable.values()
     )
 
 
 def _power(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     """`math.pow` of a step count as `**`. Dynamo would read the count's value, and compile for each."""
     is_symbolic = len(args) == 2 and any(isinstance(own.realize(), SymNodeVariable) for own in args)
-    if not is_symbolic or str(tracing_backend()[0]).partition(".")[0] != "compiled_optim":
+    if not is_symbolic or not _is_our_name(tracing_backend()[0]):
         return None  # Dynamo goes on as usual.
     base = BuiltinVariable(operator.mul).call_function(tx, [args[0], VariableTracker.build(tx, 1.0)], {})
     return BuiltinVariable(operator.pow).call_function(tx, [base, args[1]], {})
@@ -78,3 +89,4 @@ def trace_optimizers_faithfully() -> None:
     """A backend cannot do this itself: it never sees a frame such as `self.calls += 1; super().step()`."""
     builder.OptimizerVariable = _variable_for  # type: ignore[assignment, misc]
     TorchInGraphFunctionVariable._get_handlers().setdefault(math.pow, _power)
+    keep_scalar_writes(_is_our_trace)

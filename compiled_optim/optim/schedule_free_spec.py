@@ -22,7 +22,6 @@ _COUNTS = ("k", "scheduled_lr", "lr_max", "weight_sum")
 class ScheduleFreeSpec(OptimizerSpec):
     counts_in_groups = True
     group_counts = _COUNTS
-    is_traceable = False  # A graph loses the writes to the counts.
 
     def check_step(self, optimizer: Any) -> None:
         if all([group["train_mode"] for group in optimizer.param_groups]):  # noqa: C419

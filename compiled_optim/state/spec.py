@@ -66,8 +66,6 @@ class OptimizerSpec:
     counts_in_groups = False
     # The keys of a group that the bookkeeping may advance.
     group_counts: ClassVar[tuple[str, ...]] = ("step",)
-    # Whether a capturable step's bookkeeping can be in Dynamo's graph.
-    is_traceable = True
     saves_fp32 = False
 
     @property

@@ -19,7 +19,7 @@ REFUSED = {"step_in_backward": "needs all gradients first"}
 
 def cases():
     """The ways that trace cost seconds a case, so `make test-slow` has most of them."""
-    quick = {(name, False, "capturable inside inductor") for name in AUTHORS}
+    quick = {("Prodigy", False, "capturable inside inductor")}
     for name, guarded, way in itertools.product(AUTHORS, (False, True), WAYS):
         is_refused = name == "Prodigy" and way in REFUSED
         if not guarded or (WAYS[way].scales and not is_refused):

@@ -47,7 +47,6 @@ def inside_a_function(backend, optimizer, scaler):
     capturable = optimizer.capturable if is_fused_adam else optimizer.defaults.get("capturable")
     counts_in_groups = isinstance(optimizer, co.FusedAdam | co.AdamWScheduleFree | co.Prodigy)
     whole = bool(capturable) or not (scaler or counts_in_groups)
-    whole = whole and not isinstance(optimizer, co.AdamWScheduleFree)  # It always counts between graphs.
     compiled = torch.compile(mid_graph(optimizer, scaler), backend=resolve(backend), fullgraph=whole)
     return lambda: (compiled(), scaler and scaler.update())
 

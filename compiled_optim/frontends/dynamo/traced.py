@@ -77,7 +77,6 @@ def can_trace(optimizer: Any, scaled: bool) -> bool:
     spec, groups = spec_of(optimizer), optimizer.param_groups
     return not (
         any(group.get("differentiable") for group in groups)
-        or not spec.is_traceable
         or getattr(optimizer, "found_inf", None) is not None
         or ((scaled or spec.counts_in_groups or _skips_nonfinite(optimizer)) and not is_capturable(optimizer))
         or any(grad.is_sparse for grad in spec.grads(groups))
