@@ -33,7 +33,7 @@ def in_a_graph(optimizer, backend):
 def test_our_backend_keeps_them(write):
     def program(count, total):
         WRITES[write](count)
-        total.add_(count)
+        return total.add_(count).cumsum(0)  # This op goes to Inductor, and so through AOTAutograd.
 
     count, total = torch.zeros((), dtype=torch.float64), torch.zeros(2)
     compiled = torch.compile(program, backend="compiled_optim", fullgraph=True)

@@ -45,6 +45,7 @@ def test_a_clipped_gradient_reaches_a_rule_in_fp32():
         state_keys = ("average",)
 
         def update(self, param, grad, average, *, lr):
+            assert grad.dim() or grad.dtype == torch.float32  # A rule that asks gets the weight as 0-d.
             average = torch.lerp(average, grad, 0.5)
             return param - lr * average / grad.norm(), average
 
