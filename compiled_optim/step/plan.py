@@ -85,7 +85,8 @@ class Plan:
                     group[key] = value
         if not self.is_scanned:
             written = [b.columns[index] for b in self.buckets if b.columns for index in b.key.writes]
-            for tensors in filter(None, [*written, self.sharded]):
+            # torch 2.7 cannot trace `filter(None, ...)`.
+            for tensors in [own for own in (*written, self.sharded) if own]:
                 torch.autograd.graph.increment_version(tensors)
         for count_step in self.counts:
             count_step(skip)
