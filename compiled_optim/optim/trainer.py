@@ -59,7 +59,9 @@ def use_in_trainer(
         raise TypeError(f"Expected a transformers.Trainer, but got {type(trainer).__name__}")
     if graph_mode not in (False, True):
         raise ValueError(f"graph_mode must be False or True, but is {graph_mode!r}")
-    settings = {name: options.pop(name) for name in _STEP_SETTINGS if graph_mode and name in options}
+    settings = {name: options.pop(name) for name in _STEP_SETTINGS if name in options}
+    if settings and not graph_mode:
+        raise ValueError(f"Only graph_mode=True takes {' and '.join(settings)}")
     if graph_mode:
         check_choice(settings.get("target", "auto"), settings.get("compiler_config"))
         require_plain_loop(own)

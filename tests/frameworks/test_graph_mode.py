@@ -15,6 +15,7 @@ import transformers
 from lightning.fabric.plugins import MixedPrecision
 from lightning.fabric.plugins.environments import LightningEnvironment
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 import compiled_optim as co
@@ -23,7 +24,14 @@ from tests.distributed.graph_mode import counting
 from tests.distributed.ranks import on_two_ranks
 from tests.distributed.training import assert_same_on_all_ranks
 from tests.frameworks.runs import Choice, Network, assert_same_training, batches, dataset, one_cycle
-from tests.frameworks.trainer_runs import as_under_torchrun, assert_equals_stock, outcome, texts, trainer_of
+from tests.frameworks.trainer_runs import (
+    as_under_torchrun,
+    assert_equals_stock,
+    outcome,
+    texts,
+    trainer_of,
+    with_fsdp_on_cpus,
+)
 from tests.support.documented import ROOT
 from tests.support.slow import slow, slowly
 
@@ -100,6 +108,7 @@ def test_what_a_trainer_in_graph_mode_refuses(tmp_path):
 
     for options, settings, cause in [
         ({"graph_mode": "false"}, {}, "graph_mode must be"),
+        ({"graph_mode": False, "strict": True}, {}, "Only graph_mode=True takes strict"),
         ({"target": "npu"}, {}, "Unknown target"),
         ({}, {"torch_compile": True}, "torch_compile=True"),
         ({}, {"cls": Apart}, "Apart, whose training_step"),
@@ -142,6 +151,26 @@ def test_a_trainer_on_two_ranks_resumes_and_communicates_once_per_update(name, t
         found = outcome(again, str(tmp_path / "ours" / "checkpoint-3"))
     torch.testing.assert_close(found["weights"], expected["weights"], rtol=0, atol=0)
     assert_same_on_all_ranks(list(found["weights"].values()))
+
+
+@pytest.mark.parametrize(
+    ("target", "settings"),
+    [("eager", {}), slowly("eager", {"name": "lora"}), slowly("eager", {"bf16": True}), slowly("auto", {})],
+)
+@on_two_ranks
+def test_a_trainer_with_fsdp2_equals_the_stock_one_and_resumes(target, settings, tmp_path):
+    """With sharded checkpoints, since on CPUs the stock Trainer fails to save a whole one."""
+    settings = {
+        "fsdp": True,
+        "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"},
+        **settings,
+    }
+    with with_fsdp_on_cpus():
+        trainer, expected = assert_equals_stock(tmp_path, target, **settings)
+        again = co.use_in_trainer(trainer_of(tmp_path / "ours", **settings), graph_mode=True, target=target)
+        found = outcome(again, str(tmp_path / "ours" / "checkpoint-3"))
+    assert all(isinstance(param, DTensor) for param in trainer.model.parameters())
+    torch.testing.assert_close(found["weights"], expected["weights"], rtol=0, atol=0)
 
 
 def test_the_example_under_torchrun(tmp_path):

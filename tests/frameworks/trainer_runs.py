@@ -4,10 +4,12 @@ import contextlib
 import os
 from unittest import mock
 
+import accelerate
 import torch
 import transformers
 
 import compiled_optim as co
+from tests.distributed.training import whole
 from tests.frameworks.conftest import reset_accelerate
 from tests.support.hugging_face import MODELS, VOCABULARY
 
@@ -22,6 +24,21 @@ def as_under_torchrun():
             yield
         finally:
             reset_accelerate()
+
+
+@contextlib.contextmanager
+def with_fsdp_on_cpus():
+    """Accelerate takes up an FSDP plugin only on accelerators. This sets its state as it would there."""
+    start = accelerate.Accelerator.__init__
+
+    def start_with_fsdp(self, *args, fsdp_plugin, **kwargs):
+        start(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if self.mixed_precision != "no":
+            fsdp_plugin.set_mixed_precision(self.mixed_precision)
+        self.state.distributed_type, self.state.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
+
+    with as_under_torchrun(), mock.patch.object(accelerate.Accelerator, "__init__", start_with_fsdp):
+        yield
 
 
 def texts(count):
@@ -59,7 +76,8 @@ def outcome(trainer, checkpoint=None):
     logs = [
         {name: float(entry[name]) for name in names if name in entry} for entry in trainer.state.log_history
     ]
-    return {"logs": logs, "weights": trainer.model.state_dict()}
+    weights = {name: whole(weight) for name, weight in trainer.model.state_dict().items()}
+    return {"logs": logs, "weights": weights}
 
 
 def assert_equals_stock(
