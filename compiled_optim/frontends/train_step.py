@@ -133,10 +133,10 @@ class TrainStep:
         """
         accumulation, self.has_updated = self._accumulation, False
         with accumulation.resumed():
-            if not accumulation.calls:
+            if not (calls := self._runner.parallel.mean_calls(accumulation.calls)):
                 return
             call = self._runner.begin(updates=True)
-            call.factor = accumulation.factor(call)
+            call.factor = accumulation.factor(call, calls)
             accumulation.reduce()
             self._runner.update(call)
             accumulation.count(call)
@@ -159,6 +159,10 @@ class TrainStep:
 
 def _checked_weight(value: Any, device: torch.device) -> Tensor:
     """A tensor's value is not checked, since the host would have to wait for it."""
-    if not (value.numel() == 1 if isinstance(value, Tensor) else 0 <= value < float("inf")):
+    try:
+        is_valid = value.numel() == 1 if isinstance(value, Tensor) else bool(0 <= value < float("inf"))
+    except (TypeError, ValueError):
+        is_valid = False
+    if not is_valid:
         raise ValueError(f"weight must give one number that is not negative, but gave {value!r}")
     return torch.as_tensor(value).detach().to(device, torch.float32).reshape(())

@@ -138,6 +138,46 @@ def test_a_step_by_hand_is_right_or_refused(wrap, each_batch):
     beside.check(replicas=False)
 
 
+@on_two_ranks
+def test_a_flush_after_unequal_numbers_of_calls_takes_the_mean_of_all():
+    beside = Beside(network(), "eager", accumulate=4)
+    batches = [(rows(step),) for step in range(1 + dist.get_rank())]
+    beside.update(*batches, shares=[2 / 3] * len(batches))
+    beside.check()
+    beside.train.flush()
+    if dist.get_rank() == 0:
+        beside.train(rows(2))
+    with pytest.raises(RuntimeError, match=r"on every rank or on none.*\[1, 0\]"):
+        beside.train.flush()
+    beside.check()
+
+
+@on_two_ranks
+def test_fsdps_sums_follow_the_loss_scale():
+    scaler = co.GradScaler(init_scale=8.0)
+    beside = Beside(network(), "eager", wrap=sharded, accumulate=2, scaler=scaler)
+    batches = [(rows(0),), (rows(1),)]
+    for batch in batches:
+        beside.train(*batch)
+        scaler.update(64.0)
+    beside.follow(batches)
+    beside.check(replicas=False)
+
+
+@on_two_ranks
+def test_fsdps_sums_go_with_those_of_a_parameter_outside_it():
+    model, outside = sharded(network()), torch.nn.Parameter(torch.zeros(1))
+    optimizer = co.compile_step(co.SGD([*model.parameters(), outside], lr=1.0), "eager")
+    train = co.compile_train_step(lambda x, k: k * squares(model, x) + outside.sum(), optimizer, accumulate=2)
+    train(rows(0), 1.0)
+    optimizer.zero_grad()
+    with pytest.raises(RuntimeError, match="Remove zero_grad"):
+        train(rows(0), 0.0)
+    for step in range(2):
+        train(rows(step), 0.0)
+    assert_equal([*model.parameters(), outside], [*network().parameters(), -torch.ones(1)])
+
+
 def run_of(wrap, seed, **options):
     model = WRAPS[wrap](network(seed=seed))
     optimizer = co.compile_step(co.AdamW(model.parameters(), **SETTINGS), "eager")

@@ -10,6 +10,7 @@ from torch import nn
 
 import compiled_optim as co
 from tests.checkpoints.make import FOLDER
+from tests.support.accumulating import follows_a_shared_scale, summing
 from tests.support.twins import through_a_file
 
 
@@ -152,16 +153,46 @@ def test_weights_and_flushes_through_inductor():
     follow([2, 5, 3, 4, "flush", "flush", 2, 0, 3, 5, 2, "flush"], "auto", 3, is_weighted=True)
 
 
-@pytest.mark.parametrize("name", ["mean", "weighted"])
+def test_sums_follow_a_scale_that_another_training_step_changes():
+    follows_a_shared_scale("eager")
+
+
+@pytest.mark.parametrize("loads_scaler", [False, True])
+def test_saved_sums_are_right_with_or_without_the_scalers_checkpoint(loads_scaler):
+    first, second = co.GradScaler(init_scale=8.0), co.GradScaler(init_scale=1024.0)
+    (_, stopped), (weight, train) = summing(scaler=first), summing(scaler=second)
+    stopped(torch.tensor([6.0]))
+    train.load_state_dict(through_a_file(stopped.state_dict()))
+    if loads_scaler:
+        second.load_state_dict(first.state_dict())
+    train.flush()
+    assert weight.tolist() == [-6, -6]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("weighted", {}, "with weight="),
+        ("mean", {"weight": len}, "without weight="),
+        ("scaled", {}, "a scaler"),
+    ],
+)
+def test_sums_of_another_kind_are_refused(name, options, cause):
+    weight, train = summing(**options)
+    with pytest.raises(ValueError, match=cause):
+        train.load_state_dict(torch.load(FOLDER / f"accumulation-{name}.state", weights_only=True))
+    assert weight.grad is None
+
+
+@pytest.mark.parametrize("name", ["mean", "weighted", "scaled"])
 def test_a_released_checkpoint_resumes(name):
-    """Each was saved after one call of three, with a gradient of 6. The weighted one's weight was 2."""
-    optimizer = co.compile_step(co.SGD([weight := nn.Parameter(torch.zeros(2))], lr=1.0), "eager")
-    options = {"weight": len} if name == "weighted" else {}
-    train = co.compile_train_step(lambda x: (weight * x.mean()).sum(), optimizer, accumulate=3, **options)
+    """Each was saved after one call of three, with a gradient of 6. The weight was 2, and the scale 8."""
+    options = {"weighted": {"weight": len}, "scaled": {"scaler": co.GradScaler()}}.get(name, {})
+    weight, train = summing(**options)
     train.load_state_dict(torch.load(FOLDER / f"accumulation-{name}.state", weights_only=True))
     train(torch.zeros(1))
     train(torch.zeros(1))
-    assert weight.tolist() == pytest.approx([-3 if options else -2] * 2)
+    assert weight.tolist() == pytest.approx([-3 if name == "weighted" else -2] * 2)
 
 
 @pytest.mark.parametrize(
@@ -169,6 +200,7 @@ def test_a_released_checkpoint_resumes(name):
     [
         (lambda _: {"weight": 3}, "weight must be a function"),
         (lambda _: {"weight": lambda x: -1}, "one number that is not negative"),
+        (lambda _: {"weight": lambda x: None}, "one number that is not negative"),
         (lambda _: {"weight": lambda x: x}, "one number that is not negative"),
         (lambda _: {"sync_each_batch": "no"}, "must be False or True"),
         (lambda _: {"scheduler": "cosine"}, "Expected a learning-rate scheduler"),

@@ -12,7 +12,7 @@ from torch import Tensor
 from compiled_optim._torch import fsdp2
 from compiled_optim._torch.tensors import version_of
 from compiled_optim.frontends.training.buckets import grad_dtype
-from compiled_optim.frontends.training.call import Call, is_cleared
+from compiled_optim.frontends.training.call import Call, is_cleared, scale_of
 from compiled_optim.frontends.training.runner import Runner
 from compiled_optim.state.shards import local
 
@@ -41,6 +41,9 @@ class Accumulation:
         self._total: Tensor | float = 0.0
         # Whether other ranks have yet to get the sums.
         self._is_deferred = False
+        # The loss scale that the sums carry, and the version of the scaler's when they were last compared.
+        self._scale: Tensor | None = None
+        self._scale_version: int | None = None
         self._left: list[_Left] = []
         self._hand_steps = _HandSteps()
         self._hooks = contextlib.ExitStack()
@@ -55,6 +58,7 @@ class Accumulation:
         self._hooks.close()
         try:
             self._notice_clearing()
+            self._follow_scale()
             yield
         finally:
             self._watch()
@@ -65,12 +69,17 @@ class Accumulation:
         self.calls += 1
         self._total = self._total + (1.0 if call.weight is None else call.weight)
         self._is_deferred = call.defers and self._runner.parallel.exists
+        self._follow_scale()
 
-    def factor(self, call: Call) -> Tensor:
-        """What turns the sums, with this call's gradient if it has a weight, into their mean."""
-        total = torch.as_tensor(self._total + (0.0 if call.weight is None else call.weight))
+    def factor(self, call: Call, calls: float = 0) -> Tensor:
+        """What turns the sums, with this call's gradient if it has a weight, into their mean.
+
+        Args:
+            calls: without weights, how many the ranks have summed on average.
+        """
         if not self._is_weighted:
-            return self.length / total.double()
+            return torch.tensor(self.length / calls, dtype=torch.float64, device="cpu")
+        total = torch.as_tensor(self._total + (0.0 if call.weight is None else call.weight))
         total = self._runner.parallel.mean(total.to(call.params[0].device))
         return torch.where(total > 0, self.length / total, 0.0)
 
@@ -83,6 +92,21 @@ class Accumulation:
     def _restart(self) -> None:
         self.calls, self._total, self._is_deferred, self._left = 0, 0.0, False, []
         self._hand_steps.taken, self._hand_steps.after_one_call = False, 0
+        self._scale = self._scale_version = None
+
+    def _follow_scale(self) -> None:
+        """Keep the sums at the scaler's scale, which another training step's update or a load may change."""
+        if not self.calls or self._runner.scaler is None:
+            return
+        scale = scale_of(self._runner.scaler, self._runner.params()[0].device)
+        if version_of(scale) == self._scale_version:
+            return
+        if self._scale is not None:
+            ratio = scale / self._scale.to(scale.device)
+            self._runner.multiply_gradients(ratio)
+            for whole in fsdp2.unreduced_gradients(self._runner.parallel.shard_groups).values():
+                whole.mul_(ratio.to(whole.device))
+        self._scale, self._scale_version = scale.clone(), version_of(scale)
 
     def _watch(self) -> None:
         summed = [param for param in self._runner.params() if param.grad is not None] if self.calls else []
@@ -102,6 +126,7 @@ class Accumulation:
             is_lost = not has_stepped and all(g.is_sparse or local(g).isfinite().all() for _, g, _, _ in left)
             after_one_call = steps.after_one_call + 1 if self.calls == 1 else 0
             self._restart()
+            fsdp2.replace_unreduced_gradients(self._runner.parallel.shard_groups, {})
             steps.after_one_call = after_one_call
             if is_lost:
                 raise self._interference("the gradients were cleared before their update", "zero_grad()")
@@ -130,16 +155,21 @@ class Accumulation:
             whole = {place: held[param].clone() for place, param in enumerate(params) if param in held}
         # A distributed checkpoint loads a tuple whole, but of a dict only the keys that it is given.
         saved = sums if key == "sums" else (sums, whole, float(self._total))
-        return {"accumulate": self.length, "calls": self.calls, key: saved}
+        scale = {} if self._scale is None else {"scale": float(self._scale)}
+        return {"accumulate": self.length, "calls": self.calls, key: saved, **scale}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         names = [name for name in saved if str(name).startswith("sums")]
-        if len(names) != 1 or saved.keys() != {"accumulate", "calls", *names}:
+        if len(names) != 1 or saved.keys() - {"scale"} != {"accumulate", "calls", *names}:
             raise ValueError("This is not the state_dict of a training step")
         (name,), calls, params = names, saved["calls"], self._runner.params()
         parts: Any = (saved[name], {}, float(calls)) if name == "sums" else saved[name]
         sums, whole, total = parts
         if calls:
+            if total != calls and not self._is_weighted:
+                raise ValueError("The checkpoint is part of the way through an accumulation with weight=")
+            if "scale" in saved and self._runner.scaler is None:
+                raise ValueError("The checkpoint is part of the way through an accumulation with a scaler")
             self._require_fit(saved["accumulate"], name, {**sums, **whole})
         grads = {i: grad.to(params[i].device, grad_dtype(params[i]), copy=True) for i, grad in sums.items()}
         self._hooks.close()
@@ -149,6 +179,8 @@ class Accumulation:
         fsdp2.replace_unreduced_gradients(parallel.shard_groups, {params[i]: g for i, g in whole.items()})
         self._restart()
         self.calls, self._total = calls, total
+        if calls and "scale" in saved:
+            self._scale = torch.tensor(saved["scale"], dtype=torch.float32, device="cpu")
         self._is_deferred = bool(calls) and parallel.exists and name != "sums"
         self._watch()
 
@@ -156,7 +188,9 @@ class Accumulation:
         params = self._runner.params()
         if length != self.length:
             raise ValueError(f"The checkpoint is part of the way through accumulate={length}")
-        if name != self._key() and (name != "sums" or self._is_weighted):
+        if self._is_weighted and name == "sums":
+            raise ValueError("The checkpoint is part of the way through an accumulation without weight=")
+        if name != self._key() and name != "sums":
             raise ValueError(
                 f"The checkpoint is part of the way through an accumulation, and holds the {name}, where "
                 f"this training step needs the {self._key()}. Save on every rank, or right after an update"

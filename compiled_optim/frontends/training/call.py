@@ -45,9 +45,8 @@ class Call:
     def loss_scale(self) -> Tensor | None:
         if self.scaler is None:
             return self.weight
-        if self.scaler._scale is None:
-            self.scaler._lazy_init_scale_growth_tracker(self.params[0].device)
-        return self.scaler._scale if self.weight is None else self.scaler._scale * self.weight
+        scale = scale_of(self.scaler, self.params[0].device)
+        return scale if self.weight is None else scale * self.weight
 
     def has_skipped(self, optimizer: Any) -> bool:
         """It waits for the device, if a step can be skipped at all."""
@@ -91,6 +90,13 @@ class Call:
             parts = (optimizer, groups, state, *groups, *state.values(), *(g["params"] for g in groups))
             if not changed.isdisjoint(map(id, parts)):
                 raise NotOneGraph("the function changes the optimizer")
+
+
+def scale_of(scaler: Any, device: torch.device) -> Tensor:
+    """The scaler's own tensor. If it has none yet, that is made on this device."""
+    if scaler._scale is None:
+        scaler._lazy_init_scale_growth_tracker(device)
+    return scaler._scale
 
 
 def is_cleared(param: Tensor, grad: Tensor, version: int) -> bool:

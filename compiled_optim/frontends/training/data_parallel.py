@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from compiled_optim._torch import ddp, fsdp2
 from compiled_optim._torch.sharding import flattened, is_flattened
 from compiled_optim.frontends.training.buckets import Exchange, average, in_buckets
-from compiled_optim.state.collectives import all_reduce
+from compiled_optim.state.collectives import all_gather, all_reduce
 from compiled_optim.state.shards import is_sharded
 
 
@@ -123,6 +123,20 @@ class DataParallel:
         for group in self.groups:
             all_reduce(largest, "max", group)
         return largest.tolist() == [mark, -mark]
+
+    def mean_calls(self, calls: int) -> float:
+        """Over DDP's ranks, for a flush. Calls that send nothing can differ in number unnoticed."""
+        wrappers = self.wrappers
+        if not wrappers or any(map(ddp.is_joinable, wrappers)):  # Ranks that have joined would not answer.
+            return calls
+        group = max((wrapper.process_group for wrapper in wrappers), key=lambda group: group.size())
+        counts = all_gather(torch.tensor([calls], dtype=torch.int32, device="cpu"), group).flatten().tolist()
+        if any(counts) and not all(counts):
+            raise RuntimeError(
+                f"flush() needs a call on every rank or on none, but since the last update they have made "
+                f"{counts}. Give all ranks the same number of batches"
+            )
+        return sum(counts) / len(counts)
 
     def mean(self, value: Tensor) -> Tensor:
         """Over the ranks whose gradients are averaged."""

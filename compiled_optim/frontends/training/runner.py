@@ -85,15 +85,20 @@ class Runner:
         """Step on the gradients in `.grad` and clear them, unless a graph has. Then tell the frameworks."""
         if not call.has_stepped:
             if call.factor is not None:
-                with torch.no_grad():
-                    for grad in (local(param.grad) for param in self.params() if param.grad is not None):
-                        grad.mul_(call.factor if call.factor.is_cpu else call.factor.to(grad.device))
+                self.multiply_gradients(call.factor)
             for optimizer, given in zip(self.optimizers, self._given, strict=True):
                 self._step(optimizer, given, call)
             if self.scaler:
                 self.scaler.update()
+        elif self.scaler:  # A graph's write leaves the version, by which other accumulations notice it.
+            torch.autograd.graph.increment_version(self.scaler._scale)
         for optimizer, given in zip(self.optimizers, self._given, strict=True):
             wrappers.report_step(given, lambda optimizer=optimizer: call.has_skipped(optimizer))  # type: ignore[misc]
+
+    @torch.no_grad()
+    def multiply_gradients(self, factor: Tensor) -> None:
+        for grad in (local(param.grad) for param in self.params() if param.grad is not None):
+            grad.mul_(factor if factor.is_cpu else factor.to(grad.device))
 
     def _step(self, optimizer: Any, given: Any, call: Call) -> None:
         if (watch := wrappers.gradient_watcher(given)) is not None:

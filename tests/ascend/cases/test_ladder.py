@@ -16,6 +16,7 @@ from compiled_optim.frontends.training.ladder import MOST_SHAPES
 from tests.ascend import native_stand_in
 from tests.ascend.cases.checks import assert_safe, counts
 from tests.ascend.cases.same_masks import SameMasks
+from tests.support.accumulating import follows_a_shared_scale
 from tests.support.slow import slowly
 from tests.support.transformer import Training
 from tests.support.twins import assert_unchanged, snapshot
@@ -297,6 +298,10 @@ def test_a_weight_that_is_frozen_between_accumulating_calls_still_takes_its_step
     for model in (training.model, training.expected):
         model.bias.requires_grad_(False)
     steps(training, device, 1)
+
+
+def test_sums_follow_a_scale_that_another_graph_changes(device):
+    follows_a_shared_scale("ascend", device)
 
 
 def test_an_input_that_is_a_view_of_a_weight_is_read_before_the_update(device):
