@@ -1,5 +1,5 @@
 // call_kernel LIBRARY FUNCTION FILE... maps the files, and calls a kernel on them in place.
-// `step` takes three tables and then tensors. A stage takes a size, its scalars, and then tensors.
+// `step` takes three tables and then tensors. A stage takes a size and a count of rows, its scalars, and then tensors.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <stdint.h>
@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-struct Walk { bool (*next)(Walk*); void** tensors; int64_t begin, end; };
+struct Walk { bool (*next)(Walk*); void** tensors; int64_t begin, end, rows; };
 
 int main(int count, char** arguments) {
   void* library = dlopen(arguments[1], RTLD_NOW);
@@ -24,7 +24,7 @@ int main(int count, char** arguments) {
     ((Step*)function)(1, 2, files[0], files + 3, files[1], files[2], nullptr);
   } else {
     static int pieces = 1;
-    Walk walk = {[](Walk*) { return pieces-- > 0; }, files + 2, 0, *(int64_t*)files[0]};
+    Walk walk = {[](Walk*) { return pieces-- > 0; }, files + 2, 0, ((int64_t*)files[0])[0], ((int64_t*)files[0])[1]};
     ((void (*)(void*, Walk*))function)(files[1], &walk);
   }
 }

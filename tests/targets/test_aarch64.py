@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
+import compiled_optim as co
 from compiled_optim.ir.ops import FLOATS
+from compiled_optim.ir.stages import Extent, Grid
 from compiled_optim.ir.whole_ops import block_count
 from compiled_optim.passes.build import build_kernel
 from compiled_optim.step.norm import _norm_key, norm_itself
@@ -22,6 +24,7 @@ from compiled_optim.targets.cpu.source import Printer
 from compiled_optim.targets.cpu.stage import print_stages
 from compiled_optim.targets.examples import example_buffers, example_scalars
 from tests.support.kernel_cases import run_every_load_and_store
+from tests.support.twins import give_gradients, parameters
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 FLAGS = [flag for flag in build._FLAGS if not flag.endswith("=native")]
@@ -93,7 +96,7 @@ def check_stages(stages, emulated, native):
         for tensor in row if len(row) > 1 else ():  # In the norm, one NaN would hide all else.
             if tensor.itemsize < 4:
                 tensor.view(torch.uint8).random_(generator=generator)
-        tensors = [torch.tensor([size]), torch.tensor([*(scalars[k] for k in kernel.scalars), 0.0]).double()]
+        tensors = [torch.tensor([size, 0]), torch.tensor([*(scalars[k] for k in kernel.scalars), 0.0]).double()]
         tensors += [row[k] for k in kernel.operands]
         tensors += [torch.zeros(1, dtype=stages.values[value].dtype) for _, value in stage.results]
         found, wanted = (machine.call(source, f"stage{index}", tensors) for machine in (emulated, native))
@@ -149,6 +152,29 @@ def test_steps(emulated, native, monkeypatch):
 def test_norm(dtype, emulated, native):
     assembly = check_stages(_norm_key(norm_itself, 0, (dtype, torch.float64)).formula, emulated, native)
     assert not re.search(BY_LANE + r"|fcvt\td\d+, s", assembly)
+
+
+def test_long_rows(emulated, native, monkeypatch):
+    """Adafactor's stages over elements, on three rows that each have a tail."""
+    give_gradients(params := parameters([(3, 701)]))
+    monkeypatch.setattr(cpu, "STAGE_PROGRAMS", {})
+    co.compile_step(co.Adafactor(params), "cpu", strict=True).step()
+    (stages,) = [key.formula for key in cpu.STAGE_PROGRAMS]
+    kernels, checked = [build_kernel(stage.key) for stage in stages.stages], 0
+    for index, (stage, kernel) in enumerate(zip(stages.stages, kernels, strict=True)):
+        if stage.domain is not Extent.ELEMENT:
+            continue
+        scalars = example_scalars(stage.key, stage.key.scalar_count)
+        tensors = [torch.tensor([701, 3]), torch.tensor([*(scalars[k] for k in kernel.scalars), 0.0]).double()]
+        for value in (*(stage.operands[k] for k in kernel.operands), *(r.value for r in stage.results)):
+            extent = stages.values[value].extent
+            dtype = torch.float64 if extent is Extent.TENSOR else torch.float32
+            tensors.append(torch.rand(Grid(1, 3, 701).count_of(extent), dtype=dtype))
+        call = print_stages(stages, kernels), f"stage{index}", tensors
+        found, wanted = emulated.call(*call), native.call(*call)
+        torch.testing.assert_close([*map(bits, found)], [*map(bits, wanted)], rtol=0, atol=0)
+        checked += any(not torch.equal(new, old) for new, old in zip(found, tensors, strict=True))
+    assert checked == 3
 
 
 def test_the_native_scan_compiles(tmp_path):

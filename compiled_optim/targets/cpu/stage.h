@@ -6,6 +6,10 @@ struct Walk {
   // reduction over the whole tensor leaves one number for the piece, at `begin`.
   void** tensors;
   int64_t begin, end;
+  // If not 0, there are no pieces. The kernel takes this many rows, of which the first is from `begin` to `end`, and
+  // itself spreads and reduces smaller values. Their pointers are then at the numbers for that row. It joins a result
+  // for columns to what is there, and one for the matrix or the tensor to a double.
+  int64_t rows;
 };
 
 // What a stage does with a value. Mirrored in stage.py.

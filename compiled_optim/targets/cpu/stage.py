@@ -25,49 +25,86 @@ _OPS = {"store": _DIRECT, "sum": 2, "max": 3}
 
 
 class _StagePrinter(Printer):
-    """It stores what the kernel returns, as if to further operands. Towards one number, it reduces itself."""
+    """It stores what the kernel returns, as if to further operands, unless it reduces that itself.
+
+    A stage that has values for rows or columns gets a second loop, which goes by rows. See `Walk` in stage.h.
+    """
 
     def __init__(self, stages: Stages, stage: Stage, kernel: Kernel) -> None:
         super().__init__(kernel)
-        results = dict(enumerate(zip(stage.results, kernel.result_nodes, strict=True), len(self._operands)))
-        self._folded = {
-            k: (result, node)
-            for k, (result, node) in results.items()
-            if result.op != "store" and stages.values[result.value].extent is Extent.TENSOR
-        }
-        self._stored = {k: node for k, (_, node) in results.items() if k not in self._folded}
-        self._paired &= not results
+        pairs = zip(stage.results, kernel.result_nodes, strict=True)
+        self._returned = {k: (result.op, node) for k, (result, node) in enumerate(pairs, len(self._operands))}
+        values = [*(stage.operands[index] for index in kernel.operands), *(r.value for r in stage.results)]
+        self._extents = [stages.values[value].extent for value in values]
+        self._walks_rows = stage.domain is Extent.ELEMENT and stages.walks_rows(stage)
+        self._paired &= not stage.results
+        self._is_by_rows = False
 
     def function(self, name: str) -> list[str]:
-        coefficients = self._coefficients()
-        lines = [
-            "void* const* tensors = walk->tensors;",
-            "const int64_t begin = walk->begin, end = walk->end;",
-        ]
-        lines += self._open({**self._walked, **self._stored})
-        for k, (result, node) in self._folded.items():
-            of_magnitudes = (result.op, op_name(node), type_of(node).memory) == ("max", "abs", "float")
-            lines.append(
-                f"Reduction<{result.op.upper()}, {type_of(node).register}, {int(of_magnitudes)}> a{k};"
-            )
-        before = [
-            f"{type_of(node).memory}* __restrict t{k} = is_tail ? o{k}.tail : o{k}.data;"
-            for k, node in self._stored.items()
-        ]
-        lines += self._piece(before, [f"if (is_tail) o{k}.write_back();" for k in self._stored])
-        for k, (_, node) in self._folded.items():
-            lines.append(f"(({type_of(node).memory}*)tensors[{k}])[begin] = a{k}.result();")
-        body = [*coefficients, "using namespace many;", *code_block("while (walk->next(walk))", lines)]
+        body = [*self._coefficients(), "using namespace many;", "void* const* tensors = walk->tensors;"]
+        bounds = "const int64_t begin = walk->begin, end = walk->end;"
+        body += code_block("while (!walk->rows && walk->next(walk))", [bounds, *self._span()])
+        if self._walks_rows:
+            self._is_by_rows = True
+            self._walked = {k: node for k, node in self._walked.items() if not self._is_one_number(k)}
+            body.append("const int64_t first = walk->begin, columns = walk->end - first, rows = walk->rows;")
+            bounds = "const int64_t begin = first + row * columns, end = begin + columns;"
+            body += code_block("for (int64_t row = 0; row < rows; ++row)", [bounds, *self._span()])
         function = code_block(f'extern "C" void {name}(const double* scalars, Walk* walk)', body)
         return code_block(f"namespace for_{name}", [self.blocks, header("operands.h"), *function])
 
+    def _is_one_number(self, k: int) -> bool:
+        """Whether an operand, or a result once it is reduced, has one number for a whole span."""
+        if self._is_by_rows:
+            return self._extents[k] <= Extent.ROW
+        return k in self._returned and self._returned[k][0] != "store" and self._extents[k] is Extent.TENSOR
+
+    def _is_for_columns(self, k: int) -> bool:
+        return self._is_by_rows and self._extents[k] is Extent.COLUMN
+
+    def _span(self) -> list[str]:
+        """The work from `begin` to `end`, which is a piece or a row."""
+        stored = {k: node for k, (_, node) in self._returned.items() if not self._is_one_number(k)}
+        lines, before, last = self._open({**self._walked, **stored}), [], []
+        for k, node in stored.items():
+            tail = "padded()" if self._is_for_columns(k) else "tail"
+            before.append(f"{type_of(node).memory}* __restrict t{k} = is_tail ? o{k}.{tail} : o{k}.data;")
+        for k, node in enumerate(self._operands):
+            if self._is_one_number(k):
+                register, place = type_of(node).register, "row" if self._extents[k] is Extent.ROW else "0"
+                number = f"(({type_of(node).memory}*)tensors[{k}])[{place}]"
+                lines.append(f"const {register} n{k} = splat<{register}>({number});")
+        for k, (op, node) in self._returned.items():
+            if k in stored:
+                continue
+            of_magnitudes = (op, op_name(node), type_of(node).memory) == ("max", "abs", "float")
+            lines.append(f"Reduction<{op.upper()}, {type_of(node).register}, {int(of_magnitudes)}> a{k};")
+            if self._is_by_rows and self._extents[k] is not Extent.ROW:
+                total = f"*(double*)tensors[{k}]"
+                last.append(f"{total} = joined<{op.upper()}, double>({total}, a{k}.result());")
+            else:
+                place = "row" if self._is_by_rows else "begin"
+                last.append(f"(({type_of(node).memory}*)tensors[{k}])[{place}] = a{k}.result();")
+        return [*lines, *self._piece(before, [f"if (is_tail) o{k}.write_back();" for k in stored]), *last]
+
+    def _bounds(self, k: int) -> str:
+        return "0, columns" if self._is_for_columns(k) else super()._bounds(k)
+
+    def _load(self, k: int, node: Node, part: str) -> str:
+        return f"n{k}" if self._is_one_number(k) else super()._load(k, node, part)
+
     def _results(self, part: str, names: dict[Node, str]) -> list[str]:
-        lines = [f"store(t{k} + i + {part} * LANES, {names[node]});" for k, node in self._stored.items()]
-        for k, (result, node) in self._folded.items():
-            term = names[node]
-            if result.op == "sum":  # Spare lanes repeat an element, which only a sum must leave out.
-                term = f"select(lane_numbers() + {part} * LANES < live, {term}, {type_of(node).register}{{}})"
-            lines.append(f"a{k}.take({term});")
+        lines = []
+        for k, (op, node) in self._returned.items():
+            term, place, register = names[node], f"t{k} + i + {part} * LANES", type_of(node).register
+            if self._is_for_columns(k):
+                lines.append(f"store({place}, joined<{op.upper()}>(load<{register}>({place}), {term}));")
+            elif not self._is_one_number(k):
+                lines.append(f"store({place}, {term});")
+            elif op == "sum":  # Spare lanes repeat an element, which only a sum must leave out.
+                lines.append(f"a{k}.take(select(lane_numbers() + {part} * LANES < live, {term}, {register}{{}}));")
+            else:
+                lines.append(f"a{k}.take({term});")
         return lines
 
 

@@ -1,6 +1,6 @@
 // Takes tensors of any shapes through a sequence of stages. It is compiled once, and serves every rule.
-// A stage's kernel only ever sees flat pieces, however short the rows are: smaller operands are spread over
-// a piece before it runs, and its results are reduced afterwards, while both are in the first-level cache.
+// A stage's kernel takes long rows one by one. Otherwise it sees flat pieces, however short the rows are: smaller
+// operands are spread over a piece before it runs, and its results are reduced afterwards, in the first-level cache.
 // Pieces and tiles depend only on the grid, and each tile has its own partial results, so threads change no sum.
 #include <omp.h>
 
@@ -11,6 +11,8 @@ namespace {
 
 // The most elements in a piece. A tensor of up to `ALONE` is left to one thread, in whose cache it stays.
 const int64_t PIECE = 2048, ALONE = 1 << 17;
+// The rows that a kernel takes one by one. Shorter ones do not repay a loop each, and an fp32 sum of longer ones loses digits.
+const int64_t SHORTEST_ROW = 256, LONGEST_ROW = 1 << 14;
 
 // These mirror ir/stages.py and the tables of stage.py.
 enum Extent : int64_t { TENSOR, MATRIX, ROW, COLUMN, ELEMENT };
@@ -48,7 +50,7 @@ int64_t whole_lines(int64_t bytes) { return (bytes + 63) & ~int64_t(63); }
 // A piece has whole matrices, or whole rows of one, or a part of one row. A tile is some pieces in a row.
 struct Tiling {
   Grid full, grid, piece;
-  bool has_whole_matrices;
+  bool has_whole_matrices, is_by_rows;
   // A tile's matrices or rows, and the tiles of each matrix.
   int64_t length, row_tiles = 1, tiles;
 
@@ -61,6 +63,7 @@ struct Tiling {
     }
     if (is_flat) grid = {full.size(), 1, 1};
     has_whole_matrices = grid.rows * grid.columns <= PIECE;
+    is_by_rows = !has_whole_matrices && grid.rows > 1 && SHORTEST_ROW <= grid.columns && grid.columns <= LONGEST_ROW;
     // A multiple of 32 leaves the kernel no tail.
     auto fitting = [](int64_t size) { return size * 32 <= PIECE ? PIECE / size & ~31 : std::max<int64_t>(PIECE / size, 1); };
     if (has_whole_matrices) {
@@ -242,6 +245,35 @@ struct TileWalk : Walk {
     }
   }
 
+  // Has the kernel take the whole tile. A result for columns is kept in its own type, in the partial's memory.
+  void take_rows(const double* scalars) {
+    const Grid& grid = pass.tiling.grid;
+    const int64_t row = at.matrices * grid.rows + at.rows;
+    rows = limit - at.rows, begin = row * grid.columns, end = begin + grid.columns;
+    auto for_column_results = [&](auto work) {
+      for (Buffer* buffer = buffers; buffer < buffers + buffer_count; ++buffer)
+        if (buffer->partial && pass.value(buffer->use).extent == COLUMN)
+          pass.for_reduction(buffer->use, [&](auto op, auto number) { work((char*)buffer->partial, op, number); });
+    };
+    for (Buffer* buffer = buffers; buffer < buffers + buffer_count; ++buffer) {
+      const Value& value = pass.value(buffer->use);
+      const int64_t first = value.extent == ROW ? row : value.extent == COLUMN ? at.matrices * grid.columns : at.matrices;
+      tensors[buffer->use] = buffer->partial ? (char*)buffer->partial : (char*)tensors[buffer->use] + first * value.itemsize;
+    }
+    for_column_results([&](char* memory, auto op, auto number) {
+      number = IDENTITY<op.value>;
+      for (int64_t c = 0, count = grid.columns; c < count; ++c) __builtin_memcpy(memory + c * sizeof(number), &number, sizeof(number));
+    });
+    pass.stage.update(scalars, this);
+    for_column_results([&](char* memory, auto, auto number) {
+      for (int64_t c = grid.columns; c--;) {
+        __builtin_memcpy(&number, memory + c * sizeof(number), sizeof(number));
+        const double wide = number;
+        __builtin_memcpy(memory + c * sizeof(wide), &wide, sizeof(wide));
+      }
+    });
+  }
+
   bool advance() {
     const Tiling& tiling = pass.tiling;
     const Grid& grid = tiling.grid;
@@ -272,7 +304,7 @@ const int64_t BUFFER_BYTES = PIECE * sizeof(double) + 320;
 void Pass::run_tile(int64_t tile, char* memory) const {
   void* tensors[stage.uses];
   Buffer buffers[stage.uses];
-  TileWalk walk = {{[](Walk* self) { return static_cast<TileWalk*>(self)->advance(); }, tensors, 0, 0}, *this, buffers, 0, memory};
+  TileWalk walk = {{[](Walk* self) { return static_cast<TileWalk*>(self)->advance(); }, tensors, 0, 0, 0}, *this, buffers, 0, memory};
   double* found = partials;
   for (int64_t k = 0; k < stage.uses; ++k) {
     tensors[k] = values[stage.use[k].value];
@@ -296,7 +328,7 @@ void Pass::run_tile(int64_t tile, char* memory) const {
     if (place >= 0) scalars[k] = ((const double*)values[program.values])[place];
     else scalars[k] = program.value[~place].itemsize == 4 ? *(float*)values[~place] : *(double*)values[~place];
   }
-  stage.update(scalars, &walk);
+  tiling.is_by_rows ? walk.take_rows(scalars) : stage.update(scalars, &walk);
 }
 
 int64_t buffer_bytes(const Program& program) {
