@@ -362,6 +362,8 @@ template <bool is_shared> void run_tensor(const Program& program, const Rows& ro
   values[program.values] = (char*)(rows.scalar_sets + rows.set_of_row[row] * program.set_size);
   if (program.total >= 0) values[program.total] = (char*)(rows.terms + row);
   const Grid& grid = rows.grids[row];
+  // Each pass over the elements starts where the one before has ended, which is still in cache.
+  bool is_backward = false;
   for (int64_t last; first < end; first = last) {
     for (last = first + 1; last < end && grid.has_small_matrices() && !program.stage[last].waits;) ++last;
     const Pass leading = {program, program.stage[first], values, (double*)memory, {program, program.stage[first], grid}};
@@ -378,8 +380,11 @@ template <bool is_shared> void run_tensor(const Program& program, const Rows& ro
     auto finish = [&] { for_passes([](const Pass& pass) { pass.finish(); }); };
     if constexpr (is_shared) {
       // The same thread takes a tile in each stage, and so finds it in its cache.
-#pragma omp for schedule(static)
-      for (int64_t tile = 0; tile < leading.tiling.tiles; ++tile) run_tile(tile);
+      const int64_t tiles = leading.tiling.tiles, thread = omp_get_thread_num(), threads = omp_get_num_threads();
+      const int64_t start = tiles * thread / threads, stop = tiles * (thread + 1) / threads;
+      for (int64_t tile = start; tile < stop; ++tile) run_tile(is_backward ? start + stop - 1 - tile : tile);
+      is_backward ^= leading.stage.domain == ELEMENT;
+#pragma omp barrier
       if (last > first + 1 || leading.partial_count()) {
 #pragma omp single
         finish();
