@@ -96,7 +96,10 @@ def check_stages(stages, emulated, native):
         for tensor in row if len(row) > 1 else ():  # In the norm, one NaN would hide all else.
             if tensor.itemsize < 4:
                 tensor.view(torch.uint8).random_(generator=generator)
-        tensors = [torch.tensor([size, 0]), torch.tensor([*(scalars[k] for k in kernel.scalars), 0.0]).double()]
+        tensors = [
+            torch.tensor([size, 0]),
+            torch.tensor([*(scalars[k] for k in kernel.scalars), 0.0]).double(),
+        ]
         tensors += [row[k] for k in kernel.operands]
         tensors += [torch.zeros(1, dtype=stages.values[value].dtype) for _, value in stage.results]
         found, wanted = (machine.call(source, f"stage{index}", tensors) for machine in (emulated, native))
@@ -165,7 +168,10 @@ def test_long_rows(emulated, native, monkeypatch):
         if stage.domain is not Extent.ELEMENT:
             continue
         scalars = example_scalars(stage.key, stage.key.scalar_count)
-        tensors = [torch.tensor([701, 3]), torch.tensor([*(scalars[k] for k in kernel.scalars), 0.0]).double()]
+        tensors = [
+            torch.tensor([701, 3]),
+            torch.tensor([*(scalars[k] for k in kernel.scalars), 0.0]).double(),
+        ]
         for value in (*(stage.operands[k] for k in kernel.operands), *(r.value for r in stage.results)):
             extent = stages.values[value].extent
             dtype = torch.float64 if extent is Extent.TENSOR else torch.float32

@@ -41,7 +41,7 @@ def test_adafactor_on_any_number_of_threads():
 
 
 class Evened(co.RuleOptimizer):
-    class rule(co.Rule):  # noqa: N801
+    class rule(co.Rule):
         state_keys = ("exp_avg",)
 
         def update(self, param, grad, exp_avg, *, lr):
