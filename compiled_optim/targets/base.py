@@ -9,7 +9,7 @@ import warnings
 from array import array
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, chain, product
 from typing import Any
 
@@ -272,9 +272,13 @@ def flat(tensor: Tensor) -> Tensor:
 
 
 def stack_addresses(stack: Tensor) -> "array[int]":
-    """The address of each entry of a contiguous stack."""
-    first = stack.data_ptr()
-    return array("Q", range(first, first + stack.nbytes, stack.nbytes // len(stack)))
+    """The address of each entry of a contiguous stack. The result is shared, and must not be changed."""
+    return _evenly_spaced(stack.data_ptr(), stack.nbytes, stack.shape[0])
+
+
+@lru_cache(64)  # The allocator gives a step's stacks the memory that they had in the step before.
+def _evenly_spaced(first: int, length: int, count: int) -> "array[int]":
+    return array("Q", range(first, first + length, length // count))
 
 
 def _addresses(columns: Sequence[list[Tensor]]) -> "array[int]":

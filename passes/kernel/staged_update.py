@@ -109,7 +109,12 @@ class StagedUpdate:
 
     def as_node(self, stack: Tensor, node: Node) -> Tensor:
         """A stack of a kept value, as torch's ops take it."""
-        return stack.view(len(stack), *value_of(node).shape).to(self.dtype_of(node))
+        shape, dtype = self._examples[node]
+        return stack.view(stack.shape[0], *shape).to(dtype)
+
+    @functools.cached_property
+    def _examples(self) -> dict[Node, tuple[Shape, torch.dtype]]:
+        return {node: (value_of(node).shape, self.dtype_of(node)) for node in self.kept}
 
     @functools.cached_property
     def needs_torch(self) -> bool:

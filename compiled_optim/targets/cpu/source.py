@@ -131,7 +131,9 @@ class Printer:
         return "\n".join([self.blocks, *headers, *code_block(_SIGNATURE, lines), ""])
 
     def _open(self, nodes: dict[int, Node]) -> list[str]:
-        return [f"Operand<{type_of(n).memory}> o{k}(tensors[{k}], {self._bounds(k)});" for k, n in nodes.items()]
+        return [
+            f"Operand<{type_of(n).memory}> o{k}(tensors[{k}], {self._bounds(k)});" for k, n in nodes.items()
+        ]
 
     def _bounds(self, k: int) -> str:
         return "begin, end"

@@ -102,7 +102,9 @@ class _StagePrinter(Printer):
             elif not self._is_one_number(k):
                 lines.append(f"store({place}, {term});")
             elif op == "sum":  # Spare lanes repeat an element, which only a sum must leave out.
-                lines.append(f"a{k}.take(select(lane_numbers() + {part} * LANES < live, {term}, {register}{{}}));")
+                lines.append(
+                    f"a{k}.take(select(lane_numbers() + {part} * LANES < live, {term}, {register}{{}}));"
+                )
             else:
                 lines.append(f"a{k}.take({term});")
         return lines
