@@ -20,7 +20,7 @@ from bench.shared.report import write_report
 from bench.shared.tensors import random_gradients, random_weights
 from compiled_optim.measure.table import align, format_ms, format_quartiles
 
-# For a row's two sides. The memory of DeepSpeed's engines does not come back, so their rows add up.
+# For a row's two sides.
 _BYTES_PER_ELEMENT = 52
 
 
@@ -71,8 +71,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def run(arguments: argparse.Namespace) -> None:
     case = Case("adamw", arguments.params, "bf16")
-    held = max(1, sum(name.startswith("zero") for name in arguments.only))
-    require_memory(case, held, held * _BYTES_PER_ELEMENT * case.elements, "--only")
+    require_memory(case, 2, _BYTES_PER_ELEMENT * case.elements, "--params")
     prepare_output_folder(arguments.out)
     machine, results = describe_machine("cpu"), {}
     print(f"{machine}\n", flush=True)
@@ -103,7 +102,12 @@ def measure(job: Job, params: str, rounds: int) -> Result:
     case = Case("adamw", job.params or params, job.dtype)
     # As small as a trained model's, so that the update shows in bf16.
     weights = [weight.mul_(2**-6) for weight in random_weights(case)]
-    return compare(*job.sides(weights, list(random_gradients(case))), weights, job.bound, rounds)
+    ours, theirs = job.sides(weights, list(random_gradients(case)))
+    try:
+        return compare(ours, theirs, weights, job.bound, rounds)
+    finally:
+        ours.close()
+        theirs.close()
 
 
 def cells(job: Job, result: Result) -> list[str]:

@@ -29,6 +29,8 @@ class Side:
     # For each step, the time that it spent on what a device would do.
     device_seconds: list[float] = field(default_factory=list)
     remark: Callable[[], str] = str
+    # Lets go of memory that the collector cannot free.
+    close: Callable[[], object] = lambda: None
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,7 @@ def _side(is_ours: bool, zero: dict[str, Any], weights: list[Tensor], gradients:
         [optimizer] if is_ours else [],
         lambda: engine.backward(engine(gradients)),
         device_seconds,
+        close=engine.destroy,  # Its hooks in autograd hold it, out of the collector's sight.
     )
 
 

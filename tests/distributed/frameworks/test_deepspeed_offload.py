@@ -153,10 +153,19 @@ def test_an_engine_that_steps_cpu_adam_is_refused():
         co.use_in_deepspeed(plain("2", cpu_adam))
 
 
-def test_the_benchmark_runs(tmp_path):
+BENCH_AND_COUNT = """
+import gc, sys
+from bench.offload.cli import main
+assert main(sys.argv[1:]) == 0
+left = [type(each) for each in gc.get_objects() if type(each).__name__.startswith("DeepSpeedZeroOptimizer")]
+assert not left, left
+"""
+
+
+def test_the_benchmark_runs_and_frees_its_engines(tmp_path):
     rows = ["zero2", "zero3", "zero3-weights"]
     run_with_deepspeed(
-        "-m", "bench.offload", "--params=lora", "--rounds=2", "--out", tmp_path, "--only", *rows
+        "-c", BENCH_AND_COUNT, "--params=lora", "--rounds=2", "--out", tmp_path, "--only", *rows
     )
     assert list(json.loads((tmp_path / "offload-cpu.json").read_text())["results"]) == rows
 
