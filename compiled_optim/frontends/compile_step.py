@@ -11,7 +11,7 @@ import torch
 
 from compiled_optim._torch.optimizer import state_initialiser
 from compiled_optim.frontends import method, wrappers
-from compiled_optim.frontends.deepspeed.accelerate import refuse_swap
+from compiled_optim.frontends.deepspeed.swap import refuse_swap
 from compiled_optim.frontends.dynamo import foreign, traced
 from compiled_optim.state.casts import note_loaded
 from compiled_optim.state.checkpoint import load_checked
@@ -58,7 +58,7 @@ def compile_step(
         >>> optimizer = co.compile_step(torch.optim.AdamW(model.parameters()), max_grad_norm=1.0)
     """
     _require_optimizer(optimizer)
-    if (inner := wrappers.inside(optimizer)) is not None:
+    if (inner := wrappers.stepped_by(optimizer)) is not None:
         compile_step(
             inner,
             target,
@@ -136,7 +136,7 @@ def explain(optimizer: torch.optim.Optimizer) -> Report:
         >>> optimizer.step()
         >>> print(co.explain(optimizer))
     """
-    if (inner := wrappers.inside(optimizer)) is not None:
+    if (inner := wrappers.stepped_by(optimizer)) is not None:
         return explain(inner)
     executor = executor_of(optimizer)
     # A step of the optimizer's own, which `compile_step` traces, may call ours. Its report is the whole.

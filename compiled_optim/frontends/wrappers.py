@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 from compiled_optim._torch.sharding import instances_of
+from compiled_optim.frontends.owners import is_a
 
 # By name: other wrappers, such as Lookahead, also have `optimizer`, and a step of their own to compile.
 _WRAPPERS = _ACCELERATE, _LIGHTNING, _FABRIC = (
@@ -19,6 +20,12 @@ _WRAPPERS = _ACCELERATE, _LIGHTNING, _FABRIC = (
 def inside(optimizer: Any) -> Any:
     """The optimizer that a framework's wrapper steps, or None if this is no such wrapper."""
     return optimizer.optimizer if _kind_of(optimizer) else None
+
+
+def stepped_by(optimizer: Any) -> Any:
+    """As `inside`, but also through DeepSpeed's optimizer, whose steps only its engine may take."""
+    inner = inside(optimizer)
+    return inner.optimizer if is_a(inner, "DeepSpeedOptimizer") else inner
 
 
 def innermost(optimizer: Any) -> Any:

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from compiled_optim.frontends import method
 from compiled_optim.frontends.compile_step import reduce_compiled
-from compiled_optim.frontends.deepspeed.accelerate import refuse_swap
+from compiled_optim.frontends.deepspeed.swap import refuse_swap
 from compiled_optim.optim.ema import averaged_weights
 from compiled_optim.optim.foreign_groups import from_timm, refuse_guards, refuse_unread
 from compiled_optim.optim.megatron import refuse_lossy_offload

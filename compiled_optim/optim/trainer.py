@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from compiled_optim.amp.scaler import AmpScaler, GradScaler
+from compiled_optim.frontends.deepspeed.trainer import admit_our_optimizer, use_in_each_engine
 from compiled_optim.frontends.trainer_step import require_plain_loop, train_in_graph_mode
 from compiled_optim.optim import classes
 from compiled_optim.optim.ademamix import AdEMAMix
@@ -88,7 +89,11 @@ def _swap_scaler(accelerator: Any) -> None:
 
 
 def _choose_ours(own: Any, cls: Any, options: dict[str, Any]) -> None:
+    has_deepspeed = getattr(own, "is_deepspeed_enabled", False)
+
     def choose(arguments: Any, model: Any = None) -> tuple[Any, dict[str, Any]]:
+        if has_deepspeed:  # Each time, since a search for hyperparameters reads the config anew.
+            admit_our_optimizer(own)
         theirs, settings = type(own).get_optimizer_cls_and_kwargs(arguments, model)
         ours = cls or (
             theirs.__module__.startswith("torch.optim") and getattr(classes, theirs.__name__, None)
@@ -106,6 +111,8 @@ def _choose_ours(own: Any, cls: Any, options: dict[str, Any]) -> None:
     if "weight_decay" in options:  # The trainer's groups would override the class's default.
         own.args.weight_decay = options.pop("weight_decay")
     own.get_optimizer_cls_and_kwargs = choose
+    if has_deepspeed and options.get("fused", True):
+        use_in_each_engine(own)
 
 
 def _groups_for_muon(trainer: Any, model: Any, adamw: Group | None = None, **sorting: Any) -> list[Group]:

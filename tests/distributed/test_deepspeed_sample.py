@@ -1,6 +1,7 @@
 """`use_in_deepspeed` in the real engine. `make test-large-scale` has more cases, and builds CPUAdam."""
 
 import contextlib
+import os
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import compiled_optim as co
 from tests.distributed.frameworks.install import deepspeed_folder
 from tests.distributed.frameworks.on_cpu import start_deepspeed
+from tests.distributed.frameworks.test_deepspeed import BUCKETS
 from tests.distributed.frameworks.zero_offload import (
     check_against_separate_passes,
     kinds,
@@ -19,6 +21,7 @@ from tests.distributed.frameworks.zero_offload import (
 )
 from tests.distributed.ranks import on_two_ranks, ranks_with
 from tests.distributed.training import assert_close, assert_equal
+from tests.support.slow import slowly
 
 
 @pytest.fixture(scope="module")
@@ -99,3 +102,82 @@ def accelerator_with(plugin):
 
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     return accelerate.Accelerator(deepspeed_plugin=plugin)
+
+
+class Regression(torch.nn.Linear):
+    def forward(self, inputs):
+        return {"loss": (super().forward(inputs) - 1).square().mean()}
+
+
+@contextlib.contextmanager
+def trainers(folder):
+    """Makes Trainers under ZeRO-Offload. They leave settings in the environment and in Accelerate's state."""
+    start_deepspeed()
+    from accelerate.state import AcceleratorState
+    from transformers import Trainer, TrainingArguments
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    def make(stage=2, given=None, **settings):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        config = {
+            "train_micro_batch_size_per_gpu": "auto",
+            "gradient_clipping": "auto",
+            "zero_optimization": {"stage": stage, "offload_optimizer": {"device": "cpu"}, **BUCKETS},
+            **settings,
+        }
+        arguments = TrainingArguments(
+            folder,
+            max_steps=4,
+            save_steps=2,
+            learning_rate=0.05,
+            weight_decay=0.1,
+            optim="adamw_torch",
+            deepspeed=config,
+            report_to="none",
+            disable_tqdm=True,
+        )
+        torch.manual_seed(0)
+        model, data = Regression(6, 4), [{"inputs": row} for row in torch.randn(64, 6)]
+        optimizer = given and given(model.parameters())
+        return Trainer(model, arguments, train_dataset=data, optimizers=(optimizer, None))
+
+    with mock.patch.dict(os.environ):
+        try:
+            yield make
+        finally:
+            unset_hf_deepspeed_config()
+            AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def trained(trainer, checkpoint=None):
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    trainer.train(checkpoint)
+    return [safe_get_full_fp32_param(param).clone() for param in trainer.model.parameters()]
+
+
+@pytest.mark.parametrize("stage", [2, slowly(3)])
+@on_two_ranks
+def test_a_trainer_takes_the_single_pass_and_resumes(stage, tmp_path):
+    with trainers(tmp_path) as make:
+        expected = trained(make(stage, zero_force_ds_cpu_optimizer=False))
+        trainer = co.use_in_trainer(make(stage))
+        weights = trained(trainer)
+        assert_close(weights, expected)
+        assert "grad_factor" in kinds(trainer.model_wrapped)
+        assert co.explain(trainer.optimizer) == co.explain(trainer.model_wrapped.optimizer.optimizer)
+        assert co.compile_step(trainer.optimizer) is trainer.optimizer
+        assert_equal(trained(co.use_in_trainer(make(stage)), str(tmp_path / "checkpoint-2")), weights)
+
+
+@on_two_ranks
+def test_a_trainer_never_drops_our_optimizer_silently(tmp_path):
+    with trainers(tmp_path) as make:
+        with pytest.raises(ValueError, match='the "optimizer" of its config'):
+            co.use_in_trainer(make(optimizer={"type": "AdamW", "params": {}}))
+        with pytest.raises(RuntimeError, match="replace this AdamW"):
+            co.use_in_trainer(make(zero_force_ds_cpu_optimizer=True)).train()
+        trainer = make(given=co.Lion, zero_force_ds_cpu_optimizer=False)
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=r"drop this Lion .*use_in_trainer"):
+                trainer.train()

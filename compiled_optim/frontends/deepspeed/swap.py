@@ -1,0 +1,55 @@
+"""Keeps Accelerate and the Trainer from replacing our optimizer by one with another rule and other state."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from compiled_optim.step.stepper import STEPPER
+
+
+def refuse_swap() -> None:
+    """Have the functions that would replace an optimizer of ours raise instead."""
+    accelerate = sys.modules.get("accelerate.accelerator") or _import_if_needed()
+    _guard(accelerate, "map_pytorch_optim_to_deepspeed", _in_prepare)
+    _guard(sys.modules.get("transformers.trainer"), "deepspeed_init", _in_trainer)
+
+
+def _guard(module: Any, name: str, guard: Callable[..., Any]) -> None:
+    original = getattr(module, name, None)
+    if original is not None and getattr(original, "func", None) is not guard:
+        setattr(module, name, functools.update_wrapper(functools.partial(guard, original), original))
+
+
+def _in_prepare(swap: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    if hasattr(optimizer, STEPPER):
+        raise RuntimeError(
+            f"Under offload, Accelerate would replace this {type(optimizer).__name__} by DeepSpeed's own "
+            'CPU optimizer. Set "zero_force_ds_cpu_optimizer": false in the DeepSpeed config. Outside a '
+            "Trainer, also call compiled_optim.use_in_deepspeed on the model that prepare returns"
+        )
+    return swap(optimizer, *args, **kwargs)
+
+
+def _in_trainer(build: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    given = trainer.optimizer
+    built, scheduler = build(trainer, *args, **kwargs)
+    if hasattr(given, STEPPER) and built is not None and not hasattr(built, STEPPER):
+        trainer.optimizer = given
+        raise RuntimeError(
+            f"Under DeepSpeed, the Trainer would drop this {type(given).__name__} and build an optimizer of "
+            "its own. Give it none, and call compiled_optim.use_in_trainer with the class and its options"
+        )
+    return built, scheduler
+
+
+@functools.cache
+def _import_if_needed() -> Any:
+    """A program may import Accelerate only after it has made its optimizer."""
+    with contextlib.suppress(ImportError, ValueError):  # `find_spec` refuses a module that has no spec.
+        if importlib.util.find_spec("deepspeed"):
+            return importlib.import_module("accelerate.accelerator")
+    return None
