@@ -48,7 +48,8 @@ def test_signatures():
         **{"bias_correction": True, "adam_w_mode": True, "capturable": False, "master_weights": False},
         **dict.fromkeys(("master_weight_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), torch.float32),
         **{"use_decoupled_grad": False, "store_param_remainders": False, "set_grad_none": None},
-        **{"fused": None, "max_grad_norm": None, "skip_nonfinite": False, "norm_group": None},
+        **{"fused": None, "cautious_weight_decay": False},
+        **{"max_grad_norm": None, "skip_nonfinite": False, "norm_group": None},
     }
     assert described(co.FusedAdam) == [(k, k in keywords, v) for k, v in {**positional, **keywords}.items()]
     assert described(co.FusedSGD)[1:] == [
@@ -58,6 +59,7 @@ def test_signatures():
             ("materialize_master_grads", True, True),
             ("set_grad_none", True, None),
             ("fused", True, None),
+            ("cautious_weight_decay", True, False),
             ("max_grad_norm", True, None),
             ("skip_nonfinite", True, False),
             ("norm_group", True, None),

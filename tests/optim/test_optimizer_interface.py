@@ -31,6 +31,8 @@ def test_arguments_and_defaults(name):
     added = {argument.name: argument.default for argument in own[len(theirs) :]}
     assert added.pop("capturable", False) is False and added.pop("fused", None) is None
     assert ("cautious" in added) == ("Adam" in name) and not added.pop("cautious", False)
+    decouples = name in ("Adam", "AdamW", "NAdam", "RAdam", "Adafactor")
+    assert ("cautious_weight_decay" in added) == decouples and not added.pop("cautious_weight_decay", False)
     assert added == {
         **dict.fromkeys(("master_weights", "state_dtype", "ema_decay", "max_grad_norm", "norm_group")),
         **dict.fromkeys(("stochastic_rounding", "track_norms", "skip_nonfinite"), False),
