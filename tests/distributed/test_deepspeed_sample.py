@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -21,7 +23,7 @@ from tests.distributed.frameworks.zero_offload import (
 )
 from tests.distributed.ranks import on_two_ranks, ranks_with
 from tests.distributed.training import assert_close, assert_equal
-from tests.support.slow import slowly
+from tests.support.slow import slow, slowly
 
 
 @pytest.fixture(scope="module")
@@ -181,3 +183,14 @@ def test_a_trainer_never_drops_our_optimizer_silently(tmp_path):
         for _ in range(2):
             with pytest.raises(RuntimeError, match=r"drop this Lion .*use_in_trainer"):
                 trainer.train()
+
+
+@slow
+def test_the_trainer_is_guarded_though_it_is_imported_after_the_optimizer_is_made():
+    program = (
+        "import torch, compiled_optim as co; co.Lion([torch.zeros(1)])\n"
+        "from transformers import trainer; print(trainer.deepspeed_init.func.__module__)"
+    )
+    path = os.pathsep.join([str(deepspeed_folder()), os.environ.get("PYTHONPATH", "")])
+    printed = subprocess.check_output([sys.executable, "-c", program], env={**os.environ, "PYTHONPATH": path})
+    assert printed.split()[-1] == b"compiled_optim.frontends.deepspeed.swap"

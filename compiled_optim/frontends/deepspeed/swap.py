@@ -13,12 +13,12 @@ from compiled_optim.step.stepper import STEPPER
 
 def refuse_swap() -> None:
     """Have the functions that would replace an optimizer of ours raise instead."""
-    accelerate = sys.modules.get("accelerate.accelerator") or _import_if_needed()
-    _guard(accelerate, "map_pytorch_optim_to_deepspeed", _in_prepare)
-    _guard(sys.modules.get("transformers.trainer"), "deepspeed_init", _in_trainer)
+    _guard("accelerate.accelerator", "map_pytorch_optim_to_deepspeed", _in_prepare)
+    _guard("transformers.trainer", "deepspeed_init", _in_trainer)
 
 
-def _guard(module: Any, name: str, guard: Callable[..., Any]) -> None:
+def _guard(module_name: str, name: str, guard: Callable[..., Any]) -> None:
+    module = sys.modules.get(module_name) or _import_if_needed(module_name)
     original = getattr(module, name, None)
     if original is not None and getattr(original, "func", None) is not guard:
         setattr(module, name, functools.update_wrapper(functools.partial(guard, original), original))
@@ -47,9 +47,10 @@ def _in_trainer(build: Callable[..., Any], trainer: Any, *args: Any, **kwargs: A
 
 
 @functools.cache
-def _import_if_needed() -> Any:
-    """A program may import Accelerate only after it has made its optimizer."""
-    with contextlib.suppress(ImportError, ValueError):  # `find_spec` refuses a module that has no spec.
+def _import_if_needed(name: str) -> Any:
+    """A program that has DeepSpeed may import the module only after it has made its optimizer."""
+    # `find_spec` refuses a module that has no spec, and transformers wraps an ImportError in a RuntimeError.
+    with contextlib.suppress(ImportError, ValueError, RuntimeError):
         if importlib.util.find_spec("deepspeed"):
-            return importlib.import_module("accelerate.accelerator")
+            return importlib.import_module(name)
     return None
