@@ -65,7 +65,8 @@ def test_native_checks_that_fail_their_trial_step_aside(fault, monkeypatch):
 
     def faulty(*args):
         real = load_library(*args)
-        working = {name: getattr(real, name) for name in ("initialise", "scan", "commit", "fill", "release")}
+        names = "initialise", "scan", "rescan", "gather", "commit", "fill", "release"
+        working = {name: getattr(real, name) for name in names}
         return types.SimpleNamespace(**{**working, fault: lambda *_: 0})
 
     if fault == "layout":
