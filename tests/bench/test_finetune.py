@@ -17,6 +17,7 @@ from bench.finetune import cli as finetune
 from bench.finetune import outcomes
 from bench.finetune.corpus import read_text
 from bench.finetune.training import Training, warm_up_then_cosine
+from tests.support.slow import slow
 
 SHORT_RUN = ["--steps", "3", "--batch-size", "1", "--length", "12"]
 
@@ -34,6 +35,7 @@ def tokenizer():
             time.sleep(wait) if wait else pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
 
 
+@slow
 @pytest.mark.usefixtures("tokenizer")
 def test_distilgpt2_learns_alike_under_all_three_optimizers(tmp_path):
     command = [sys.executable, Path(finetune.__file__).parent, *SHORT_RUN, "--fp32-only"]

@@ -44,7 +44,7 @@ def assert_chained(graph, buckets):
 
 
 @pytest.mark.parametrize(
-    "name", [slow_if(name.startswith(("has_unused", "weights")), name) for name in SCENARIOS]
+    "name", [slow_if(name.startswith(("has_unused", "weights", "accumulates")), name) for name in SCENARIOS]
 )
 @on_two_ranks
 def test_ddp(name):
@@ -81,6 +81,7 @@ def test_a_llama_is_one_graph_whatever_the_length_on_each_rank():
     assert_chained(graph, 3)
 
 
+@slow
 @on_two_ranks
 def test_a_graph_that_cann_refuses_on_one_rank_stops_neither():
     with npu(), pytest.MonkeyPatch.context() as patch:
