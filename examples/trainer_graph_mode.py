@@ -66,7 +66,11 @@ def main() -> None:
     trainer.train()
     if not args.stock and trainer.is_world_process_zero():
         print(co.explain(trainer.optimizer))
-    trainer.accelerator.end_training()
+    # DDP goes first. If it held the last reference to a gloo process group, torch could deadlock in freeing it.
+    accelerator = trainer.accelerator
+    del trainer
+    accelerator.free_memory()
+    accelerator.end_training()
 
 
 if __name__ == "__main__":
