@@ -1,9 +1,8 @@
-"""Times today's compiled step beside that of an earlier commit, in one process, on each instruction set."""
+"""Times today's steps beside that of an earlier commit, in one process, on each instruction set."""
 
 import argparse
 import importlib
 import io
-import os
 import subprocess
 import sys
 import tarfile
@@ -11,18 +10,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import compiled_optim as co
+from bench.baseline.rows import Row, compiled, rows
 from bench.shared.agreement import update_error
-from bench.shared.case import Case
 from bench.shared.command_line import CommandLine
 from bench.shared.devices import cpu_has
 from bench.shared.errors import BenchError, Disagreement
 from bench.shared.machine import describe_machine
-from bench.shared.optimizers import OPTIMIZERS
 from bench.shared.parameter_sets import PARAMETER_SETS
-from bench.shared.storage import STORAGE
 from bench.shared.tensors import as_parameters, flip, random_gradients, random_weights
 from compiled_optim.measure.table import format_ms
 from compiled_optim.measure.timing import time_interleaved, uncertainty
@@ -46,25 +41,12 @@ def load_commit(commit: str, folder: Path) -> Any:
     return importlib.import_module(_NAME)
 
 
-def cases(sets: list[str]) -> dict[str, tuple[Case, dict[str, Any]]]:
-    """AdamW on each set, and on the first set every other optimizer and every format."""
-    found: dict[str, tuple[Case, dict[str, Any]]] = {}
-    for case in [
-        *(Case("adamw", params, "fp32") for params in sets),
-        *(Case(name, sets[0], "fp32") for name in OPTIMIZERS),
-        Case("adamw", sets[0], "bf16"),
-    ]:
-        found[f"{case.optimizer} {case.params} {case.dtype}"] = case, {}
-    for name, options in STORAGE.items():
-        found[f"adamw {sets[0]} {name}"] = Case("adamw", sets[0], "bf16" if options else "fp16"), options
-    return found
-
-
 def main(argv: list[str] | None = None) -> int:
     parser = CommandLine("bench.baseline", __doc__, lacks=("--device", "--target", "--out"))
     add = parser.add_argument
-    add("--commit", default="eb08436")
+    add("--commit", default="abf7f88", help="this one or a later one")
     add("--params", nargs="+", choices=PARAMETER_SETS, default=["resnet50", "gpt2", "lora", "tiny"])
+    add("--only", nargs="+", default=[""], metavar="WORD", help="only rows whose label has one of these")
     argv = sys.argv[1:] if argv is None else argv
     status = parser.run(run, argv)
     if not status and parser.parse_args(argv).instruction_set == "native" and cpu_has("avx512_f"):
@@ -73,32 +55,29 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.instruction_set == "avx2":  # Early commits know no other way to narrow their kernels.
-        os.environ["CXX"] = f"{os.environ.get('CXX') or 'g++'} -mno-avx512f"
     print(f"{describe_machine('cpu')}\n{'':<36}{'then ms':>9}{'now ms':>9}{'speed':>8}")
     with tempfile.TemporaryDirectory() as folder:
         libraries = {"then": load_commit(arguments.commit, Path(folder)), "now": co}
-        for label, (case, options) in cases(arguments.params).items():
-            if options.get("state_dtype") != torch.int8 or hasattr(libraries["then"], "Lamb"):
-                print(f"{label:<36}{_compare(libraries, case, options, arguments.rounds)}", flush=True)
+        for row in rows(arguments.params):
+            if any(word in row.label for word in arguments.only):
+                print(f"{row.label:<36}{_compare(libraries, row, arguments.rounds)}", flush=True)
 
 
-def _compare(libraries: dict[str, Any], case: Case, options: dict[str, Any], rounds: int | None) -> str:
-    spec, weights, gradients = OPTIMIZERS[case.optimizer], random_weights(case), list(random_gradients(case))
-    optimizers, params = {}, {}
-    for name, library in libraries.items():
-        params[name] = as_parameters(weights, gradients)
-        optimizer = getattr(library, spec.stock_class.__name__)(params[name], **spec.options, **options)
-        optimizers[name] = library.compile_step(optimizer, strict=True)
-        for _ in range(2):
-            optimizer.step()
-    if not update_error(params["now"][0], params["then"][0].detach().float(), weights[0].float()) < 0.01:
-        raise Disagreement(f"{case}: the two commits take different steps")
-    # Both step the same tensors. Where those happen to lie in memory moves a step's time by up to 6%.
-    optimizers["now"].param_groups[0]["params"] = params["then"]
-    optimizers["now"].state = optimizers["then"].state
-    steps = {name: optimizer.step for name, optimizer in optimizers.items()}
-    timings = time_interleaved(steps, case.device, lambda: flip(gradients), rounds, share_tensors=True)
+def _compare(libraries: dict[str, Any], row: Row, rounds: int | None) -> str:
+    weights, gradients = random_weights(row.case), list(random_gradients(row.case))
+    params = {name: as_parameters(weights, gradients) for name in libraries}
+    optimizers = {name: row.optimizer(library, params[name]) for name, library in libraries.items()}
+    steps = {name: row.way(library, optimizers[name]) for name, library in libraries.items()}
+    for step in [*steps.values()] * 2:
+        step()
+    error = update_error(params["now"][0], params["then"][0].detach().float(), weights[0].float())
+    if not error < row.bound:
+        raise Disagreement(f"{row.label}: the two commits' updates are {error:.2g} apart")
+    if share_tensors := row.way is compiled:  # Where tensors lie in memory moves a step's time by up to 6%.
+        optimizers["now"].param_groups[0]["params"] = params["then"]
+        optimizers["now"].state = optimizers["then"].state
+    importlib.import_module(f"{_NAME}.step.native_scan").loading().result()  # Its build would take a core.
+    timings = time_interleaved(steps, row.case.device, lambda: flip(gradients), rounds, share_tensors)
     then, now = timings.values()
     known_to = uncertainty([then.samples_s, now.samples_s])
     times = f"{format_ms(then.median_s):>9}{format_ms(now.median_s):>9}"
