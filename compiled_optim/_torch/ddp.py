@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import sys
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,6 +26,23 @@ def wrappers_of(params: Sequence[Tensor]) -> list[Any]:
         if held and hasattr(ddp, "reducer") and not isinstance(ddp.module, nn.ParameterList):
             found.append((min(held), ddp))
     return [ddp for _, ddp in sorted(found, key=lambda pair: pair[0])]
+
+
+def replicate_groups(params: Sequence[Tensor]) -> list[Any]:
+    """The process groups of `replicate` around any of these, even before a forward pass. It is slow."""
+    cls = getattr(sys.modules.get("torch.distributed._composable.replicate"), "_ReplicateState", None)
+    wanted, found = set(map(id, params)), []
+    for state in instances_of(cls) if cls else ():
+        module, options = state._init_args[0] if state._init_args else state.module, state._init_kwargs
+        if wanted.isdisjoint(map(id, module.parameters())):
+            continue
+        if state.has_initialized:
+            found.append(state._ddp.process_group)
+        elif options.get("device_mesh") is not None:
+            found.append(options["device_mesh"].get_group(0))
+        else:
+            found.append(options.get("process_group") or torch.distributed.group.WORLD)
+    return found
 
 
 def replicated_params(ddp: Any) -> list[Tensor]:

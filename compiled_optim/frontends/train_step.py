@@ -117,9 +117,9 @@ class TrainStep:
             call = runner.begin(updates)
             call.adds = accumulation.calls > 0
             call.defers = not updates and not accumulation.syncs_each_batch
+            accumulation.announce_call(call)
             if self._weight is not None:
-                call.weight = _checked_weight(self._weight(*args, **kwargs), call.params[0].device)
-                call.factor = accumulation.factor(call) if updates else None
+                call = accumulation.weighted(call, _checked_weight(self._weight(*args, **kwargs)))
             outputs = runner.run((args, kwargs), call)
             accumulation.count(call)
         if updates:
@@ -133,10 +133,10 @@ class TrainStep:
         """
         accumulation, self.has_updated = self._accumulation, False
         with accumulation.resumed():
-            if not (calls := self._runner.parallel.mean_calls(accumulation.calls)):
+            if not (calls := accumulation.announce_flush()):
                 return
             call = self._runner.begin(updates=True)
-            call.factor = accumulation.factor(call, calls)
+            call.factor = accumulation.flushing_factor(call, calls)
             accumulation.reduce()
             self._runner.update(call)
             accumulation.count(call)
@@ -157,7 +157,7 @@ class TrainStep:
         self._accumulation.load_state_dict(saved)
 
 
-def _checked_weight(value: Any, device: torch.device) -> Tensor:
+def _checked_weight(value: Any) -> Tensor:
     """A tensor's value is not checked, since the host would have to wait for it."""
     try:
         is_valid = value.numel() == 1 if isinstance(value, Tensor) else bool(0 <= value < float("inf"))
@@ -165,4 +165,5 @@ def _checked_weight(value: Any, device: torch.device) -> Tensor:
         is_valid = False
     if not is_valid:
         raise ValueError(f"weight must give one number that is not negative, but gave {value!r}")
-    return torch.as_tensor(value).detach().to(device, torch.float32).reshape(())
+    weight = value if isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")
+    return weight.detach().float().reshape(())

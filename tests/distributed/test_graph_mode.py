@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed._composable import replicate
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -109,16 +110,6 @@ def test_fsdp_blocks_inside_checkpoints():
     beside.check(replicas=False)
 
 
-@on_two_ranks
-def test_fsdp_weights_batches_over_its_ranks():
-    beside = Beside(network(), "eager", wrap=sharded, accumulate=2, weight=len)
-    sizes = [[2, 5], [4, 4]][dist.get_rank()]
-    beside.update(
-        *[(rows(i, size),) for i, size in enumerate(sizes)], shares=[2 * size / 15 for size in sizes]
-    )
-    beside.check(replicas=False)
-
-
 @pytest.mark.parametrize("wrap", ["ddp", "fsdp"])
 @pytest.mark.parametrize("each_batch", [False, True])
 @on_two_ranks
@@ -150,6 +141,55 @@ def test_a_flush_after_unequal_numbers_of_calls_takes_the_mean_of_all():
     with pytest.raises(RuntimeError, match=r"on every rank or on none.*\[1, 0\]"):
         beside.train.flush()
     beside.check()
+
+
+@pytest.mark.parametrize(
+    ("wrap", "model", "made", "options"),
+    [
+        (DistributedDataParallel, network, 2, {}),
+        (DistributedDataParallel, network, 2, {"weight": len}),
+        (DistributedDataParallel, network, 1, {"sync_each_batch": True}),
+        (DistributedDataParallel, normed, 0, {}),
+        (sharded, network, 1, {}),
+        (sharded, network, 2, {}),
+        (replicate, network, 1, {}),
+    ],
+    ids=["update", "weighted", "each_batch", "buffers", "fsdp_gathers", "fsdp_update", "replicate"],
+)
+@on_two_ranks
+def test_a_flush_beside_another_ranks_call_raises_on_both_and_loses_nothing(wrap, model, made, options):
+    beside = Beside(model(), "eager", wrap=wrap, accumulate=3, **options)
+    batches = [(rows(step),) for step in range(3)]
+    for batch in batches[:made]:
+        beside.train(*batch)
+    with pytest.raises(RuntimeError, match=r"1 of 2 ranks called flush\(\)"):
+        beside.train(rows(9)) if dist.get_rank() else beside.train.flush()
+    for batch in batches[made:]:
+        beside.train(*batch)
+    beside.follow(batches)
+    beside.check(replicas=wrap is not sharded)
+
+
+@on_two_ranks
+def test_without_accumulation_a_flush_waits_for_no_rank():
+    beside = Beside(network(), "eager")
+    if dist.get_rank():
+        beside.train.flush()
+    beside.update((rows(0),))
+    beside.check()
+
+
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, sharded, replicate])
+@pytest.mark.parametrize("each_batch", [False, True])
+@on_two_ranks
+def test_ranks_may_have_weights_of_any_size(wrap, each_batch):
+    options = {"accumulate": 3, "weight": lambda x: 10 ** len(x), "sync_each_batch": each_batch}
+    beside, sizes = Beside(network(), "eager", wrap=wrap, **options), [[2, 4, 3], [3, 2, 5]]
+    for count in (3, 2):
+        mine, total = sizes[dist.get_rank()][:count], sum(10**n for each in sizes for n in each[:count])
+        batches = [(rows(step, size),) for step, size in enumerate(mine)]
+        beside.update(*batches, shares=[2 * 10**size / total for size in mine])
+        beside.check(replicas=wrap is not sharded)
 
 
 @on_two_ranks

@@ -153,6 +153,25 @@ def test_weights_and_flushes_through_inductor():
     follow([2, 5, 3, 4, "flush", "flush", 2, 0, 3, 5, 2, "flush"], "auto", 3, is_weighted=True)
 
 
+@pytest.mark.parametrize("tokens", [(30000, 50000, 20000), (1, 0, 200000), (0, 200000, 3), (1e-9, 3e-9)])
+@pytest.mark.parametrize("kind", ["weights", "autocast", "scaler"])
+def test_the_size_of_the_weights_does_not_matter_in_fp16(tokens, kind):
+    def loss(value, _):
+        with torch.autocast("cpu", torch.float16):
+            return (torch.full((1, 2), value) @ weight).float().sum()
+
+    weight = nn.Parameter(torch.zeros(2, 1, dtype=torch.float16 if kind == "weights" else torch.float32))
+    optimizer = co.compile_step(co.SGD([weight], lr=1.0), "eager")
+    scaler = co.GradScaler(init_scale=1024.0, enabled=kind == "scaler")
+    train = co.compile_train_step(loss, optimizer, scaler=scaler, accumulate=3, weight=lambda _, n: n)
+    batches = list(zip((8.0, 16.0, 24.0), tokens, strict=False))
+    for batch in batches:
+        train(*batch)
+    train.flush()
+    mean = sum(value * count for value, count in batches) / sum(tokens)
+    assert weight.flatten().tolist() == pytest.approx([-mean] * 2, rel=2e-3)
+
+
 def test_sums_follow_a_scale_that_another_training_step_changes():
     follows_a_shared_scale("eager")
 
@@ -173,6 +192,7 @@ def test_saved_sums_are_right_with_or_without_the_scalers_checkpoint(loads_scale
     ("name", "options", "cause"),
     [
         ("weighted", {}, "with weight="),
+        ("weighted-unit", {}, "with weight="),
         ("mean", {"weight": len}, "without weight="),
         ("scaled", {}, "a scaler"),
     ],
@@ -184,15 +204,16 @@ def test_sums_of_another_kind_are_refused(name, options, cause):
     assert weight.grad is None
 
 
-@pytest.mark.parametrize("name", ["mean", "weighted", "scaled"])
+@pytest.mark.parametrize("name", ["mean", "weighted", "weighted-unit", "scaled"])
 def test_a_released_checkpoint_resumes(name):
     """Each was saved after one call of three, with a gradient of 6. The weight was 2, and the scale 8."""
-    options = {"weighted": {"weight": len}, "scaled": {"scaler": co.GradScaler()}}.get(name, {})
+    kind = name.removesuffix("-unit")
+    options = {"weighted": {"weight": len}, "scaled": {"scaler": co.GradScaler()}}.get(kind, {})
     weight, train = summing(**options)
     train.load_state_dict(torch.load(FOLDER / f"accumulation-{name}.state", weights_only=True))
     train(torch.zeros(1))
     train(torch.zeros(1))
-    assert weight.tolist() == pytest.approx([-3 if name == "weighted" else -2] * 2)
+    assert weight.tolist() == pytest.approx([-3 if kind == "weighted" else -2] * 2)
 
 
 @pytest.mark.parametrize(

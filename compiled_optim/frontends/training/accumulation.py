@@ -1,6 +1,7 @@
 """The sums of an accumulation between its calls: counted, watched for a user's interference, and saved."""
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from compiled_optim.state.shards import local
 
 # A parameter and its sum, with their versions.
 _Left = tuple[Tensor, Tensor, int, int]
+# That of a weight of 0.
+_SMALLEST_UNIT = 2.0**-64
 
 
 class _HandSteps:
@@ -32,13 +35,17 @@ class _HandSteps:
 
 
 class Accumulation:
-    """Each call adds its gradient, times its weight and over `length`, to the sums."""
+    """Each call adds its gradient, times its weight and over `length`, to the sums.
+
+    Weights count in a unit that none of them exceeds, since thousands of tokens would overflow fp16.
+    """
 
     def __init__(self, length: int, runner: Runner, is_weighted: bool, syncs_each_batch: bool) -> None:
         self.length, self.calls, self.syncs_each_batch = length, 0, syncs_each_batch
         self._runner, self._is_weighted = runner, is_weighted
-        # Of the calls' weights.
+        # The sum of the calls' weights, in that unit. It is a power of two, so changing it rounds nothing.
         self._total: Tensor | float = 0.0
+        self._unit = _number(1.0)
         # Whether other ranks have yet to get the sums.
         self._is_deferred = False
         # The loss scale that the sums carry, and the version of the scaler's when they were last compared.
@@ -71,17 +78,51 @@ class Accumulation:
         self._is_deferred = call.defers and self._runner.parallel.exists
         self._follow_scale()
 
-    def factor(self, call: Call, calls: float = 0) -> Tensor:
-        """What turns the sums, with this call's gradient if it has a weight, into their mean.
+    def announce_call(self, call: Call) -> None:
+        if self.length > 1:  # Otherwise a flush has nothing to do, and sends nothing.
+            call.parallel.announce_call(call.defers, is_first=not self.calls)
 
-        Args:
-            calls: without weights, how many the ranks have summed on average.
-        """
+    def announce_flush(self) -> float:
+        """How many calls the ranks have summed, on average."""
+        return self._runner.parallel.announce_flush(self.calls) if self.length > 1 else self.calls
+
+    def weighted(self, call: Call, weight: Tensor) -> Call:
+        """The call with its weight, and with its factor if it updates."""
+        self._fit_unit(call, weight.abs().clamp(min=_SMALLEST_UNIT).log2().ceil().exp2())
+        weight = (weight / self._unit).to(call.params[0].device)
+        factor = self._factor(call, self._total + weight) if call.updates else None
+        # A new call, so that it notes the sums as they are now.
+        return dataclasses.replace(call, weight=weight, factor=factor)
+
+    def flushing_factor(self, call: Call, calls: float) -> Tensor:
+        """What turns the sums into their mean. The ranks have summed `calls` on average."""
         if not self._is_weighted:
             return torch.tensor(self.length / calls, dtype=torch.float64, device="cpu")
-        total = torch.as_tensor(self._total + (0.0 if call.weight is None else call.weight))
-        total = self._runner.parallel.mean(total.to(call.params[0].device))
+        self._fit_unit(call, self._unit)
+        return self._factor(call, self._total)
+
+    def _factor(self, call: Call, total: Tensor | float) -> Tensor:
+        total = call.parallel.mean(torch.as_tensor(total, device=call.params[0].device))
         return torch.where(total > 0, self.length / total, 0.0)
+
+    def _fit_unit(self, call: Call, at_least: Tensor) -> None:
+        """Raise the unit, and lower the sums with it. Ranks that add theirs up need the same unit."""
+        device, unit = call.params[0].device, at_least
+        if self.calls:
+            place = unit.device if self._unit.is_cpu else self._unit.device
+            unit = torch.maximum(unit.to(place), self._unit.to(place))
+        if call.parallel.sends_gradients(call.defers):
+            unit = call.parallel.largest(unit, device)
+        # The host does not wait for a device to learn whether the unit has changed.
+        if self.calls and not (unit.is_cpu and unit == self._unit):
+            self._multiply_sums(ratio := self._unit / unit)
+            self._total = self._total * ratio
+        self._unit = unit
+
+    def _multiply_sums(self, ratio: Tensor) -> None:
+        self._runner.multiply_gradients(ratio)
+        for whole in fsdp2.unreduced_gradients(self._runner.parallel.shard_groups).values():
+            whole.mul_(ratio.to(whole.device))
 
     def reduce(self) -> None:
         """Give the other ranks the sums, without another backward pass."""
@@ -102,10 +143,7 @@ class Accumulation:
         if version_of(scale) == self._scale_version:
             return
         if self._scale is not None:
-            ratio = scale / self._scale.to(scale.device)
-            self._runner.multiply_gradients(ratio)
-            for whole in fsdp2.unreduced_gradients(self._runner.parallel.shard_groups).values():
-                whole.mul_(ratio.to(whole.device))
+            self._multiply_sums(scale / self._scale.to(scale.device))
         self._scale, self._scale_version = scale.clone(), version_of(scale)
 
     def _watch(self) -> None:
@@ -154,7 +192,8 @@ class Accumulation:
             held = fsdp2.unreduced_gradients(self._runner.parallel.shard_groups)
             whole = {place: held[param].clone() for place, param in enumerate(params) if param in held}
         # A distributed checkpoint loads a tuple whole, but of a dict only the keys that it is given.
-        saved = sums if key == "sums" else (sums, whole, float(self._total))
+        unit = (float(self._unit) if self.calls else 1.0,) if self._is_weighted else ()
+        saved = sums if key == "sums" else (sums, whole, float(self._total), *unit)
         scale = {} if self._scale is None else {"scale": float(self._scale)}
         return {"accumulate": self.length, "calls": self.calls, key: saved, **scale}
 
@@ -164,9 +203,9 @@ class Accumulation:
             raise ValueError("This is not the state_dict of a training step")
         (name,), calls, params = names, saved["calls"], self._runner.params()
         parts: Any = (saved[name], {}, float(calls)) if name == "sums" else saved[name]
-        sums, whole, total = parts
+        sums, whole, total, *unit = parts
         if calls:
-            if total != calls and not self._is_weighted:
+            if (unit or total != calls) and not self._is_weighted:
                 raise ValueError("The checkpoint is part of the way through an accumulation with weight=")
             if "scale" in saved and self._runner.scaler is None:
                 raise ValueError("The checkpoint is part of the way through an accumulation with a scaler")
@@ -178,9 +217,9 @@ class Accumulation:
         parallel = self._runner.parallel
         fsdp2.replace_unreduced_gradients(parallel.shard_groups, {params[i]: g for i, g in whole.items()})
         self._restart()
-        self.calls, self._total = calls, total
+        self.calls, self._total, self._unit = calls, total, _number(unit[0] if unit else 1.0)
         if calls and "scale" in saved:
-            self._scale = torch.tensor(saved["scale"], dtype=torch.float32, device="cpu")
+            self._scale = _number(saved["scale"])
         self._is_deferred = bool(calls) and parallel.exists and name != "sums"
         self._watch()
 
@@ -200,6 +239,10 @@ class Accumulation:
         for place, total in sums.items():
             if place >= len(params) or total.shape != params[place].shape:
                 raise ValueError(f"The checkpoint's sum of gradients does not fit parameter {place}")
+
+
+def _number(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
 def _refuse_step(left: list[_Left], *_: Any) -> None:

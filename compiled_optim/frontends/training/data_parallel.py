@@ -22,6 +22,9 @@ from compiled_optim.frontends.training.buckets import Exchange, average, in_buck
 from compiled_optim.state.collectives import all_gather, all_reduce
 from compiled_optim.state.shards import is_sharded
 
+# What a rank that runs a batch sends where one that flushes sends its number of calls.
+_IN_CALL = -1
+
 
 class DataParallel:
     """Making one sends nothing, but walks the heap if there are ranks."""
@@ -32,11 +35,14 @@ class DataParallel:
         found = ddp.wrappers_of(params) if has_ranks else []
         self._wrappers = list(map(weakref.ref, found))
         self.shard_groups = fsdp2.groups_holding(params) if has_ranks else []
+        self._replicate_groups = ddp.replicate_groups(params) if has_ranks else []
         self.blocks = fsdp2.innermost_modules(self.shard_groups)
         self.rank = f"rank {dist.get_rank()} of {dist.get_world_size()}" if has_ranks else "rank 0 of 1"
         held = [param for wrapper in found for param in ddp.replicated_params(wrapper)]
         self.replicated = set(held)
         modules = [module for wrapper in found for module in wrapper.modules()]
+        self._reduces_in_every_call = bool(self._replicate_groups) or any(map(is_flattened, params))
+        self._has_sync_norm = any(isinstance(module, nn.SyncBatchNorm) for module in modules)
         features = {
             "a parameter in two wrappers": len(held) != len(self.replicated),
             "tensor parallelism": any(map(is_sharded, params)),
@@ -124,13 +130,22 @@ class DataParallel:
             all_reduce(largest, "max", group)
         return largest.tolist() == [mark, -mark]
 
-    def mean_calls(self, calls: int) -> float:
-        """Over DDP's ranks, for a flush. Calls that send nothing can differ in number unnoticed."""
+    def sends_gradients(self, defers: bool) -> bool:
+        return not defers or self._reduces_in_every_call
+
+    def announce_call(self, defers: bool, is_first: bool) -> None:
+        """Before a call of an accumulation sends anything, make sure that no rank is in `flush`."""
         wrappers = self.wrappers
-        if not wrappers or any(map(ddp.is_joinable, wrappers)):  # Ranks that have joined would not answer.
-            return calls
-        group = max((wrapper.process_group for wrapper in wrappers), key=lambda group: group.size())
-        counts = all_gather(torch.tensor([calls], dtype=torch.int32, device="cpu"), group).flatten().tolist()
+        reduces = self.sends_gradients(defers) and any(w.require_backward_grad_sync for w in wrappers)
+        # FSDP2 gathers weights. DDP broadcasts buffers, and its reducer the order of its buckets.
+        forward_sends = self.shard_groups or self._has_sync_norm or (is_first and self._what_needs_reducer())
+        broadcasts = any(wrapper.will_sync_module_buffers() for wrapper in wrappers)
+        if reduces or self._reduces_in_every_call or forward_sends or broadcasts:
+            self._meet(_IN_CALL)
+
+    def announce_flush(self, calls: int) -> float:
+        """The mean of the ranks' numbers of calls. Calls that send nothing can differ in number unnoticed."""
+        counts = self._meet(calls)
         if any(counts) and not all(counts):
             raise RuntimeError(
                 f"flush() needs a call on every rank or on none, but since the last update they have made "
@@ -138,18 +153,47 @@ class DataParallel:
             )
         return sum(counts) / len(counts)
 
-    def mean(self, value: Tensor) -> Tensor:
-        """Over the ranks whose gradients are averaged."""
+    def _meet(self, value: int) -> list[int]:
+        """Every rank's value. A call and a flush start with this one collective, so neither can hang."""
+        # Ranks that have joined would not answer.
+        if any(map(ddp.is_joinable, self.wrappers)) or not (groups := self._data_groups()):
+            return [value]
+        gathered = torch.tensor([value], dtype=torch.int32, device="cpu")
+        for group in groups:
+            gathered = all_gather(gathered, group)
+        values = gathered.flatten().tolist()
+        if 0 < (calling := values.count(_IN_CALL)) < len(values):
+            raise RuntimeError(
+                f"{len(values) - calling} of {len(values)} ranks called flush() while the others ran a batch. "
+                "That batch has not run, and the sums are kept. Give all ranks the same number of batches"
+            )
+        return values
+
+    def mean(self, weight: Tensor) -> Tensor:
+        for group in self._groups_for_weights():
+            all_reduce(weight := weight / group.size(), "sum", group)
+        return weight
+
+    def largest(self, weight: Tensor, device: torch.device) -> Tensor:
+        """If there are ranks, the result is on `device`, so that the host need not wait for it."""
+        for group in self._groups_for_weights():
+            all_reduce(weight := weight.to(device, copy=True), "max", group)
+        return weight
+
+    def _groups_for_weights(self) -> list[Any]:
         if any(map(ddp.is_joinable, self.wrappers)):
             raise ValueError("weight= needs every rank's total, which ranks that have joined cannot give")
+        return self._data_groups()
+
+    def _data_groups(self) -> list[Any]:
+        """The groups that together span the ranks whose gradients are averaged."""
         choices = [[wrapper.process_group] for wrapper in self.wrappers]
+        choices += [[group] for group in self._replicate_groups]
         choices += map(fsdp2.process_groups, self.shard_groups)
         if is_flattened(self._params[0]) and (held := flattened(self._params[0])) is not None:
             choices.append([group for group in (held.split, held.copied) if group is not None])
         # Experts span fewer ranks than the data does.
-        for group in max(choices, key=lambda groups: math.prod(g.size() for g in groups), default=[]):
-            all_reduce(value := value / group.size(), "sum", group)
-        return value
+        return max(choices, key=lambda groups: math.prod(g.size() for g in groups), default=[])
 
 
 def _average(wrapper: Any) -> None:
