@@ -164,8 +164,8 @@ class DataParallel:
         values = gathered.flatten().tolist()
         if 0 < (calling := values.count(_IN_CALL)) < len(values):
             raise RuntimeError(
-                f"{len(values) - calling} of {len(values)} ranks called flush() while the others ran a batch. "
-                "That batch has not run, and the sums are kept. Give all ranks the same number of batches"
+                f"{len(values) - calling} of {len(values)} ranks called flush() while others began a batch. "
+                "It has not run, and the sums are kept. Give all ranks the same number of batches"
             )
         return values
 
