@@ -23,12 +23,14 @@ def local(tensor: Any) -> Tensor:
 
 def local_columns(columns: list[list[Any]]) -> list[list[Tensor]] | None:
     """The local parts, if all are DTensors and each row has one mesh, placement and shape. It is quick."""
-    if not is_sharded(columns[0][0]) or any(set(map(type, own)) != {type(columns[0][0])} for own in columns):
+    if not is_sharded(columns[0][0]) or any(
+        set(map(type, column)) != {type(columns[0][0])} for column in columns
+    ):
         return None
-    first, *others = (list(map(spread_of, own)) for own in columns)
-    if any(own != first for own in others):
+    first, *others = (list(map(spread_of, column)) for column in columns)
+    if any(other != first for other in others):
         return None
-    return [list(map(shard_of, own)) for own in columns]
+    return [list(map(shard_of, column)) for column in columns]
 
 
 def wrapped_in_place(model: Any, part: Tensor) -> Tensor:

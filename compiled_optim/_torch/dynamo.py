@@ -197,8 +197,10 @@ def hiding_floats(examples: Iterable[Any]) -> Iterator[None]:
 def user_line(stack: Iterable[traceback.FrameSummary] | None) -> str | None:
     """The innermost frame that is neither torch's nor ours, and then the innermost outside any package."""
     frames = [frame for frame in stack or () if not frame.filename.startswith(_LIBRARIES)]
-    own = [frame for frame in frames if "-packages" not in frame.filename]
-    chosen = dict.fromkeys(f"{frame.filename}, line {frame.lineno}" for frame in (*frames[-1:], *own[-1:]))
+    unpackaged = [frame for frame in frames if "-packages" not in frame.filename]
+    chosen = dict.fromkeys(
+        f"{frame.filename}, line {frame.lineno}" for frame in (*frames[-1:], *unpackaged[-1:])
+    )
     return ", called from ".join(chosen) or None
 
 
@@ -218,5 +220,5 @@ def user_lines() -> Iterator[list[str]]:
     places, reasons = list[str](), torch._dynamo.utils.graph_break_reasons
     known = len(reasons)
     yield places
-    own = [reason for reason in reasons[known:] if "graph_break" not in reason.reason]
-    places += filter(None, (user_line(reason.user_stack) for reason in own))
+    unintended = [reason for reason in reasons[known:] if "graph_break" not in reason.reason]
+    places += filter(None, (user_line(reason.user_stack) for reason in unintended))

@@ -77,7 +77,7 @@ def _is_our_trace(output: Any) -> bool:
 
 def _power(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     """`math.pow` of a step count as `**`. Dynamo would read the count's value, and compile for each."""
-    is_symbolic = len(args) == 2 and any(isinstance(own.realize(), SymNodeVariable) for own in args)
+    is_symbolic = len(args) == 2 and any(isinstance(arg.realize(), SymNodeVariable) for arg in args)
     if not is_symbolic or not _is_our_name(tracing_backend()[0]):
         return None  # Dynamo goes on as usual.
     base = BuiltinVariable(operator.mul).call_function(tx, [args[0], VariableTracker.build(tx, 1.0)], {})

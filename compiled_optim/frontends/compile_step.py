@@ -20,7 +20,7 @@ from compiled_optim.state.stock import stock_class
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.report import Report
 from compiled_optim.step.scaling import checked_max_norm, checked_skip, norm_buffer, skip_counter
-from compiled_optim.step.stepper import STEPPER, Stepper, constructor_guards, stepper_of
+from compiled_optim.step.stepper import STEPPER, Stepper, constructor_norm_options, stepper_of
 from compiled_optim.storage.options import CAUTIONS, DEFAULTS
 from compiled_optim.targets.base import is_disabled
 from compiled_optim.targets.cpu.threads import checked_threads
@@ -71,7 +71,7 @@ def compile_step(
         )
         return optimizer
     earlier = vars(optimizer)[STEPPER].settings if STEPPER in vars(optimizer) else {}
-    first_norm, skips = constructor_guards(optimizer)
+    first_norm, skips = constructor_norm_options(optimizer)
     asked_norm = earlier.get("max_grad_norm") if max_grad_norm is None else max_grad_norm
     max_grad_norm = first_norm if asked_norm is None else checked_max_norm(asked_norm)
     skips = earlier.get("skip_nonfinite", skips) if skip_nonfinite is None else checked_skip(skip_nonfinite)
@@ -80,7 +80,7 @@ def compile_step(
     named = None if norm_group is None else NamedGroup(norm_group)
     _warn_of_unread_options(optimizer)
     refuse_swap()
-    current = _own_step(optimizer)
+    current = _current_step(optimizer)
     if STEPPER not in vars(optimizer):  # A proxy may show that of the optimizer inside it.
         setattr(optimizer, STEPPER, Stepper())
     stepper = stepper_of(optimizer)
@@ -221,7 +221,7 @@ def _require_optimizer(optimizer: object) -> None:
         raise TypeError(f"Expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
 
 
-def _own_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+def _current_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
     """What `optimizer.step` does now, as a function of the optimizer, less a scheduler's wrapper or ours."""
     step: Any = optimizer.step
     if _is_torchs(step) and not inspect.ismethod(step):
@@ -233,13 +233,13 @@ def _own_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
 
 def _follows_its_rule(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> bool:
     """False if a subclass or a wrapper changes what the step does; our rule must not replace that."""
-    cls, own = stock_class(optimizer), type(optimizer)
-    if method.is_ours(own.step):
+    cls, actual = stock_class(optimizer), type(optimizer)
+    if method.is_ours(actual.step):
         return True  # A wrapper on the instance still ends up there.
     if cls is None:
         return False
-    bare, stock = (inspect.unwrap(own, stop=lambda f: not _is_torchs(f)) for own in (step, cls.step))
-    same_state = state_initialiser(own) is state_initialiser(cls)
+    bare, stock = (inspect.unwrap(each, stop=lambda f: not _is_torchs(f)) for each in (step, cls.step))
+    same_state = state_initialiser(actual) is state_initialiser(cls)
     return same_state and bare in (method.step, stock)
 
 

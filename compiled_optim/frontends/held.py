@@ -59,11 +59,11 @@ class HeldTensors:
 
     def in_place_of(self, part: GroupSlice) -> GroupSlice:
         """The same slice over the held tensors."""
-        own = [self.params[index] for index in part.indices]
+        held = [self.params[index] for index in part.indices]
         weights, grads, state = (
-            [h.weight for h in own],
-            [h.grad for h in own],
-            {h.weight: h.state for h in own},
+            [h.weight for h in held],
+            [h.grad for h in held],
+            {h.weight: h.state for h in held},
         )
         return dataclasses.replace(part, params=weights, grads=grads, state=state, optimizer=None)
 
@@ -140,8 +140,8 @@ def _hold(part: GroupSlice, param: Tensor, index: int, grad: Tensor, addresses: 
         grad = torch.empty_like(param, dtype=grad.dtype).copy_(grad)
     addresses.add(grad.data_ptr())
     state = part.usable_state(param, index)
-    kept = {key: value.to(param.device) for key, value in state.items() if key in part.spec.keys}
-    return Held(param, part.spec, param.detach(), grad.detach(), kept)
+    on_device = {key: value.to(param.device) for key, value in state.items() if key in part.spec.keys}
+    return Held(param, part.spec, param.detach(), grad.detach(), on_device)
 
 
 def _replaced(held: dict[str, Tensor], current: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:

@@ -12,7 +12,7 @@ from compiled_optim._torch.optimizer import has_hooks
 from compiled_optim.frontends import wrappers
 from compiled_optim.frontends.method import has_our_step
 from compiled_optim.ir import layout
-from compiled_optim.ir.spans import Span, extent, overlapping
+from compiled_optim.ir.spans import Span, byte_span, overlapping
 from compiled_optim.state.scalars import as_scalar
 from compiled_optim.state.shards import is_sharded, local
 from compiled_optim.state.spec import spec_of
@@ -84,7 +84,7 @@ def _check_copies(optimizer: Any, copies: Mapping[Tensor, Tensor]) -> None:
         value for state in optimizer.state.values() if isinstance(state, dict) for value in state.values()
     ]
     stepped = [
-        own for own in (*params, *spec_of(optimizer).grads(groups), *states) if isinstance(own, Tensor)
+        value for value in (*params, *spec_of(optimizer).grads(groups), *states) if isinstance(value, Tensor)
     ]
     for device in {buffer.device for buffer in copies.values()}:
         spans = [span for tensor in stepped for span in _span(tensor, device, None)]
@@ -115,4 +115,4 @@ def _span(tensor: Tensor, device: torch.device, weight: Tensor | None) -> list[S
     tensor = local(tensor)
     if tensor.device != device or (weight is None and tensor.layout != torch.strided):
         return []
-    return [Span(tensor.data_ptr(), tensor.data_ptr() + extent(tensor), weight is not None, weight)]
+    return [Span(tensor.data_ptr(), tensor.data_ptr() + byte_span(tensor), weight is not None, weight)]

@@ -35,7 +35,7 @@ def begin_with_peers(optimizer: Any, scaled: bool = False) -> Step:
     if not _has_ranks() and step.stepper.norm_group is None:
         return step
     refuse_replaced(optimizer, step.spec.grad)
-    survey = _Survey(optimizer, scaled or _is_guarded(optimizer), has_rule=True)
+    survey = _Survey(optimizer, scaled or _needs_norm(optimizer), has_rule=True)
     if survey.spans_ranks:
         step.spread, zeros = survey.exchange(step.spec.grad)
         step.stand_ins = zeros if zeros or survey.reduced else None
@@ -72,15 +72,15 @@ def why_no_graph(optimizer: Any, scaled: bool, has_rule: bool = True) -> str | N
     """What keeps the step out of a graph, which knows of no other ranks than those of a DTensor."""
     if _is_alone(optimizer):
         return None
-    return _Survey(optimizer, scaled or _is_guarded(optimizer), has_rule).beyond_meshes
+    return _Survey(optimizer, scaled or _needs_norm(optimizer), has_rule).beyond_meshes
 
 
 def needs_python(optimizer: Any, scaled: bool, has_rule: bool = True) -> bool:
     """`why_no_graph`, under Dynamo."""
     _give_stepper(optimizer)
     stepper = getattr(optimizer, STEPPER)
-    is_guarded = scaled or stepper.max_grad_norm is not None or stepper.skip_nonfinite
-    return (is_guarded and stepper.norm_group is not None) or _needs_python(optimizer, is_guarded, has_rule)
+    needs_norm = scaled or stepper.max_grad_norm is not None or stepper.skip_nonfinite
+    return (needs_norm and stepper.norm_group is not None) or _needs_python(optimizer, needs_norm, has_rule)
 
 
 @run_while_tracing
@@ -89,17 +89,17 @@ def _give_stepper(optimizer: Any) -> None:
 
 
 @run_while_tracing
-def _needs_python(optimizer: Any, is_guarded: bool, has_rule: bool) -> bool:
-    if _has_ranks() and is_guarded:
+def _needs_python(optimizer: Any, needs_norm: bool, has_rule: bool) -> bool:
+    if _has_ranks() and needs_norm:
         owners.owner_of(optimizer, searches=True)  # Dynamo may have inlined its frame.
-    return why_no_graph(optimizer, is_guarded, has_rule) is not None
+    return why_no_graph(optimizer, needs_norm, has_rule) is not None
 
 
 def _is_alone(optimizer: Any) -> bool:
     return not _has_ranks() and _named_group(optimizer) is None
 
 
-def _is_guarded(optimizer: Any) -> bool:
+def _needs_norm(optimizer: Any) -> bool:
     stepper = getattr(optimizer, STEPPER, None)
     return stepper is not None and (stepper.max_grad_norm is not None or stepper.skip_nonfinite)
 
@@ -121,8 +121,8 @@ def _cut_of(param: Tensor) -> Cut:
 class _Survey:
     """Where an optimizer's parameters are, as far as this step needs to know. Making one sends nothing."""
 
-    def __init__(self, optimizer: Any, is_guarded: bool, has_rule: bool) -> None:
-        self._optimizer, self._is_guarded = optimizer, is_guarded
+    def __init__(self, optimizer: Any, needs_norm: bool, has_rule: bool) -> None:
+        self._optimizer, self._needs_norm = optimizer, needs_norm
         self.params = [param for group in optimizer.param_groups for param in group["params"]]
         self._others: list[Any] = []
         self._flat_parts: dict[int, FlatPart] = {}
@@ -133,7 +133,7 @@ class _Survey:
         self.spans_ranks = False
         if has_rule and self.params:
             self._refuse_before_the_first_group()
-        if not (is_guarded or self.reduced):
+        if not (needs_norm or self.reduced):
             return
         if (owner := owners.owner_of(optimizer)) is not None:
             self._read_owner(owner)
@@ -141,7 +141,7 @@ class _Survey:
             self._refuse_totals()
         for place in [place for place, param in enumerate(self.params) if is_flattened(param)]:
             self._read_flattened(place)
-        if is_guarded and (named := _named_group(optimizer)) is not None:
+        if needs_norm and (named := _named_group(optimizer)) is not None:
             self._others.append(named.resolve())
             self.beyond_meshes = "norm_group spans ranks"
         self.spans_ranks = bool(self.beyond_meshes or self._replicas) or any(map(is_sharded, self.params))
@@ -169,7 +169,7 @@ class _Survey:
         if place in self._flat_parts:
             return ((self._flat_parts[place].group, True),)
         if is_sharded(self.params[place]):
-            return spread.cuts[place] if spread and (self._is_guarded or place in self.reduced) else ()
+            return spread.cuts[place] if spread and (self._needs_norm or place in self.reduced) else ()
         return ((self._replicas, False),) if self._replicas and place in self.reduced else ()
 
     def _refuse_before_the_first_group(self) -> None:
@@ -184,11 +184,11 @@ class _Survey:
                 raise RuntimeError(
                     "process_group needs replicas, but ZeroRedundancyOptimizer shares weights out"
                 )
-            if self._is_guarded:
+            if self._needs_norm:
                 self._others.append(owner.process_group)
                 self.beyond_meshes = "ZeroRedundancyOptimizer spreads the gradients over ranks"
             return
-        if self._is_guarded and owners.hides_gradients(owner):
+        if self._needs_norm and owners.hides_gradients(owner):
             raise RuntimeError(
                 f"max_grad_norm and skip_nonfinite need all gradients, but {owners.name_of(owner)} shows a "
                 "step only some. Use the framework's own clipping and overflow check"
@@ -208,7 +208,7 @@ class _Survey:
 
     def _read_flattened(self, place: int) -> None:
         held, is_reduced = flattened(self.params[place]), place in self.reduced
-        if not (is_reduced or self._is_guarded):
+        if not (is_reduced or self._needs_norm):
             return
         if held is None:
             if is_reduced or _named_group(self._optimizer) is None:
@@ -265,9 +265,9 @@ def _with_reductions(optimizer: Any) -> dict[int, StateSpec]:
     for group in optimizer.param_groups:
         # Whether a rule reduces is a choice of the group's, unless the rule asks each parameter.
         params, asks = group["params"], spec.rule_type._asks_params
-        kept = [spec.state_spec(group, param) for param in (params if asks else params[:1])]
-        if any(map(needs_whole_tensors, kept)):
-            pairs = enumerate(kept if asks else kept * len(params), first)
+        state_specs = [spec.state_spec(group, param) for param in (params if asks else params[:1])]
+        if any(map(needs_whole_tensors, state_specs)):
+            pairs = enumerate(state_specs if asks else state_specs * len(params), first)
             found.update(
                 {place: chosen for place, chosen in pairs if not asks or needs_whole_tensors(chosen)}
             )

@@ -32,7 +32,7 @@ class Unmoved:
         groups = list(map(id, step.optimizer.param_groups))
         parts = {groups.index(id(part.group)): part for part in slices}
         is_uniform = len(parts) == len(slices) and all(
-            grad.dtype == (own := held.params[index]).grad.dtype and own.grad.stride() == own.weight.stride()
+            grad.dtype == (row := held.params[index]).grad.dtype and row.grad.stride() == row.weight.stride()
             for part in slices
             for index, grad in zip(part.indices, part.grads, strict=True)
         )
@@ -43,8 +43,8 @@ class Unmoved:
             seen = scan.look(step.optimizer, step.spec)
         finally:
             scan.release()
-        kept = [(number, part.spec, part.params, part.indices) for number, part in parts.items()]
-        return None if seen is None or not seen.places else cls(scan, seen, held, kept)
+        described = [(number, part.spec, part.params, part.indices) for number, part in parts.items()]
+        return None if seen is None or not seen.places else cls(scan, seen, held, described)
 
     def slices(self, step: Step) -> list[GroupSlice] | None:
         """The step's slices, without gradients. None if anything else has changed. `release` must follow."""
@@ -52,13 +52,15 @@ class Unmoved:
         seen = self._scan.look(optimizer, spec)
         if seen is None or seen.outline != self._outline:
             return None
-        for number, kept, params, indices in self._parts:
+        for number, state_spec, params, indices in self._parts:
             group = optimizer.param_groups[number]
-            if spec.state_spec(group, params[0]) != kept:
+            if spec.state_spec(group, params[0]) != state_spec:
                 return None
             options, taken = spec.options(group), step.bookkeeping.steps_taken(group)
             shared = optimizer.state, group, options, optimizer, spec.holders(optimizer, group)
-            slices.append(GroupSlice(kept, kept.scalars(options), taken, params, (), indices, *shared))
+            slices.append(
+                GroupSlice(state_spec, state_spec.scalars(options), taken, params, (), indices, *shared)
+            )
         if seen.grad_addresses != self._addresses:
             grads: list[Any] = [param.grad for param in self._params]
             is_moved = list(map(ne, seen.grad_addresses, self._addresses))

@@ -70,18 +70,18 @@ def _lies_like(tensor: torch.Tensor, model: torch.Tensor) -> bool:
     return (
         not (tensor.is_conj() or tensor.is_neg())
         and is_dense(tensor)
-        and all(size == 1 or own == wanted for size, own, wanted in strides)
+        and all(size == 1 or stride == wanted for size, stride, wanted in strides)
     )
 
 
-def stage(
+def make_uniform(
     row: Row, writes: tuple[int, ...], unlike: Container[int] = (), row_major: bool = False
 ) -> tuple[Row, list[tuple[torch.Tensor, torch.Tensor]]]:
     """A uniform, real row with copies where needed, and the (original, copy) pairs to write back."""
     order = torch.contiguous_format if row_major else torch.preserve_format
     first = next(index for index in (*writes, 0) if index not in unlike)
     shared = torch.empty_like(row[first], device="meta", memory_format=order)
-    staged, write_back = [], []
+    uniform, write_back = [], []
     for index, tensor in enumerate(row):
         model = torch.empty(tensor.shape, device="meta") if index in unlike else shared
         if not _lies_like(tensor, model):
@@ -89,5 +89,5 @@ def stage(
             if index in writes:
                 write_back.append((tensor, copy))
             tensor = copy
-        staged.append(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
-    return tuple(staged), write_back
+        uniform.append(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+    return tuple(uniform), write_back

@@ -16,7 +16,7 @@ class Span(NamedTuple, Generic[Owner]):
     owner: Owner
 
 
-def extent(tensor: torch.Tensor) -> int:
+def byte_span(tensor: torch.Tensor) -> int:
     """Bytes from a tensor's first element to the end of its last."""
     if tensor.numel() == 0:
         return 0

@@ -10,7 +10,13 @@ from torch import Tensor
 from compiled_optim.frontends import method
 from compiled_optim.frontends.compile_step import compile_step, settings_of
 from compiled_optim.state.shards import is_sharded, local, spread_like
-from compiled_optim.step.stepper import NO_GUARDS, STEPPER, Guards, Stepper, constructor_guards
+from compiled_optim.step.stepper import (
+    NO_NORM_OPTIONS,
+    STEPPER,
+    NormOptions,
+    Stepper,
+    constructor_norm_options,
+)
 
 
 def params_of(optimizer: Any) -> list[Tensor]:
@@ -21,9 +27,9 @@ def trained_params(optimizer: Any) -> list[Tensor]:
     return [param for param in params_of(optimizer) if param.requires_grad or param.grad is not None]
 
 
-def guards_of(optimizer: Any) -> Guards:
+def norm_options_of(optimizer: Any) -> NormOptions:
     """The `max_grad_norm` and `skip_nonfinite` that are in force."""
-    (max_norm, skips), settings = constructor_guards(optimizer), settings_of(optimizer)
+    (max_norm, skips), settings = constructor_norm_options(optimizer), settings_of(optimizer)
     asked = settings.get("max_grad_norm")
     return max_norm if asked is None else float(asked) or None, settings.get("skip_nonfinite", skips)
 
@@ -53,7 +59,7 @@ def copy_of(optimizer: Any, shares_params: bool = False) -> Any:
                 )
             vars(twin)[name] = copy.deepcopy(value, memo)
     if hasattr(optimizer, STEPPER):
-        setattr(twin, STEPPER, stepper := Stepper(constructor_guards(optimizer)))
+        setattr(twin, STEPPER, stepper := Stepper(constructor_norm_options(optimizer)))
         stepper.norm_group = getattr(optimizer, STEPPER).norm_group
     if callable(getattr(twin, "train", None)):  # A schedule-free optimizer steps only in that mode.
         twin.train()
@@ -63,7 +69,7 @@ def copy_of(optimizer: Any, shares_params: bool = False) -> Any:
 def eager_copy(optimizer: Any, shares_params: bool = False) -> Any:
     twin = copy_of(optimizer, shares_params)
     # Uncompiled, one of torch's classes takes torch's step, which knows nothing of our clipping.
-    if guards_of(optimizer) == NO_GUARDS and not method.is_ours(type(optimizer).step):
+    if norm_options_of(optimizer) == NO_NORM_OPTIONS and not method.is_ours(type(optimizer).step):
         return twin
     settings: dict[str, Any] = {**settings_of(optimizer), "target": "eager", "compiler_config": None}
     return compile_step(twin, **settings)

@@ -6,7 +6,7 @@ import torch
 
 from compiled_optim.measure.agreement import CHECKED_STEPS, checked_difference, distances, on_host
 from compiled_optim.measure.contest import Contest, Entry, Progress
-from compiled_optim.measure.copies import compiled_copy, copy_of, eager_copy, guards_of, trained_params
+from compiled_optim.measure.copies import compiled_copy, copy_of, eager_copy, norm_options_of, trained_params
 from compiled_optim.measure.ranks import Ranks
 from compiled_optim.measure.timing import seconds_taken
 from compiled_optim.measure.torch_step import TorchStep
@@ -27,6 +27,6 @@ def step_contest(optimizer: Any, device: str, ranks: Ranks, progress: Progress) 
 
     entries = [checked("eager", eager, expected), checked("compiled", compiled, trained_params(compiled))]
     with ranks.failing_together():
-        stock = TorchStep(copy_of(optimizer), guards_of(optimizer))
+        stock = TorchStep(copy_of(optimizer), norm_options_of(optimizer))
     entries.append(checked(stock.name, stock, None if stock.lacks else stock.params, stock.description))
     return Contest(entries, compiled, ranks)

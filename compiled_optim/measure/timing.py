@@ -82,7 +82,9 @@ def uncertainty(rows: list[list[float]]) -> float:
     widest = 0.0
     for index, row in enumerate(rows):
         for other in rows[:index]:
-            ratios = sorted(own / theirs for own, theirs in zip(row, other, strict=True))
+            ratios = sorted(
+                seconds / other_seconds for seconds, other_seconds in zip(row, other, strict=True)
+            )
             # The number of ratios below the true median is binomial.
             rank = max(int(len(ratios) / 2 - 0.98 * math.sqrt(len(ratios)) - 0.5), 0)
             widest = max(widest, (ratios[-1 - rank] - ratios[rank]) / 2 / statistics.median(ratios))

@@ -21,7 +21,7 @@ from compiled_optim.state.shards import local, spread_like
 from compiled_optim.state.spec import spec_of
 from compiled_optim.state.spread import Spread, cut_of
 from compiled_optim.state.stock import stock_class
-from compiled_optim.step.stepper import Guards
+from compiled_optim.step.stepper import NormOptions
 from compiled_optim.storage.options import CAUTIONS
 from compiled_optim.storage.storage import EMA, MASTER
 
@@ -44,8 +44,8 @@ class _Choice(NamedTuple):
 class TorchStep:
     """Steps the parameters of `optimizer`, a copy whose state it takes over."""
 
-    def __init__(self, optimizer: Any, guards: Guards) -> None:
-        (self._max_norm, self._skips), self._norm_group = guards, norm_group_of(optimizer)
+    def __init__(self, optimizer: Any, norm_options: NormOptions) -> None:
+        (self._max_norm, self._skips), self._norm_group = norm_options, norm_group_of(optimizer)
         self.params = [param for param in params_of(optimizer) if param.requires_grad]
         self._masters: dict[Tensor, Tensor] = {}
         self.averages: dict[float, dict[Tensor, Tensor]] = defaultdict(dict)
@@ -219,11 +219,11 @@ def _formats(optimizer: Any, group: Group, param: Tensor) -> tuple[bool, list[st
     if storage.master is not None and storage.master.dtype == torch.float16:
         lacks.append("16-bit masters")
     stepped = torch.float32 if has_master else param.dtype
-    for key, kept in zip(storage.keys, storage.formats, strict=True):
-        is_moment = key not in (MASTER, *storage.watching) and kept.shape is None
-        if is_moment and kept.dtype not in (None, stepped):
-            lacks.append(f"{_word(kept.dtype)} state for a step in {_word(stepped)}")
-        elif is_moment and kept.stochastic:
+    for key, fmt in zip(storage.keys, storage.formats, strict=True):
+        is_moment = key not in (MASTER, *storage.watching) and fmt.shape is None
+        if is_moment and fmt.dtype not in (None, stepped):
+            lacks.append(f"{_word(fmt.dtype)} state for a step in {_word(stepped)}")
+        elif is_moment and fmt.stochastic:
             lacks.append("stochastic rounding")
     return has_master, lacks
 

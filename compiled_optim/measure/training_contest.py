@@ -18,7 +18,7 @@ from compiled_optim.frontends.train_step import compile_train_step
 from compiled_optim.frontends.training.outputs import loss_in
 from compiled_optim.measure.agreement import CHECKED_STEPS, checked_difference, distances, on_host
 from compiled_optim.measure.contest import Contest, Entry, Progress
-from compiled_optim.measure.copies import compiled_copy, copy_of, eager_copy, guards_of
+from compiled_optim.measure.copies import compiled_copy, copy_of, eager_copy, norm_options_of
 from compiled_optim.measure.ranks import Ranks
 from compiled_optim.measure.snapshot import Snapshot
 from compiled_optim.measure.timing import seconds_taken
@@ -87,7 +87,7 @@ class Training:
     def _torch_step(self) -> TorchStep:
         for param, grad in self._sparse_grads.items():  # They decide which step torch can take.
             param.grad = grad
-        return TorchStep(copy_of(self._optimizer, shares_params=True), guards_of(self._optimizer))
+        return TorchStep(copy_of(self._optimizer, shares_params=True), norm_options_of(self._optimizer))
 
     def _made(self, make: Callable[[], Any]) -> Any:
         """An optimizer that starts from the user's weights."""

@@ -13,7 +13,7 @@ from compiled_optim.frontends import method
 from compiled_optim.frontends.compile_step import reduce_compiled
 from compiled_optim.frontends.deepspeed.swap import refuse_swap
 from compiled_optim.optim.ema import averaged_weights
-from compiled_optim.optim.foreign_groups import from_timm, refuse_guards, refuse_unread
+from compiled_optim.optim.foreign_groups import from_timm, refuse_norm_options, refuse_unread
 from compiled_optim.optim.megatron import refuse_lossy_offload
 from compiled_optim.rules.rule import Rule
 from compiled_optim.state.casts import note_loaded
@@ -23,13 +23,19 @@ from compiled_optim.state.refresh import refresh_master
 from compiled_optim.state.saving import unscale_checkpoint
 from compiled_optim.state.spec import OptimizerSpec, spec_of
 from compiled_optim.step.scaling import checked_max_norm, checked_skip
-from compiled_optim.step.stepper import NO_GUARDS, STEPPER, Stepper, constructor_guards, stepper_of
+from compiled_optim.step.stepper import (
+    NO_NORM_OPTIONS,
+    STEPPER,
+    Stepper,
+    constructor_norm_options,
+    stepper_of,
+)
 from compiled_optim.storage.options import CAUTIONS, DEFAULTS, check_options
 
 # What our classes add to torch's keywords, with the defaults.
-OWN_KEYWORDS = {"capturable": False, "fused": None, **dict.fromkeys(CAUTIONS, False), **DEFAULTS}
+EXTRA_KEYWORDS = {"capturable": False, "fused": None, **dict.fromkeys(CAUTIONS, False), **DEFAULTS}
 # The key of `max_grad_norm` and `skip_nonfinite` in a pickle.
-_PICKLED_GUARDS = "_compiled_optim_guards"
+_PICKLED_NORM_OPTIONS = "_compiled_optim_guards"
 _PICKLED_GROUP = "_compiled_optim_norm_group"
 
 
@@ -57,10 +63,10 @@ class WithOurStep(torch.optim.Optimizer):
             check_options({**self.defaults, **param_group})
             refuse_lossy_offload({**self.defaults, **param_group})
             refuse_unread(self, param_group, self._unread_options())
-            if hasattr(self, STEPPER):  # The constructor's groups come before its guards.
+            if hasattr(self, STEPPER):  # The constructor's groups come before its norm options.
                 stepper = stepper_of(self)
                 ranks = param_group.get("norm_group") and stepper.norm_group and stepper.norm_group.resolve()
-                refuse_guards(
+                refuse_norm_options(
                     self, param_group, (stepper.max_grad_norm, stepper.skip_nonfinite, ranks or None)
                 )
                 self._check_decay({**self.defaults, **param_group})
@@ -97,7 +103,7 @@ class WithOurStep(torch.optim.Optimizer):
             return
         if self._clips_as_saved:
             stepper.max_grad_norm = checked_max_norm(limit)
-            stepper.constructor_guards = stepper.max_grad_norm, stepper.constructor_guards[1]
+            stepper.constructor_norm_options = stepper.max_grad_norm, stepper.constructor_norm_options[1]
             stepper.make_buffers(self)
         else:
             ignored = f"{type(self).__name__} ignores max_grad_norm in a checkpoint's groups"
@@ -108,35 +114,39 @@ class WithOurStep(torch.optim.Optimizer):
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
-        guards = constructor_guards(self)
+        norm_options = constructor_norm_options(self)
         state = super().__getstate__()
         if (group := stepper_of(self).norm_group) is not None:
             state = {**state, _PICKLED_GROUP: group}
-        if guards == NO_GUARDS:
+        if norm_options == NO_NORM_OPTIONS:
             return state
         buffers = {
             name: value for name, value in vars(self).items() if name in ("grad_norm", "skipped_steps")
         }
-        return {**state, **buffers, _PICKLED_GUARDS: guards}
+        return {**state, **buffers, _PICKLED_NORM_OPTIONS: norm_options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(
-            {name: value for name, value in state.items() if name not in (_PICKLED_GUARDS, _PICKLED_GROUP)}
+            {
+                name: value
+                for name, value in state.items()
+                if name not in (_PICKLED_NORM_OPTIONS, _PICKLED_GROUP)
+            }
         )
-        if _PICKLED_GUARDS in state or not hasattr(self, STEPPER):
-            setattr(self, STEPPER, Stepper(state.get(_PICKLED_GUARDS, NO_GUARDS)))
+        if _PICKLED_NORM_OPTIONS in state or not hasattr(self, STEPPER):
+            setattr(self, STEPPER, Stepper(state.get(_PICKLED_NORM_OPTIONS, NO_NORM_OPTIONS)))
         if _PICKLED_GROUP in state:
             stepper_of(self).norm_group = state[_PICKLED_GROUP]
         note_loaded(self)
 
-    def _set_guards(self, max_grad_norm: float | None, skip_nonfinite: bool, norm_group: Any) -> None:
-        guards = checked_max_norm(max_grad_norm), checked_skip(skip_nonfinite)
+    def _set_norm_options(self, max_grad_norm: float | None, skip_nonfinite: bool, norm_group: Any) -> None:
+        norm_options = checked_max_norm(max_grad_norm), checked_skip(skip_nonfinite)
         for group in self.param_groups:
-            refuse_guards(self, group, (*guards, norm_group))
+            refuse_norm_options(self, group, (*norm_options, norm_group))
             self._check_decay(group)
             if "norm_group" in group:  # ZeroRedundancyOptimizer lists its keywords here, and saves them.
                 group["norm_group"] = None
-        setattr(self, STEPPER, stepper := Stepper(guards))
+        setattr(self, STEPPER, stepper := Stepper(norm_options))
         stepper.norm_group = None if norm_group is None else NamedGroup(norm_group)
         stepper.make_buffers(self)
         refuse_swap()
@@ -164,7 +174,7 @@ class WithOurStep(torch.optim.Optimizer):
 
 def chosen(options: dict[str, Any]) -> dict[str, Any]:
     """Our own options, less those left at their defaults, so that checkpoints are otherwise torch's."""
-    return {name: value for name, value in options.items() if value is not OWN_KEYWORDS[name]}
+    return {name: value for name, value in options.items() if value is not EXTRA_KEYWORDS[name]}
 
 
 class RuleOptimizer(WithOurStep):
@@ -221,8 +231,8 @@ class RuleOptimizer(WithOurStep):
         cautions = dict(zip(CAUTIONS, (cautious, cautious_weight_decay), strict=True))
         for name in filter(cautions.get, cautions_lacking(rule)):
             raise TypeError(f"{type(self).__name__} has no {name} form")
-        kept = master_weights, state_dtype, stochastic_rounding, ema_decay, track_norms
-        storage = {**dict(zip(DEFAULTS, kept, strict=True)), **cautions}
+        precision = master_weights, state_dtype, stochastic_rounding, ema_decay, track_norms
+        storage = {**dict(zip(DEFAULTS, precision, strict=True)), **cautions}
         # Not `super()`: a class of torch's may come next, and has arguments of its own.
         torch.optim.Optimizer.__init__(
             self,
@@ -234,7 +244,7 @@ class RuleOptimizer(WithOurStep):
                 **defaults,
             },
         )
-        self._set_guards(max_grad_norm, skip_nonfinite, norm_group)
+        self._set_norm_options(max_grad_norm, skip_nonfinite, norm_group)
         first = next((param for group in self.param_groups for param in group["params"]), torch.empty(0))
         try:
             rule.for_group({**self.defaults, **rule.param_choices(first)}).scalars(self.defaults)
@@ -245,7 +255,7 @@ class RuleOptimizer(WithOurStep):
         return (*cautions_lacking(self.rule), "differentiable")
 
     def _optimizer_spec(self) -> OptimizerSpec:
-        return OptimizerSpec(self.rule, guards_fp16=True)
+        return OptimizerSpec(self.rule, widens_fp16=True)
 
 
 def cautions_lacking(rule: type[Rule]) -> tuple[str, ...]:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch.optim.optimizer import StateDict
 
-from compiled_optim.optim.base import OWN_KEYWORDS, WithOurStep, cautions_lacking, chosen, keyword_help
-from compiled_optim.optim.foreign_groups import GUARD_KEYWORDS
+from compiled_optim.optim.base import EXTRA_KEYWORDS, WithOurStep, cautions_lacking, chosen, keyword_help
+from compiled_optim.optim.foreign_groups import NORM_KEYWORDS
 from compiled_optim.optim.megatron import refuse_lossy_offload
 from compiled_optim.rules.rule import Group, Rule
 from compiled_optim.state.init import adopt, init_or_convert_state
@@ -44,26 +44,26 @@ class _LikeTorchs(WithOurStep):
         if cls.__module__ != __name__:
             return  # A user's subclass inherits the constructor.
         signature = inspect.signature(stock.__init__)
-        ours = {name: default for name, default in OWN_KEYWORDS.items() if name not in signature.parameters}
+        ours = {name: default for name, default in EXTRA_KEYWORDS.items() if name not in signature.parameters}
         for name in _cautions_lacking(next(base for base in RULES if issubclass(stock, base))):
             del ours[name]
 
         def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
             options = chosen({name: kwargs.pop(name) for name in ours if name in kwargs})
-            guards = [kwargs.pop(name, default) for name, default in GUARD_KEYWORDS.items()]
+            norm_options = [kwargs.pop(name, default) for name, default in NORM_KEYWORDS.items()]
             check_options(options)
             stock.__init__(self, *args, **kwargs)
-            self._set_guards(*guards)
+            self._set_norm_options(*norm_options)
             self._apply_options(options)
 
         keywords = [
             inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=d)
-            for n, d in {**ours, **GUARD_KEYWORDS}.items()
+            for n, d in {**ours, **NORM_KEYWORDS}.items()
         ]
         __init__.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *keywords])  # type: ignore[attr-defined]
         cls.__init__ = __init__  # type: ignore[method-assign]
         cls.__doc__ = _HELP.format(
-            summary=cls.__doc__, name=cls.__name__, keywords=keyword_help([*ours, *GUARD_KEYWORDS])
+            summary=cls.__doc__, name=cls.__name__, keywords=keyword_help([*ours, *NORM_KEYWORDS])
         )
 
     if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class _LikeTorchs(WithOurStep):
 
     def _optimizer_spec(self) -> OptimizerSpec:
         spec = stock_spec(self, is_ours=True)
-        return spec if self.rule is None else OptimizerSpec(self.rule, spec.fixed, guards_fp16=True)
+        return spec if self.rule is None else OptimizerSpec(self.rule, spec.fixed, widens_fp16=True)
 
 
 class Adam(_LikeTorchs, torch.optim.Adam):

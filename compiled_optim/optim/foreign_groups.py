@@ -6,7 +6,7 @@ from typing import Any
 from compiled_optim.rules.rule import Group
 
 # These hold for all groups together.
-GUARD_KEYWORDS = {"max_grad_norm": None, "skip_nonfinite": False, "norm_group": None}
+NORM_KEYWORDS = {"max_grad_norm": None, "skip_nonfinite": False, "norm_group": None}
 
 
 def refuse_unread(optimizer: Any, group: Group, unread: Iterable[str]) -> None:
@@ -15,9 +15,9 @@ def refuse_unread(optimizer: Any, group: Group, unread: Iterable[str]) -> None:
         raise ValueError(f"{type(optimizer).__name__} has no option {key}, so a group cannot set it")
 
 
-def refuse_guards(optimizer: Any, group: Group, guards: Iterable[Any]) -> None:
+def refuse_norm_options(optimizer: Any, group: Group, norm_options: Iterable[Any]) -> None:
     """A group may only repeat the optimizer's values, as those of a ZeroRedundancyOptimizer do."""
-    for key, value in zip(GUARD_KEYWORDS, guards, strict=False):
+    for key, value in zip(NORM_KEYWORDS, norm_options, strict=False):
         if group.get(key) and group[key] != value and key not in optimizer.defaults:
             name = type(optimizer).__name__
             raise ValueError(f"{key} holds for all groups together. Give it to {name} or to compile_step")

@@ -85,8 +85,8 @@ class FusedAdam(FusedBase):
         if amsgrad:
             raise RuntimeError("FusedAdam does not support the AMSGrad variant.")
         master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype = (
-            getattr(torch, own, own) if isinstance(own, str) else own
-            for own in (master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype)
+            getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+            for dtype in (master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype)
         )
         if master_weights:
             _require("master_weight_dtype", master_weight_dtype, _MASTER_DTYPES)
@@ -102,7 +102,7 @@ class FusedAdam(FusedBase):
         options = chosen({"fused": fused, "cautious_weight_decay": cautious_weight_decay})
         super().__init__(params, {**defaults, "weight_decay": weight_decay, **options})
         self._keep_set_grad_none(set_grad_none)
-        self._set_guards(max_grad_norm, skip_nonfinite, norm_group)
+        self._set_norm_options(max_grad_norm, skip_nonfinite, norm_group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -188,7 +188,7 @@ class FusedAdam(FusedBase):
             narrow = [k for k in (*_MOMENTS, MASTER) if k in state and state[k].dtype in _MOMENT_DTYPES[1:]]
             one = torch.ones((), dtype=torch.float32, device=param.device)
             scales[param] = MappingProxyType({key: state.get(scale_key(key), one).clone() for key in narrow})
-        return MappingProxyType({param: own for param, own in scales.items() if own})
+        return MappingProxyType({param: by_key for param, by_key in scales.items() if by_key})
 
     @property
     def _is_megatrons(self) -> bool:

@@ -63,7 +63,7 @@ class FusedSGD(FusedBase):
         super().__init__(params, {**defaults, "nesterov": nesterov, **options})
         self.wd_after_momentum, self.materialize_master_grads = wd_after_momentum, materialize_master_grads
         self._keep_set_grad_none(set_grad_none)
-        self._set_guards(max_grad_norm, skip_nonfinite, norm_group)
+        self._set_norm_options(max_grad_norm, skip_nonfinite, norm_group)
 
     def _optimizer_spec(self) -> OptimizerSpec:
         return OptimizerSpec(

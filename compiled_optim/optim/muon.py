@@ -113,7 +113,7 @@ class Muon(RuleOptimizer, _TorchsMuon):
         return None
 
     def _optimizer_spec(self) -> OptimizerSpec:
-        return OptimizerSpec(self.rule, {"process_group": self.process_group}, guards_fp16=True)
+        return OptimizerSpec(self.rule, {"process_group": self.process_group}, widens_fp16=True)
 
 
 def _refuse_normuon(optimizer: Any, checkpoint: StateDict) -> None:
@@ -121,7 +121,8 @@ def _refuse_normuon(optimizer: Any, checkpoint: StateDict) -> None:
     if issubclass(optimizer.rule, NorMuonRule):
         return
     if any(
-        isinstance(own, dict) and "variance_neuron" in own for own in checkpoint.get("state", {}).values()
+        isinstance(state, dict) and "variance_neuron" in state
+        for state in checkpoint.get("state", {}).values()
     ):
         raise ValueError(
             f"The checkpoint does not fit {type(optimizer).__name__}: it has NorMuon's state "

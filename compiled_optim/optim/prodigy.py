@@ -111,7 +111,7 @@ class Prodigy(RuleOptimizer):
     def _optimizer_spec(self) -> OptimizerSpec:
         first, rates = self.param_groups[0], [as_input(group, "lr") for group in self.param_groups]
         fixed = {name: first.get(name, self.defaults[name]) for name in _SHARED}
-        return _ProdigySpec(self.rule, {**fixed, "top_lr": functools.reduce(larger, rates)}, guards_fp16=True)
+        return _ProdigySpec(self.rule, {**fixed, "top_lr": functools.reduce(larger, rates)}, widens_fp16=True)
 
 
 @dataclass(frozen=True)
@@ -172,9 +172,13 @@ def _restart_origins(optimizer: Any) -> None:
     for group in optimizer.param_groups:
         for param in group["params"]:
             if "p0" in (state := optimizer.state.get(param, {})) or holds_master(state, param):
-                kept: Any = spec.state_spec(group, param)
-                adopt(optimizer.state, param, init_or_convert_state(kept, spec.options(group), param, state))
-                local(state["p0"]).copy_(kept.rule.sample(read_weight(param, state)))
+                state_spec: Any = spec.state_spec(group, param)
+                adopt(
+                    optimizer.state,
+                    param,
+                    init_or_convert_state(state_spec, spec.options(group), param, state),
+                )
+                local(state["p0"]).copy_(state_spec.rule.sample(read_weight(param, state)))
 
 
 def _estimate_as_floats(optimizer: Any, checkpoint: StateDict) -> None:

@@ -12,7 +12,7 @@ from compiled_optim.optim.rewriting import owner_among_ranks, refuse_copies_out_
 from compiled_optim.optim.schedule_free_spec import ScheduleFreeSpec
 from compiled_optim.rules.schedule_free import AdamWScheduleFreeRule
 from compiled_optim.state.empty_master import holds_master
-from compiled_optim.state.refresh import as_kept, read_weight, write_weight
+from compiled_optim.state.refresh import read_weight, round_trip, write_weight
 from compiled_optim.state.shards import local
 from compiled_optim.state.signals import uninterrupted
 from compiled_optim.state.spec import OptimizerSpec
@@ -82,7 +82,7 @@ class AdamWScheduleFree(RuleOptimizer):
         self._enter_mode(False)
 
     def _optimizer_spec(self) -> OptimizerSpec:
-        return ScheduleFreeSpec(self.rule, guards_fp16=True)
+        return ScheduleFreeSpec(self.rule, widens_fp16=True)
 
     def _enter_mode(self, trains: bool) -> None:
         if any(group["train_mode"] != trains for group in self.param_groups):
@@ -127,22 +127,22 @@ def _moved_towards_z(weight: Tensor, state: dict[str, Any], share: float) -> Ten
     return weight.lerp(local(state["z"]).to(weight), share)
 
 
-def _to_average(param: Tensor, state: dict[str, Any], beta1: float, kept: dict[int, Tensor]) -> None:
+def _to_average(param: Tensor, state: dict[str, Any], beta1: float, saved: dict[int, Tensor]) -> None:
     y = read_weight(param, state)
     copy = y if holds_master(state, param) else y.to(param.dtype)
     write_weight(param, state, _moved_towards_z(y, state, 1 - 1 / beta1))
-    kept[id(param)] = copy
+    saved[id(param)] = copy
 
 
-def _to_training(param: Tensor, state: dict[str, Any], beta1: float, kept: dict[int, Tensor]) -> None:
+def _to_training(param: Tensor, state: dict[str, Any], beta1: float, saved: dict[int, Tensor]) -> None:
     """Working `y` out from `x` rounds it, so the copy is used wherever it still gives that `x`."""
     x = read_weight(param, state)
     y = _moved_towards_z(x, state, 1 - beta1)
-    if (copy := kept.get(id(param))) is not None and copy.shape == x.shape:
+    if (copy := saved.get(id(param))) is not None and copy.shape == x.shape:
         copy = copy.to(x)
-        y = torch.where(as_kept(param, state, _moved_towards_z(copy, state, 1 - 1 / beta1)) == x, copy, y)
+        y = torch.where(round_trip(param, state, _moved_towards_z(copy, state, 1 - 1 / beta1)) == x, copy, y)
     write_weight(param, state, y)
-    kept.pop(id(param), None)
+    saved.pop(id(param), None)
 
 
 def _refuse_other_optimizers(optimizer: Any, checkpoint: StateDict) -> None:

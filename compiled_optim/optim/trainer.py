@@ -55,8 +55,8 @@ def use_in_trainer(
     Example:
         >>> co.use_in_trainer(trainer, master_weights="remainder").train()
     """
-    own: Any = trainer
-    if not hasattr(own, "get_optimizer_cls_and_kwargs"):
+    untyped: Any = trainer
+    if not hasattr(untyped, "get_optimizer_cls_and_kwargs"):
         raise TypeError(f"Expected a transformers.Trainer, but got {type(trainer).__name__}")
     if graph_mode not in (False, True):
         raise ValueError(f"graph_mode must be False or True, but is {graph_mode!r}")
@@ -65,15 +65,15 @@ def use_in_trainer(
         raise ValueError(f"Only graph_mode=True takes {' and '.join(settings)}")
     if graph_mode:
         check_choice(settings.get("target", "auto"), settings.get("compiler_config"))
-        require_plain_loop(own)
-    has_one = own.optimizer is not None or getattr(own, "optimizer_cls_and_kwargs", None) is not None
+        require_plain_loop(untyped)
+    has_one = untyped.optimizer is not None or getattr(untyped, "optimizer_cls_and_kwargs", None) is not None
     if not has_one:
-        _choose_ours(own, cls, options)
+        _choose_ours(untyped, cls, options)
     elif cls or options or not graph_mode:
         raise ValueError("This trainer already has an optimizer, or a class for one")
     if graph_mode:
-        _swap_scaler(own.accelerator)
-        train_in_graph_mode(own, settings)
+        _swap_scaler(untyped.accelerator)
+        train_in_graph_mode(untyped, settings)
     return trainer
 
 
@@ -88,13 +88,13 @@ def _swap_scaler(accelerator: Any) -> None:
         accelerator.scaler.load_state_dict(theirs.state_dict())
 
 
-def _choose_ours(own: Any, cls: Any, options: dict[str, Any]) -> None:
-    has_deepspeed = getattr(own, "is_deepspeed_enabled", False)
+def _choose_ours(trainer: Any, cls: Any, options: dict[str, Any]) -> None:
+    has_deepspeed = getattr(trainer, "is_deepspeed_enabled", False)
 
     def choose(arguments: Any, model: Any = None) -> tuple[Any, dict[str, Any]]:
         if has_deepspeed:  # Each time, since a search for hyperparameters reads the config anew.
-            admit_our_optimizer(own)
-        theirs, settings = type(own).get_optimizer_cls_and_kwargs(arguments, model)
+            admit_our_optimizer(trainer)
+        theirs, settings = type(trainer).get_optimizer_cls_and_kwargs(arguments, model)
         ours = cls or (
             theirs.__module__.startswith("torch.optim") and getattr(classes, theirs.__name__, None)
         )
@@ -104,15 +104,17 @@ def _choose_ours(own: Any, cls: Any, options: dict[str, Any]) -> None:
         keywords = {**_settings_for(ours, theirs, settings, arguments), "fused": True, **options}
         if issubclass(ours, Muon):  # The trainer takes "params" in place of its groups.
             sorting = {name: keywords.pop(name) for name in ("adamw", "exclude", "split") if name in keywords}
-            keywords["params"] = _groups_for_muon(own, own.model if model is None else model, **sorting)
+            keywords["params"] = _groups_for_muon(
+                trainer, trainer.model if model is None else model, **sorting
+            )
         return ours, keywords
 
-    choose(own.args, own.model)
+    choose(trainer.args, trainer.model)
     if "weight_decay" in options:  # The trainer's groups would override the class's default.
-        own.args.weight_decay = options.pop("weight_decay")
-    own.get_optimizer_cls_and_kwargs = choose
+        trainer.args.weight_decay = options.pop("weight_decay")
+    trainer.get_optimizer_cls_and_kwargs = choose
     if has_deepspeed and options.get("fused", True):
-        use_in_each_engine(own)
+        use_in_each_engine(trainer)
 
 
 def _groups_for_muon(trainer: Any, model: Any, adamw: Group | None = None, **sorting: Any) -> list[Group]:

@@ -54,9 +54,9 @@ class Rule:
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
         cls._choices = tuple(field.name for field in dataclasses.fields(cls))
-        cls._asks_params = any("param_choices" in vars(own) for own in cls.__mro__ if own is not Rule)
+        cls._asks_params = any("param_choices" in vars(base) for base in cls.__mro__ if base is not Rule)
         cls._keywords = {name: _keywords_of(getattr(cls, name, None)) for name in ("update", "advance")}
-        names = [name for own in cls._keywords.values() for name in own]
+        names = [name for keywords in cls._keywords.values() for name in keywords]
         cls._betas = {name: int(name[4:]) - 1 for name in names if re.fullmatch(r"beta[1-9]\d*", name)}
         cls._number = len(RULE_TYPES)
         RULE_TYPES.append(cls)
@@ -126,13 +126,13 @@ class Rule:
 
     def scalars(self, group: Group) -> dict[str, Any]:
         """The hyperparameters. By default each is the group's option of that name, or one of `betas`."""
-        own = ("step", *self.number_keys)
+        from_state = ("step", *self.number_keys)
         return {
             name: group["betas"][self._betas[name]]
             if name in self._betas and name not in group
             else group[name]
             for name in (*self._keywords["update"], *self._keywords["advance"])
-            if name not in own
+            if name not in from_state
         }
 
     def sparse_refusal(self, group: Group) -> str | None:

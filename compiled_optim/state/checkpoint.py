@@ -87,8 +87,8 @@ def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Gro
     """How state is kept is the optimizer's choice, where it has made one. All else is the checkpoint's."""
     group.update(with_dtypes(group))
     # A decay is a hyperparameter, which a schedule may have changed.
-    kept = [name for name in DEFAULTS if name != "ema_decay" or group.get(name) is None]
-    group.update({name: old[name] for name in kept if old.get(name) is not None})
+    unchanged = [name for name in DEFAULTS if name != "ema_decay" or group.get(name) is None]
+    group.update({name: old[name] for name in unchanged if old.get(name) is not None})
     group.update(
         {
             name: old[name]
@@ -120,8 +120,8 @@ def _loaded(spec: OptimizerSpec, group: Group, param: Tensor, saved: Any, old: A
     if not isinstance(saved, dict):
         raise _Misfit(ValueError, why_state_misfits(state_spec, param, saved))
     state = dict(saved)
-    for key, kept in zip(state_spec.storage.keys, state_spec.storage.formats, strict=True):
-        if kept.shape and is_sharded(state.get(key)):  # torch's Adafactor keeps a DTensor there.
+    for key, fmt in zip(state_spec.storage.keys, state_spec.storage.formats, strict=True):
+        if fmt.shape and is_sharded(state.get(key)):  # torch's Adafactor keeps a DTensor there.
             state[key] = state[key].full_tensor()
     _refuse_foreign_formats(state_spec, state)
     if problem := why_state_misfits(state_spec, param, state):

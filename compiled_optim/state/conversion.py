@@ -14,31 +14,31 @@ from compiled_optim.storage.formats import Format, magnitudes
 _PIECE = 1 << 20
 
 
-def decoded(kept: Format, stored: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+def decoded(fmt: Format, stored: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     values = torch.empty_like(local(stored), dtype=dtype)
     for source, target in _pieces(local(stored), values):
-        target.copy_(kept.decode(source, scale))
+        target.copy_(fmt.decode(source, scale))
     return spread_like(stored, values)
 
 
-def encoded(kept: Format, values: Tensor, saved_scale: Any = None) -> tuple[Tensor, Tensor]:
+def encoded(fmt: Format, values: Tensor, saved_scale: Any = None) -> tuple[Tensor, Tensor]:
     """The stored tensor and its scale. `saved_scale` is kept if it loses nothing: shards differ in theirs."""
-    assert kept.dtype is not None
+    assert fmt.dtype is not None
     source = local(values)
-    stored = torch.empty_like(source, dtype=kept.dtype)
+    stored = torch.empty_like(source, dtype=fmt.dtype)
     pieces = list(_pieces(source, stored))
 
     def encode(scale: Tensor) -> None:
         for piece, target in pieces:
-            target.copy_(kept.encode(piece.float(), stored.dtype, scale, None))
+            target.copy_(fmt.encode(piece.float(), stored.dtype, scale, None))
 
     if saved_scale is not None and not source.is_meta:
         scale = torch.as_tensor(saved_scale).reshape(()).to(source.device, torch.float32, copy=True)
         encode(scale)
-        if all(torch.equal(kept.decode(target, scale), piece.float()) for piece, target in pieces):
+        if all(torch.equal(fmt.decode(target, scale), piece.float()) for piece, target in pieces):
             return spread_like(values, stored), scale
     amax = [magnitudes(piece).max() for piece, _ in pieces]
-    scale = kept.scale_for(torch.stack([stored.new_zeros((), dtype=torch.float32), *amax]).max())
+    scale = fmt.scale_for(torch.stack([stored.new_zeros((), dtype=torch.float32), *amax]).max())
     encode(scale)
     return spread_like(values, stored), scale
 
@@ -51,21 +51,21 @@ def _pieces(source: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         yield source, target
 
 
-def decoded_blocks(kept: Format, stored: Tensor, offsets: Tensor, dtype: torch.dtype) -> Tensor:
+def decoded_blocks(fmt: Format, stored: Tensor, offsets: Tensor, dtype: torch.dtype) -> Tensor:
     source = local(stored)
     values = source.new_empty(source.shape, dtype=dtype)
-    for piece, own, target in _block_pieces(source, offsets, values):
-        target.copy_(kept.decode(piece, own))
+    for piece, piece_offsets, target in _block_pieces(source, offsets, values):
+        target.copy_(fmt.decode(piece, piece_offsets))
     return spread_like(stored, torch.empty_like(source, dtype=dtype).copy_(values))
 
 
-def encoded_blocks(kept: Format, values: Tensor) -> tuple[Tensor, Tensor]:
+def encoded_blocks(fmt: Format, values: Tensor) -> tuple[Tensor, Tensor]:
     """The stored tensor and its offsets."""
     source = local(values)
     stored, offsets = source.new_empty(source.shape, dtype=torch.int8), zero_offsets(values)
-    for piece, own, target in _block_pieces(source, offsets, stored):
+    for piece, piece_offsets, target in _block_pieces(source, offsets, stored):
         for tensor, new in zip(
-            (target, own), blocks.encode(piece.float(), not kept.second_moment, None), strict=True
+            (target, piece_offsets), blocks.encode(piece.float(), not fmt.second_moment, None), strict=True
         ):
             tensor.copy_(new)
     return spread_like(values, torch.empty_like(source, dtype=torch.int8).copy_(stored)), offsets

@@ -34,21 +34,23 @@ def init_or_convert_state(
     storage, new = spec.storage, dict(state)
     fresh = is_new(spec, state)
     given = spec.rule.initial(options) if fresh else {}
-    initial = {key: own(param.detach()) if callable(own) else from_numpy(own) for key, own in given.items()}
+    initial = {
+        key: value(param.detach()) if callable(value) else from_numpy(value) for key, value in given.items()
+    }
     copies = (MASTER, EMA) if EMA in storage.watching else (MASTER,)
     keeps_bf16 = options.get("fused") and param.dtype == torch.float32 and not widen
     if spec.counted:
         new["step"] = _number(state.get("step"), float(not fresh), spec, options, param)
     for key in spec.rule.number_keys:
         new[key] = _number(state.get(key), initial.get(key, 0.0), spec, options, param)
-    for key, kept in zip(storage.keys, storage.formats, strict=True):
-        if keeps_bf16 and kept.dtype is None and is_bf16(state.get(key)):
+    for key, fmt in zip(storage.keys, storage.formats, strict=True):
+        if keeps_bf16 and fmt.dtype is None and is_bf16(state.get(key)):
             continue
         if key not in copies or make_master or state.get(key) is not None:
             first = param.detach() if key in copies and state.get(key) is None else initial.get(key)
-            new[key], scale = _entry(key, kept, param, state, first)
+            new[key], scale = _entry(key, fmt, param, state, first)
             if scale is not None:
-                new[offsets_key(key) if kept.blocked else scale_key(key)] = scale
+                new[offsets_key(key) if fmt.blocked else scale_key(key)] = scale
     companions = [name(key) for key in (*spec.rule.state_keys, MASTER) for name in (scale_key, offsets_key)]
     for key in (MASTER, *companions):
         if key in new and key not in spec.keys:
@@ -71,69 +73,69 @@ def adopt(states: Any, param: Tensor, state: State) -> State:
     """Store `state` in `optimizer.state`. The dict there stays the same object: a framework may hold it."""
     if not state and param not in states:
         return state
-    own = states[param]
-    if not same_entries(state, own):
-        own.clear()
-        own.update(state)
-    return own
+    stored = states[param]
+    if not same_entries(state, stored):
+        stored.clear()
+        stored.update(state)
+    return stored
 
 
-def found_format(key: str, kept: Format, state: State) -> tuple[Format, Tensor | None]:
+def found_format(key: str, fmt: Format, state: State) -> tuple[Format, Tensor | None]:
     """How a tensor in `state` is kept now, and its scale. Checkpoints have a scale beside true values."""
     dtype, scale = state[key].dtype, state.get(scale_key(key))
     if dtype in (torch.float16, FP8) and scale is not None:
-        return Format(dtype, second_moment=kept.second_moment), torch.as_tensor(scale).reshape(())
+        return Format(dtype, second_moment=fmt.second_moment), torch.as_tensor(scale).reshape(())
     return Format(), None
 
 
-def _entry(key: str, kept: Format, param: Tensor, state: State, initial: Any) -> tuple[Tensor, Tensor | None]:
+def _entry(key: str, fmt: Format, param: Tensor, state: State, initial: Any) -> tuple[Tensor, Tensor | None]:
     tensor, scale = state.get(key), state.get(scale_key(key))
     if tensor is not None and tensor.dtype in REMAINDER_DTYPES:
-        if kept == REMAINDER:
+        if fmt == REMAINDER:
             return tensor if tensor.dtype == torch.int16 else tensor.to(torch.int16), None
         tensor = None  # It belongs to a weight of another dtype.
     if tensor is None:
-        return _first_entry(kept, param, param.detach() if key == MASTER else initial)
+        return _first_entry(fmt, param, param.detach() if key == MASTER else initial)
 
     if tensor.dtype == torch.int8:
         offsets = state[offsets_key(key)]
-        if kept.blocked:
+        if fmt.blocked:
             return tensor, offsets
         tensor = decoded_blocks(
-            Format(torch.int8, second_moment=kept.second_moment), tensor, offsets, torch.bfloat16
+            Format(torch.int8, second_moment=fmt.second_moment), tensor, offsets, torch.bfloat16
         )
-    found, found_scale = found_format(key, kept, state)
-    dtype = kept.dtype_for(param.dtype, torch.float32 if found.scaled else tensor.dtype)
-    if tensor.dtype == dtype and found.scaled == kept.scaled:
-        return tensor, _scale(scale, param) if kept.scaled else None
+    found, found_scale = found_format(key, fmt, state)
+    dtype = fmt.dtype_for(param.dtype, torch.float32 if found.scaled else tensor.dtype)
+    if tensor.dtype == dtype and found.scaled == fmt.scaled:
+        return tensor, _scale(scale, param) if fmt.scaled else None
     values = decoded(found, tensor, found_scale, torch.float32) if found.scaled else tensor
-    if kept.blocked:
-        return encoded_blocks(kept, values)
-    if kept == REMAINDER:
+    if fmt.blocked:
+        return encoded_blocks(fmt, values)
+    if fmt == REMAINDER:
         return spread_like(values, masters.remainder_beside_cast(local(values).float())), None
-    return encoded(kept, values, scale) if kept.scaled else (values.to(dtype), None)
+    return encoded(fmt, values, scale) if fmt.scaled else (values.to(dtype), None)
 
 
-def _first_entry(kept: Format, param: Tensor, value: Any) -> tuple[Tensor, Tensor | None]:
-    dtype = kept.dtype_for(param.dtype)
-    if kept.shape is not None:  # Every rank keeps all of it.
-        tensor = torch.zeros(kept.shape_for(param.shape), dtype=dtype, device=param.device)
+def _first_entry(fmt: Format, param: Tensor, value: Any) -> tuple[Tensor, Tensor | None]:
+    dtype = fmt.dtype_for(param.dtype)
+    if fmt.shape is not None:  # Every rank keeps all of it.
+        tensor = torch.zeros(fmt.shape_for(param.shape), dtype=dtype, device=param.device)
         return tensor if value is None else tensor.add_(
             value.full_tensor() if is_sharded(value) else value
         ), None
-    if value is None and kept.blocked:
+    if value is None and fmt.blocked:
         return torch.zeros_like(param, dtype=dtype), zero_offsets(param)
-    if value is None or kept == REMAINDER:
-        return torch.zeros_like(param, dtype=dtype), _scale(1.0, param) if kept.scaled else None
-    tensor = torch.empty_like(param, dtype=torch.float32 if kept.scaled or kept.blocked else dtype)
+    if value is None or fmt == REMAINDER:
+        return torch.zeros_like(param, dtype=dtype), _scale(1.0, param) if fmt.scaled else None
+    tensor = torch.empty_like(param, dtype=torch.float32 if fmt.scaled or fmt.blocked else dtype)
     if isinstance(value, Tensor) and value.dim():
         tensor.copy_(value)
     else:
         real = torch.view_as_real(local(tensor)) if tensor.is_complex() else local(tensor)
         real.copy_(local(value).reshape(())) if isinstance(value, Tensor) else real.fill_(value)
-    if kept.blocked:
-        return encoded_blocks(kept, tensor)
-    return encoded(kept, tensor) if kept.scaled else (tensor, None)
+    if fmt.blocked:
+        return encoded_blocks(fmt, tensor)
+    return encoded(fmt, tensor) if fmt.scaled else (tensor, None)
 
 
 def _number(found: Any, initial: Any, spec: StateSpec, options: Group, param: Tensor) -> Tensor:

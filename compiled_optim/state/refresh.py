@@ -37,7 +37,7 @@ def write_weight(param: Tensor, state: State, values: Tensor) -> None:
         _write_master(state, master, scale)
 
 
-def as_kept(param: Tensor, state: State, values: Tensor) -> Tensor:
+def round_trip(param: Tensor, state: State, values: Tensor) -> Tensor:
     """What `read_weight` would return after `write_weight` of these values."""
     weight, master, scale = _encoded(param, state, values)
     return weight.to(values.dtype) if master is None else _decoded(weight, master, scale)

@@ -21,8 +21,8 @@ def true_value(state_spec: StateSpec, state: State, key: str, in_fp32: bool) -> 
     found, scale = found_format(key, Format(second_moment=key in state_spec.rule.second_moments), state)
     tensor = state[key]
     if tensor.dtype == torch.int8:
-        kept = Format(torch.int8, second_moment=key in state_spec.rule.second_moments)
-        return decoded_blocks(kept, tensor, state[offsets_key(key)], torch.bfloat16)  # That holds it exactly.
+        fmt = Format(torch.int8, second_moment=key in state_spec.rule.second_moments)
+        return decoded_blocks(fmt, tensor, state[offsets_key(key)], torch.bfloat16)  # That holds it exactly.
     if found.scaled:
         # bf16 holds any fp8 value times a power of two, and its square.
         return decoded(
@@ -63,4 +63,6 @@ def unscale_checkpoint(optimizer: Any, checkpoint: StateDict) -> None:
                 values[MASTER] = values[MASTER].int()  # gloo has no collectives for int16.
             if any(value is not state[key] for key, value in values.items()):
                 offsets = set(map(offsets_key, present))  # They follow from the true values.
-                states[index] = {key: own for key, own in {**state, **values}.items() if key not in offsets}
+                states[index] = {
+                    key: entry for key, entry in {**state, **values}.items() if key not in offsets
+                }

@@ -50,7 +50,7 @@ def as_scalar(name: str, value: Any) -> Scalar:
 
 def as_scalars(values: dict[str, Any]) -> dict[str, Scalar]:
     """Hyperparameters as floats. Those on a device stay there."""
-    return {name: own if type(own) is float else as_scalar(name, own) for name, own in values.items()}
+    return {name: value if type(value) is float else as_scalar(name, value) for name, value in values.items()}
 
 
 class ScalarState:

@@ -26,7 +26,7 @@ def uninterrupted(write: Callable[[], None]) -> None:
 
     A second Ctrl-C is not held back, so that a step that hangs can still be stopped.
     """
-    handlers = {number: own for number in _SIGNALS if callable(own := getsignal(number))}
+    handlers = {number: handler for number in _SIGNALS if callable(handler := getsignal(number))}
     actions: dict[int, Any] = {}
     held: dict[int, FrameType | None] = {}
     is_writing = True

@@ -36,8 +36,8 @@ class StateSpec:
 
     def scalars(self, options: Group) -> dict[str, Any]:
         """The kernel's hyperparameters."""
-        own = self.rule.scalars(options if self.rounds_as_torch else {**options, WIDENED: True})
-        return {**own, "ema_decay": options["ema_decay"]} if EMA in self.storage.watching else own
+        values = self.rule.scalars(options if self.rounds_as_torch else {**options, WIDENED: True})
+        return {**values, "ema_decay": options["ema_decay"]} if EMA in self.storage.watching else values
 
     def counts_on_device(self, options: Group) -> bool:
         """Whether `step` and the rule's scalar state are kept on the weight's device."""
@@ -56,7 +56,7 @@ class OptimizerSpec:
     # Options that the optimizer sets for all groups, whatever they say.
     fixed: dict[str, Any] = field(default_factory=dict)
     # Whether fp16 weights get fp32 state and a master unless told otherwise.
-    guards_fp16: bool = False
+    widens_fp16: bool = False
     # The only keys of a group that are read, if any are named. Groups get passed on between optimizers.
     known: tuple[str, ...] = ()
 
@@ -98,8 +98,8 @@ class OptimizerSpec:
         """A group as this optimizer reads it. Rules see nothing else."""
         if not self.known:
             return {**group, **self.fixed}
-        own = {name: group[name] for name in self.known if name in group}
-        return {**own, **self.fixed} if self.fixed else own
+        read = {name: group[name] for name in self.known if name in group}
+        return {**read, **self.fixed} if self.fixed else read
 
     def grad(self, param: Tensor) -> Tensor | None:
         return param.grad if self.grad_name == "grad" else getattr(param, self.grad_name, None)
@@ -124,7 +124,7 @@ class OptimizerSpec:
     def build_state_spec(self, rule: Rule, weight: torch.dtype, asked: tuple[Any, ...]) -> StateSpec:
         # Dynamo would trace through the cache, and warn of it.
         make = _make_state_spec if torch.compiler.is_dynamo_compiling() else _known_state_spec
-        return make(rule, weight, asked, self.state_dtypes, self.guards_fp16, self.counts_in_groups)
+        return make(rule, weight, asked, self.state_dtypes, self.widens_fp16, self.counts_in_groups)
 
 
 def _make_state_spec(
@@ -132,7 +132,7 @@ def _make_state_spec(
     weight: torch.dtype,
     asked: tuple[Any, ...],
     state_dtypes: tuple[torch.dtype, ...],
-    guards_fp16: bool,
+    widens_fp16: bool,
     group_counts: bool,
 ) -> StateSpec:
     """`asked` has the storage keywords and `differentiable`. The last three come from the optimizer."""
@@ -154,7 +154,7 @@ def _make_state_spec(
         raise ValueError(
             f"{rule.name} has its own state {key!r}, which ema_decay or track_norms would also use"
         )
-    storage = storage_for(options, weight, dtypes, rule.second_moments, rule.state_shapes, guards_fp16)
+    storage = storage_for(options, weight, dtypes, rule.second_moments, rule.state_shapes, widens_fp16)
 
     counted = not group_counts and (rule.counts_steps or storage.stochastic)
     numbers = rule.number_keys

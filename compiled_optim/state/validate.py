@@ -33,7 +33,7 @@ def why_no_step(
     if problem := why_state_misfits(spec, param, state):
         return problem
     storage = spec.storage
-    shared = [key for key, kept in zip(storage.keys, storage.formats, strict=True) if kept.shape is None]
+    shared = [key for key, fmt in zip(storage.keys, storage.formats, strict=True) if fmt.shape is None]
     placed = [*storage.keys, *[offsets_key(key) for key in storage.blocked]]  # A scale is moved if need be.
     present = [(key, state[key]) for key in placed if state.get(key) is not None]
     for key, tensor in [(None, param), *present]:

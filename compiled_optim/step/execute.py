@@ -93,8 +93,8 @@ class Executor:
         write_backs = [
             pair
             for bucket in plan.buckets
-            if bucket.staged
-            for pair in bucket.stage(_needs_row_major(bucket))
+            if bucket.copied
+            for pair in bucket.make_uniform(_needs_row_major(bucket))
         ]
         in_stages, launches = self._compile(plan.buckets)
 
@@ -110,8 +110,8 @@ class Executor:
                     updated |= {original.data_ptr()} if copy.data_ptr() in updated else set()
                 commit_updated(plan, slices(), updated, error)
                 raise
-            for target, own in launches.items():
-                target.run(own)
+            for target, its_launches in launches.items():
+                target.run(its_launches)
             plan.results = [in_stages.results(bucket, row) for _, _, bucket, row in plan.group_state]
             for original, copy in write_backs:
                 original.copy_(copy)
@@ -129,8 +129,8 @@ class Executor:
                 self._steady = plan.buckets, launches, self.last
 
         def write() -> None:
-            for target, own in launches.items():
-                target.run(own)
+            for target, its_launches in launches.items():
+                target.run(its_launches)
             plan.commit()
 
         with named_range("update"):

@@ -31,7 +31,7 @@ class Folded:
             return
         for bucket in list(plan.buckets):
             is_flat = bucket.key.stand_in in (None, any_vector) and bucket.placement is None
-            if bucket.device.type != "cpu" or not is_flat or bucket.staged or bucket.advance:
+            if bucket.device.type != "cpu" or not is_flat or bucket.copied or bucket.advance:
                 continue
             rows: dict[torch.dtype | None, list[int]] = {}
             for row, weight in enumerate(bucket.columns[0]):

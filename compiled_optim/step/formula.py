@@ -76,7 +76,9 @@ class RuleFormula:
     def __str__(self) -> str:
         rule = self.spec.rule
         values = [(f.name, getattr(rule, f.name), f.default) for f in dataclasses.fields(rule)]
-        values = [own for own in values if not (rule.name == "AdamW" and own[0] == "decoupled_weight_decay")]
+        values = [
+            entry for entry in values if not (rule.name == "AdamW" and entry[0] == "decoupled_weight_decay")
+        ]
         values = [(name, on, usual) for name, on, usual in values if type(usual) is not int]
         flags = [(name, on, usual) for name, on, usual in values if isinstance(on, int) and on in (0, 1)]
         choices = [name if on else f"no {name}" for name, on, usual in flags if bool(on) != (usual is True)]
@@ -101,7 +103,7 @@ def kernel_key(
     storage, names = spec.storage, (*shared_scalars, *spec.row_scalars)
     special = {"skip": 0.0, "steps_taken": 7.0, "seed": 3.0}
     formats = storage.operand_formats
-    small = [(index, kept.shape_for) for index, kept in enumerate(formats, 2) if kept.shape]
+    small = [(index, fmt.shape_for) for index, fmt in enumerate(formats, 2) if fmt.shape]
     dtype = torch.float64 if torch.float64 in dtypes else torch.float32
     stand_in: Any = (
         any_vector if is_elementwise(spec.rule) else functools.partial(stand_in_for, spec.rule, dtype)

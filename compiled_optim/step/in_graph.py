@@ -71,7 +71,7 @@ def _scalar_table(bucket: Bucket) -> Tensor:
     for index, values in enumerate(zip(*sets, strict=True)):
         if any(isinstance(value, Tensor) for value in values):
             tensors = [value if isinstance(value, Tensor) else as_tensor(value) for value in values]
-            table[index].copy_(torch.stack([tensors[own].to(device) for own in bucket.set_of_row]))
+            table[index].copy_(torch.stack([tensors[chosen].to(device) for chosen in bucket.set_of_row]))
     return table
 
 

@@ -9,7 +9,7 @@ from compiled_optim.ir.spans import Span, overlapping
 from compiled_optim.targets.base import Bucket
 
 # For each row of each bucket, the bytes that each of its tensors spans.
-Extents = dict[Bucket, list[tuple[int, ...]]]
+ByteSpans = dict[Bucket, list[tuple[int, ...]]]
 
 
 class OverlapCheck:
@@ -18,25 +18,25 @@ class OverlapCheck:
     def __init__(self) -> None:
         self._clear: list[object] = []
 
-    def shared(self, extents: Extents, with_grads: bool) -> set[int]:
+    def shared(self, byte_spans: ByteSpans, with_grads: bool) -> set[int]:
         """The `id` of the first tensor in each row that shares written memory."""
-        buckets = [bucket for bucket in extents if bucket.device.type != "meta"]
-        seen: list[object] = [(b.addresses, extents[b], b.key.writes, with_grads) for b in buckets]
+        buckets = [bucket for bucket in byte_spans if bucket.device.type != "meta"]
+        seen: list[object] = [(b.addresses, byte_spans[b], b.key.writes, with_grads) for b in buckets]
         if seen == self._clear:
             return set()
         found: set[int] = set()
         for device in {bucket.device for bucket in buckets}:
             found |= _shared_on_device(
-                [bucket for bucket in buckets if bucket.device == device], extents, with_grads
+                [bucket for bucket in buckets if bucket.device == device], byte_spans, with_grads
             )
         if not found:
             self._clear = seen
         return found
 
 
-def _shared_on_device(buckets: list[Bucket], extents: Extents, with_grads: bool) -> set[int]:
+def _shared_on_device(buckets: list[Bucket], byte_spans: ByteSpans, with_grads: bool) -> set[int]:
     def ends_of(bucket: Bucket) -> Iterator[int]:
-        return map(operator.add, bucket.addresses, chain.from_iterable(zip(*extents[bucket], strict=True)))
+        return map(operator.add, bucket.addresses, chain.from_iterable(zip(*byte_spans[bucket], strict=True)))
 
     starts = sorted([address for bucket in buckets for address in bucket.addresses])
     if starts[0] < LARGEST_OFFSET:

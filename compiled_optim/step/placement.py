@@ -26,7 +26,7 @@ class Placement(NamedTuple):
     # With it, all ranks sort their tensors into the same buckets, however unevenly they are cut.
     shape: tuple[int, ...] = ()
 
-    def own(self, stack: Tensor) -> Tensor:
+    def local_part(self, stack: Tensor) -> Tensor:
         """This rank's part of a stack of values, each of whose dimensions has the whole size or 1."""
         for dim, (start, size) in enumerate(self.part, 1):
             if stack.shape[dim] > 1:
@@ -42,20 +42,20 @@ class Placement(NamedTuple):
     def to_workers(self, parts: Tensor, shape: Sequence[int]) -> Tensor:
         """From this rank's part of every tensor to the whole of those that are its turn."""
         turns = [self.turn(len(parts), rank) for rank in range(self.workers.size())]
-        own = turns[self.workers.rank()]
+        my_turn = turns[self.workers.rank()]
         if self.chunked is None:
             whole = parts
             if self.groups:
-                self.own(whole := parts.new_zeros(len(parts), *shape)).copy_(parts)
+                self.local_part(whole := parts.new_zeros(len(parts), *shape)).copy_(parts)
                 reduce_together([("sum", whole, self.groups)])
-            return whole[own]
-        shapes = [(own.stop - own.start, *chunk) for chunk in self._chunks(shape)]
+            return whole[my_turn]
+        shapes = [(my_turn.stop - my_turn.start, *chunk) for chunk in self._chunks(shape)]
         return torch.cat(self._exchange([parts[turn] for turn in turns], shapes), 1 + self.chunked)
 
     def from_workers(self, whole: Tensor, count: int) -> Tensor:
         """The inverse of `to_workers`, for `count` tensors in all."""
         if self.chunked is None:
-            return self.own(self.to_all(whole, count))
+            return self.local_part(self.to_all(whole, count))
         turns = [self.turn(count, rank) for rank in range(self.workers.size())]
         chunks = self._chunks(whole.shape[1:])
         sent = whole.split([chunk[self.chunked] for chunk in chunks], 1 + self.chunked)
@@ -71,12 +71,14 @@ class Placement(NamedTuple):
     def _chunks(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
         assert self.chunked is not None
         turns = [self.turn(shape[self.chunked], rank) for rank in range(self.workers.size())]
-        return [(*shape[: self.chunked], own.stop - own.start, *shape[self.chunked + 1 :]) for own in turns]
+        return [
+            (*shape[: self.chunked], turn.stop - turn.start, *shape[self.chunked + 1 :]) for turn in turns
+        ]
 
     def _exchange(self, sent: Sequence[Tensor], shapes: list[tuple[int, ...]]) -> list[Tensor]:
         sizes, flat = list(map(math.prod, shapes)), torch.cat([tensor.reshape(-1) for tensor in sent])
         received = collectives.all_to_all(flat, [tensor.numel() for tensor in sent], sizes, self.workers)
-        return [own.view(shape) for own, shape in zip(received.split(sizes), shapes, strict=True)]
+        return [piece.view(shape) for piece, shape in zip(received.split(sizes), shapes, strict=True)]
 
 
 def placement_of(param: Any, replicas: Any) -> Placement | None:
@@ -90,9 +92,9 @@ def placement_of(param: Any, replicas: Any) -> Placement | None:
 
         mesh = param.device_mesh
         cuts = [
-            (axis, own)
-            for axis, own in enumerate(param.placements)
-            if not own.is_replicate() and mesh.size(axis) > 1
+            (axis, placement)
+            for axis, placement in enumerate(param.placements)
+            if not placement.is_replicate() and mesh.size(axis) > 1
         ]
         groups, start = [mesh.get_group(axis) for axis, _ in cuts], list(local_start(param))
         replicas = groups[0] if groups else max(mesh.get_all_groups(), key=dist.get_world_size)

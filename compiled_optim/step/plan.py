@@ -57,7 +57,11 @@ class Plan:
     ) -> None:
         """Work out the next values of the rule's `number_keys`, for all of a group's rows at once."""
         shared = {name: value for name, value in shared.items() if name != "skip"}  # `commit` applies it.
-        values = [*_read_by(rule, shared).values(), taken[0], *(own.values[0] for own in state.values())]
+        values = [
+            *_read_by(rule, shared).values(),
+            taken[0],
+            *(number.values[0] for number in state.values()),
+        ]
         device = next(
             (v.device for v in values if isinstance(v, Tensor) and not v.is_cpu), torch.device("cpu")
         )
@@ -86,7 +90,7 @@ class Plan:
         if not self.is_scanned:
             written = [b.columns[index] for b in self.buckets if b.columns for index in b.key.writes]
             # torch 2.7 cannot trace `filter(None, ...)`.
-            for tensors in [own for own in (*written, self.sharded) if own]:
+            for tensors in [column for column in (*written, self.sharded) if column]:
                 torch.autograd.graph.increment_version(tensors)
         for count_step in self.counts:
             count_step(skip)

@@ -14,14 +14,14 @@ from compiled_optim._torch.dtensor import local_columns
 from compiled_optim._torch.tensors import guard
 from compiled_optim.ir import layout
 from compiled_optim.ir.kernel import Advance, KernelKey, Row, Scalar
-from compiled_optim.ir.spans import extent
+from compiled_optim.ir.spans import byte_span
 from compiled_optim.ir.stages import Shape
 from compiled_optim.state import shards
 from compiled_optim.state.empty_master import holds_master
 from compiled_optim.state.scalars import ScalarState, as_scalar, as_scalars, cell_type
 from compiled_optim.state.validate import is_new
 from compiled_optim.step.formula import advance_of, kernel_key, needs_whole_tensors
-from compiled_optim.step.overlap import Extents, OverlapCheck
+from compiled_optim.step.overlap import ByteSpans, OverlapCheck
 from compiled_optim.step.placement import Placement, placement_of
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.recordable import require_recordable
@@ -40,9 +40,9 @@ class _Layout(NamedTuple):
     # An index into `Planner._bucket_keys`. None for an empty parameter, which has state but no work.
     bucket: int | None = None
     size: int = 0
-    extents: tuple[int, ...] = ()
+    byte_spans: tuple[int, ...] = ()
     cell_types: tuple[Any, ...] = ()
-    staged: bool = False
+    copied: bool = False
     # For a key that reduces: that of the weight, or of the whole if the rule spans its shards.
     shape: Shape = ()
 
@@ -86,7 +86,7 @@ class Planner:
         """
         if is_recording():
             require_recordable(slices, target_for)
-        plan, extents = Plan(scaling), Extents()
+        plan, byte_spans = Plan(scaling), ByteSpans()
         buckets: dict[int, Bucket] = {}
         for part in slices:
             target = target_for(part.params[0].device)
@@ -95,12 +95,12 @@ class Planner:
                 part, tuple(scalars), plan, shared, target_for if target.advances_scalars else None
             )
             if rows.layouts:
-                self._sort(part, scalars, rows, plan, buckets, extents)
+                self._sort(part, scalars, rows, plan, buckets, byte_spans)
         plan.buckets = list(buckets.values())
         for bucket in plan.buckets:
             if bucket.advance and min(bucket.cells) < layout.LARGEST_OFFSET:
                 layout.refuse_freed(chain.from_iterable(bucket.cell_columns), bucket.cells)
-        if not shared and (found := self._overlap.shared(extents, not has_stand_ins)):
+        if not shared and (found := self._overlap.shared(byte_spans, not has_stand_ins)):
             return self.prepare(slices, scaling, target_for, found, has_stand_ins)
         return plan
 
@@ -123,7 +123,10 @@ class Planner:
         states = list(map(part.state.get, params, repeat(_NO_STATE)))
         columns, grads = _local_columns(part, states, plan)
         layouts = list(map(known.get, part.indices, repeat(_UNKNOWN)))
-        fit = [own.matches(*row) for own, row in zip(layouts, zip(*columns, strict=True), strict=True)]
+        fit = [
+            row_layout.matches(*row)
+            for row_layout, row in zip(layouts, zip(*columns, strict=True), strict=True)
+        ]
         if spec.storage.master is None and any(
             MASTER in state and holds_master(state, param)
             for state, param in zip(states, params, strict=True)
@@ -171,18 +174,18 @@ class Planner:
         advances = may_advance and param.numel() > 0 and not placement and is_one_launch(key, shape)
         advance = _advance(key, row[0].device, numbers) if advances else None
         has_work = 0 not in shape if key.reduces else bool(row[0].numel())
-        staged = has_work and not layout.is_uniform(row, key.unlike, needs_row_major(key, shape))
+        copied = has_work and not layout.is_uniform(row, key.unlike, needs_row_major(key, shape))
         # Stages exchange values between ranks, whose buckets must therefore hold the same rows.
-        bucket_key = key, row[0].device, staged and placement is None, advance, placement
+        bucket_key = key, row[0].device, copied and placement is None, advance, placement
         if bucket_key not in self._bucket_keys:
             self._bucket_keys.append(bucket_key)
         return _Layout(
             guard((*row, *numbers)),
             self._bucket_keys.index(bucket_key) if has_work else None,
             row[0].numel(),
-            tuple(map(extent, row)),
+            tuple(map(byte_span, row)),
             tuple(map(cell_type, numbers)),
-            staged,
+            copied,
             shape,
         )
 
@@ -193,23 +196,27 @@ class Planner:
         rows: CheckedRows,
         plan: Plan,
         buckets: dict[int, Bucket],
-        extents: Extents,
+        byte_spans: ByteSpans,
     ) -> None:
         """Add each row to its bucket, with its scalars."""
-        numbers = dict.fromkeys([own.bucket for own in rows.layouts])
+        numbers = dict.fromkeys([row_layout.bucket for row_layout in rows.layouts])
         for number in numbers:
-            chosen = rows if len(numbers) == 1 else rows.only([own.bucket == number for own in rows.layouts])
+            chosen = (
+                rows
+                if len(numbers) == 1
+                else rows.only([row_layout.bucket == number for row_layout in rows.layouts])
+            )
             if number is None:
                 _row_scalars(part, scalars, chosen, plan, False)
                 continue
             if (bucket := buckets.get(number)) is None:
                 bucket = buckets[number] = Bucket.empty(*self._bucket_keys[number])
             plan.add_group_state(part.holders, part.spec.rule, bucket, len(bucket.sizes))
-            _, _, sizes, spans, _, staged, shapes = zip(*chosen.layouts, strict=True)
+            _, _, sizes, spans, _, copied, shapes = zip(*chosen.layouts, strict=True)
             by_row = _row_scalars(part, scalars, chosen, plan, bool(bucket.advance))
             bucket.add(chosen.columns, sizes, shapes, by_row, tuple(scalars.values()))
-            bucket.staged |= any(staged)
-            extents.setdefault(bucket, []).extend(spans)
+            bucket.copied |= any(copied)
+            byte_spans.setdefault(bucket, []).extend(spans)
 
 
 def _local_columns(part: GroupSlice, states: list[Any], plan: Plan) -> tuple[list[list[Any]], Sequence[Any]]:
@@ -257,7 +264,7 @@ def _row_scalars(
 
     With `cells`, all of that state is left to the kernel.
     """
-    spec, cell_types = part.spec, {own.cell_types for own in rows.layouts}
+    spec, cell_types = part.spec, {row_layout.cell_types for row_layout in rows.layouts}
     state = {
         key: ScalarState(rows.columns[2 + spec.keys.index(key)], {types[index] for types in cell_types})
         for index, key in enumerate(() if cells else spec.number_keys)
@@ -273,7 +280,7 @@ def _row_scalars(
         plan.advance_scalar_state(spec.rule, shared, taken, state)
     seeds = [map(float, rows.indices)] if spec.storage.stochastic else []
     unread = [[0.0] * len(taken)] * (len(spec.row_scalars) - 1 - len(state) - len(seeds))
-    return list(zip(taken, *(own.values for own in state.values()), *unread, *seeds, strict=True))
+    return list(zip(taken, *(number.values for number in state.values()), *unread, *seeds, strict=True))
 
 
 def _only(chosen: list[bool], *columns: Sequence[Any]) -> list[list[Any]]:

@@ -93,7 +93,7 @@ def _try_out(rule: Rule, shape: Sequence[int], dtype: torch.dtype, only_elementw
     with isolated(), kept_whole():
         scalars = {key: torch.full((), 0.5, dtype=torch.float64) for key in rule._keywords["update"]}
         with torch.device("cpu" if only_elementwise else "meta"):
-            tensors = [torch.ones(own, dtype=dtype) for own in (shape, *shapes)]
+            tensors = [torch.ones(size, dtype=dtype) for size in (shape, *shapes)]
             inputs = [*tensors, *scalars.values()]
             varying = [*tensors, *(scalars[key] for key in ("step", *rule.number_keys) if key in scalars)]
             with (
@@ -102,7 +102,10 @@ def _try_out(rule: Rule, shape: Sequence[int], dtype: torch.dtype, only_elementw
             ):
                 results = rule.update(*tensors, **scalars)
     shapes += [()] * len(rule.group_keys)
-    if not isinstance(results, tuple | list) or [getattr(own, "shape", None) for own in results] != shapes:
+    if (
+        not isinstance(results, tuple | list)
+        or [getattr(result, "shape", None) for result in results] != shapes
+    ):
         raise TypeError(
             f"{name} must return a tuple of {len(shapes)} tensors, each in the shape that it came in: "
             "the parameter, then each of state_keys" + ", then each of group_keys" * bool(rule.group_keys)
@@ -120,7 +123,7 @@ class _ShapeReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        has_dims = any(isinstance(own, Tensor) and own.dim() for own in tree_leaves((args, kwargs)))
+        has_dims = any(isinstance(leaf, Tensor) and leaf.dim() for leaf in tree_leaves((args, kwargs)))
         if has_dims and (func in _RANK_READERS or _reads_sizes(func, args, result)):
             if self._only_elementwise:
                 raise _NotElementwise
@@ -132,7 +135,7 @@ def _reads_sizes(func: Any, args: Any, result: Any) -> bool:
     if func is Tensor.__getitem__:  # It leaves out a slice that covers its dimension, and no op shows that.
         indices = args[1] if isinstance(args[1], tuple) else args[1:]
         return any(isinstance(index, slice) and index != slice(None) for index in indices)
-    has_tensors = any(isinstance(own, Tensor) for own in tree_leaves(result))
+    has_tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
     return func in _SIZE_READERS or not (has_tensors or func.__name__ in _BLIND_TO_SIZES)
 
 
@@ -151,7 +154,7 @@ class _OnlyPure(TorchDispatchMode):
             raise TypeError(f"{self._name} reads a tensor's value; use torch.where, or make it a choice")
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise TypeError(f"{self._name} must not draw random numbers, but calls {name}")
-        has_dims = any(isinstance(own, Tensor) and own.dim() for own in tree_leaves(args))
+        has_dims = any(isinstance(leaf, Tensor) and leaf.dim() for leaf in tree_leaves(args))
         if self._only_elementwise and (func is sum_over_params.op or (has_dims and not is_pointwise(func))):
             raise _NotElementwise
         self.takes_totals |= func is sum_over_params.op

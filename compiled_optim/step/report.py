@@ -23,6 +23,7 @@ class BucketReport:
     target: str
     tensors: int
     elements: int
+    # `Bucket.copied`, under the name that users know.
     staged: bool
     _kernel: Kernel | None = field(repr=False)
     route: str = ""
@@ -35,7 +36,7 @@ class BucketReport:
             target,
             len(bucket.sizes),
             bucket.ends[-1],
-            bucket.staged,
+            bucket.copied,
             kernel,
             route,
         )

@@ -61,7 +61,9 @@ class ScalingRequest:
         if self.max_norm is None and not self.checks:
             return GradScaling(None, self.overflowed)
         order = math.inf if self.max_norm is None else 2
-        norm = norm_over(self.spread, grads, lambda own: local_norm(own, order, self.inverse_scale), order)
+        norm = norm_over(
+            self.spread, grads, lambda parts: local_norm(parts, order, self.inverse_scale), order
+        )
         if self.max_norm is not None:
             self.norm_buffer.copy_(norm)  # type: ignore[union-attr]
         found = _factor_and_skip(norm, self.checks, self.clip_at, self.inverse_scale, self.overflowed)

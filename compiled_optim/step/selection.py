@@ -39,7 +39,7 @@ class GroupSlice:
 
     def only(self, rows: list[int]) -> "GroupSlice":
         columns: tuple[Any, ...] = self.params, self.grads, self.indices
-        params, grads, indices = ([own[row] for row in rows] for own in columns)
+        params, grads, indices = ([column[row] for row in rows] for column in columns)
         shared = self.state, self.group, self.options, self.optimizer, self.holders
         return GroupSlice(self.spec, self.scalars, self.steps_taken, params, grads, indices, *shared)
 
@@ -88,16 +88,20 @@ def select(
         kinds: list[Any] = [None if grad is None else p.dtype for p, grad in zip(params, grads, strict=True)]
         if spec.rule_type._asks_params:
             choices = [tuple(spec.rule_type.param_choices(param).items()) for param in params]
-            kinds = [None if kind is None else (kind, own) for kind, own in zip(kinds, choices, strict=True)]
+            kinds = [
+                None if kind is None else (kind, choice) for kind, choice in zip(kinds, choices, strict=True)
+            ]
         distinct = dict.fromkeys(kinds)
         for kind in [kind for kind in distinct if kind is not None]:
-            rows = None if len(distinct) == 1 else [row for row, own in enumerate(kinds) if own == kind]
-            kept, taken = (
+            rows = None if len(distinct) == 1 else [row for row, other in enumerate(kinds) if other == kind]
+            state_spec, taken = (
                 spec.state_spec(group, params[rows[0] if rows else 0]),
                 steps_taken(group),
             )
             shared = optimizer.state, group, options, optimizer, spec.holders(optimizer, group)
-            whole = GroupSlice(kept, kept.scalars(options), taken, params, grads, indices, *shared)
+            whole = GroupSlice(
+                state_spec, state_spec.scalars(options), taken, params, grads, indices, *shared
+            )
             slices.append(whole if rows is None else whole.only(rows))
     return slices
 

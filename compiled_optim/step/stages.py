@@ -125,7 +125,7 @@ def _parts(key: KernelKey, shapes: tuple[Shape, ...], decisions: tuple[Decisions
         is_ragged = not update.needs_torch and all(update.values[v].extent is Extent.TENSOR for v in stacked)
         returned = (
             None if update.prologue is None else update.prologue.code,
-            *map(update.kept.get, update.outputs),
+            *map(update.torch_inputs.get, update.outputs),
         )
         kind = (update.runs, returned) if is_ragged else case
         rows_of[case] = alike.setdefault(kind, [])
@@ -314,7 +314,7 @@ def _can_take_turns(update: StagedUpdate, placement: Any) -> bool:
     if placement is not None or any(isinstance(run, Between) for run in later):
         return False
     values = [value for run in later if isinstance(run, Run) for value in run.values]
-    values += [update.kept[new] for _, new in update.state.values() if new in update.kept]
+    values += [update.torch_inputs[new] for _, new in update.state.values() if new in update.torch_inputs]
     return all(v < len(update.key.dtypes) or update.values[v].extent is not Extent.ELEMENT for v in values)
 
 
@@ -359,7 +359,7 @@ def _rows_of(bucket: Bucket, part: _Part) -> Bucket:
 
 def _bucket_of(run: Run, rows: Bucket, grids: tuple[Grid, ...], stacks: dict[int, Tensor]) -> Bucket:
     """A run's operands are columns of `rows`, or else `stacks`."""
-    bucket = Bucket(run.key, rows.device, [], rows.sizes, rows.scalar_sets, rows.set_of_row, rows.staged)
+    bucket = Bucket(run.key, rows.device, [], rows.sizes, rows.scalar_sets, rows.set_of_row, rows.copied)
     bucket.grids, bucket.advance, bucket.cells, count = grids, rows.advance, rows.cells, len(grids)
     if rows.columns:
         bucket.columns = [list(stacks[v]) if v in stacks else rows.columns[v] for v in run.values]
@@ -493,7 +493,7 @@ class _Batch:
             return
         results = self._reductions(index)
         for value in parts.keys() - results.keys():
-            parts[value].copy_(self._placement.own(self._stacks[value]))
+            parts[value].copy_(self._placement.local_part(self._stacks[value]))
         for value, result in results.items():
             if value in parts or index not in self.operands:
                 self._stacks[value].fill_(result.identity)
@@ -504,22 +504,22 @@ class _Batch:
             return None
         results = self._reductions(index)
         for value in results.keys() & parts.keys() if index in self.operands else ():
-            self._placement.own(self._stacks[value]).copy_(parts[value])
+            self._placement.local_part(self._stacks[value]).copy_(parts[value])
         return [(result.op, self._stacks[value], self._groups) for value, result in results.items()]
 
     def _fetch(self, nodes: list[Node]) -> _Steps:
         """Give torch's ops the whole of the values that stages have kept for them."""
-        kept = {node: self._update.kept[node] for node in nodes if node not in self._nodes}
-        stacks = {value: self._stacks[value] for value in kept.values()}
+        slots = {node: self._update.torch_inputs[node] for node in nodes if node not in self._nodes}
+        stacks = {value: self._stacks[value] for value in slots.values()}
         gathered = list(filter(self._is_whole, stacks)) if self._groups else []
         for value in gathered:
             whole = stacks[value].new_zeros(self._count, *self._shape)
             if stacks[value].numel():
-                self._placement.own(whole).copy_(stacks[value])
+                self._placement.local_part(whole).copy_(stacks[value])
             stacks[value] = whole
         if gathered:
             yield [("sum", stacks[value], self._groups) for value in gathered]
-        self._nodes.update({node: self._update.as_node(stacks[value], node) for node, value in kept.items()})
+        self._nodes.update({node: self._update.as_node(stacks[value], node) for node, value in slots.items()})
 
     def between(self, work: Between) -> _Steps:
         if self._is_shared_out(work):
@@ -532,7 +532,7 @@ class _Batch:
         for node, value in work.gives.items():
             stack = aligned(self._nodes[node], len(self._shape))
             self._stacks[value].copy_(
-                self._placement.own(stack) if self._groups and self._is_whole(value) else stack
+                self._placement.local_part(stack) if self._groups and self._is_whole(value) else stack
             )
 
     def _over_rows(self, work: Between, inputs: list[Tensor], count: int) -> Sequence[Tensor]:
@@ -542,27 +542,27 @@ class _Batch:
         """Whether it is the only work for torch, and turns whole tensors into others, and perhaps rows."""
         update = self._update
         is_alone = sum(isinstance(run, Between) for run in self.runs) == 1
-        if not (self._placement and is_alone and update.kept) or update.state or update.outputs:
+        if not (self._placement and is_alone and update.torch_inputs) or update.state or update.outputs:
             return False
         fills = all(
             value_of(node).numel() == math.prod(update.shape_of(value, self._shape))
             for node, value in work.gives.items()
         )
-        return fills and any(map(self._is_whole, update.kept.values()))
+        return fills and any(map(self._is_whole, update.torch_inputs.values()))
 
     def _work_in_turns(self, work: Between) -> None:
         """Each tensor is put together, and worked on, by one rank."""
-        placement, kept = self._placement, self._update.kept
+        placement, slots = self._placement, self._update.torch_inputs
         turn = placement.turn(self._count)
         # Every rank has all of a smaller value.
         whole = {
             v: placement.to_workers(self._stacks[v], self._shape)
             if self._is_whole(v)
             else self._stacks[v][turn]
-            for v in dict.fromkeys(kept.values())
+            for v in dict.fromkeys(slots.values())
         }
         inputs = [
-            self._update.as_node(whole[kept[n]], n) if n in kept else self._nodes[n][turn]
+            self._update.as_node(whole[slots[n]], n) if n in slots else self._nodes[n][turn]
             for n in work.inputs
         ]
         outputs = dict(zip(work.outputs, self._over_rows(work, inputs, turn.stop - turn.start), strict=True))

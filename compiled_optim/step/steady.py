@@ -68,9 +68,9 @@ class SteadyStep:
         """This step's plan, or None if it needs other buckets."""
         groups, params, state = [], [], optimizer.state
         for group in optimizer.param_groups:
-            if own := list(group["params"]):
+            if listed := list(group["params"]):
                 groups.append(group)
-                params.append(own)
+                params.append(listed)
         if (
             len(groups) != self._groups
             or self._thread != threading.get_ident()
@@ -79,14 +79,14 @@ class SteadyStep:
             return None
         if not self._rescan(ctypes.py_object(params), ctypes.py_object(state), *self._arguments):
             return None
-        for (bucket, number, kept, dtype, names, places), counts in self._runs:
+        for (bucket, number, state_spec, dtype, names, places), counts in self._runs:
             group, first = groups[number], params[number][0]
             options = spec.options(group)
-            if spec.state_spec_from(options, dtype) is not kept:
+            if spec.state_spec_from(options, dtype) is not state_spec:
                 return None
-            if kept.storage.master is None and holds_master(state.get(first, {}), first):
+            if state_spec.storage.master is None and holds_master(state.get(first, {}), first):
                 return None
-            scalars = as_scalars({**kept.scalars(options), **scaling.scalars})
+            scalars = as_scalars({**state_spec.scalars(options), **scaling.scalars})
             if tuple(scalars) != names:
                 return None
             taken = bookkeeping.steps_taken(group)

@@ -23,18 +23,18 @@ from compiled_optim.step.stages import spans_params
 # The only attribute of ours on an optimizer.
 STEPPER = "_compiled_optim_stepper"
 # A `max_grad_norm` and a `skip_nonfinite`.
-Guards = tuple[float | None, bool]
-NO_GUARDS: Guards = (None, False)
+NormOptions = tuple[float | None, bool]
+NO_NORM_OPTIONS: NormOptions = (None, False)
 
 
 class Stepper:
     """Between steps it holds no parameter and no optimizer."""
 
-    def __init__(self, guards: Guards = NO_GUARDS) -> None:
+    def __init__(self, norm_options: NormOptions = NO_NORM_OPTIONS) -> None:
         trace_optimizers_faithfully()
-        self.constructor_guards = guards
+        self.constructor_norm_options = norm_options
         # Those that our step applies. `compile_step` may change them.
-        self.max_grad_norm, self.skip_nonfinite = guards
+        self.max_grad_norm, self.skip_nonfinite = norm_options
         # The ranks that hold the rest of the model, if the user has named them.
         self.norm_group: NamedGroup | None = None
         # The arguments that `compile_step` was last given, and the executor that it made for them.
@@ -70,7 +70,7 @@ class Stepper:
         return self.executors.get(target) or self.executors.setdefault(target, Executor(target))
 
     def make_buffers(self, optimizer: Any) -> None:
-        """Give the optimizer the `grad_norm` and `skipped_steps` that its guards need."""
+        """Give the optimizer the `grad_norm` and `skipped_steps` that clipping and skipping need."""
         if self.max_grad_norm is not None:
             norm_buffer(optimizer)
         if self.skip_nonfinite:
@@ -115,6 +115,6 @@ def steps_in_backward(optimizer: Any) -> bool:
     return getattr(getattr(optimizer, STEPPER, None), "steps_in_backward", False)
 
 
-def constructor_guards(optimizer: Any) -> Guards:
-    """The guards that one of our constructors was given."""
-    return stepper_of(optimizer).constructor_guards if hasattr(optimizer, STEPPER) else NO_GUARDS
+def constructor_norm_options(optimizer: Any) -> NormOptions:
+    """The `max_grad_norm` and `skip_nonfinite` that one of our constructors was given."""
+    return stepper_of(optimizer).constructor_norm_options if hasattr(optimizer, STEPPER) else NO_NORM_OPTIONS

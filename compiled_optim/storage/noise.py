@@ -37,10 +37,10 @@ class Noise:
     def __init__(self, steps_taken: Tensor, seed: Tensor, position: Tensor) -> None:
         self._steps_taken, self._position, self._draws = steps_taken, position, 0
         start = seed * 25633301.0 + 12345701.0
-        self._own_key, self._step_key = _key(start), _key(start + (steps_taken + 1) * 41475559.0)
+        self._tensor_key, self._step_key = _key(start), _key(start + (steps_taken + 1) * 41475559.0)
         # Factors stay within 15 bits, so that nothing overflows int32.
         low, high = position & 0x7FFF, (position >> 15) & 0x7FFF
-        line = low * self._odd_factor(self._own_key) + high * self._odd_factor(self._own_key)
+        line = low * self._odd_factor(self._tensor_key) + high * self._odd_factor(self._tensor_key)
         # The middle of a square breaks up the line's regular pattern. It takes two to look random.
         self._spread = ((line & 0xFFFF) + _middle_of_square(_middle_of_square(line) + (line >> 15))) & 0xFFFF
         # With an offset alone, elements whose numbers lie close would round alike at every step.
@@ -52,7 +52,7 @@ class Noise:
 
     def even(self) -> Tensor:
         """Spread evenly over consecutive steps, so that the errors of a steady drift cancel."""
-        turns = self._steps_taken * _GOLDEN + self._own_key / float(_PRIME)
+        turns = self._steps_taken * _GOLDEN + self._tensor_key / float(_PRIME)
         return _offset(self._spread, ((turns - turns.floor()) * 2.0**BITS).floor().to(torch.float32))
 
     def linear(self) -> Tensor:

@@ -66,7 +66,7 @@ def storage_for(
     dtypes: dict[str, torch.dtype | None],
     second_moments: tuple[str, ...],
     shapes: dict[str, StateShape],
-    guards_fp16: bool,
+    widens_fp16: bool,
 ) -> Storage:
     """`dtypes` has what was asked for each key of the rule's state. None leaves it to the weight."""
     wide = torch.float64 if weight == torch.float64 else torch.float32
@@ -77,14 +77,14 @@ def storage_for(
         plain = {**{key: Format(shape=shapes.get(key)) for key in dtypes}, **watching}
         return Storage(Format(), tuple(plain), tuple(plain.values()), tuple(watching))
     # In fp16, small second moments and eps are zero, and small updates are lost.
-    guarded = guards_fp16 and weight == torch.float16
+    is_widened = widens_fp16 and weight == torch.float16
     stochastic = bool(options.get("stochastic_rounding"))
     chosen = options.get("master_weights")
-    master = _master(guarded if chosen is None else chosen, weight, stochastic)
+    master = _master(is_widened if chosen is None else chosen, weight, stochastic)
 
     formats = {}
     for key, asked in dtypes.items():
-        dtype = asked or (torch.float32 if guarded or master is not None else None)
+        dtype = asked or (torch.float32 if is_widened or master is not None else None)
         if key in shapes:  # It is small, so narrowing it would save nothing.
             formats[key] = Format(wide if dtype or stochastic else None, shape=shapes[key])
             continue
@@ -98,8 +98,8 @@ def storage_for(
     formats.update(watching)
     if master is not None:
         formats[MASTER] = master
-    own = Format(stochastic=stochastic and master is None and weight in _HALF)
-    return Storage(own, tuple(formats), tuple(formats.values()), tuple(watching))
+    weight_format = Format(stochastic=stochastic and master is None and weight in _HALF)
+    return Storage(weight_format, tuple(formats), tuple(formats.values()), tuple(watching))
 
 
 def _master(chosen: Any, weight: torch.dtype, stochastic: bool) -> Format | None:

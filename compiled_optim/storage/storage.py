@@ -48,11 +48,11 @@ class Storage:
 
     @property
     def scaled(self) -> dict[str, Format]:
-        return {key: kept for key, kept in zip(self.keys, self.formats, strict=True) if kept.scaled}
+        return {key: fmt for key, fmt in zip(self.keys, self.formats, strict=True) if fmt.scaled}
 
     @property
     def blocked(self) -> list[str]:
-        return [key for key, kept in zip(self.keys, self.formats, strict=True) if kept.blocked]
+        return [key for key, fmt in zip(self.keys, self.formats, strict=True) if fmt.blocked]
 
     @property
     def tensor_keys(self) -> tuple[str, ...]:
@@ -70,15 +70,13 @@ class Storage:
 
     @property
     def stochastic(self) -> bool:
-        return any(kept.stochastic for kept in (self.weight, *self.formats))
+        return any(fmt.stochastic for fmt in (self.weight, *self.formats))
 
     @property
     def rounds_as_torch(self) -> bool:
         """Whether no option has changed how the weight and the rule's state are kept."""
-        formats = [
-            kept for key, kept in zip(self.keys, self.formats, strict=True) if key not in self.watching
-        ]
-        return not any(kept.dtype or kept.stochastic for kept in (self.weight, *formats))
+        formats = [fmt for key, fmt in zip(self.keys, self.formats, strict=True) if key not in self.watching]
+        return not any(fmt.dtype or fmt.stochastic for fmt in (self.weight, *formats))
 
     @property
     def is_torchs(self) -> bool:
@@ -89,8 +87,8 @@ class Storage:
         """The parameter and its state, in fp32 or fp64. `stored` has the tensors of `tensor_keys`."""
         count, scales = len(self.keys), self._scales(stored)
         values = [
-            tensor if kept == REMAINDER else kept.decode(tensor, scales.get(key))
-            for key, kept, tensor in zip(self.keys, self.formats, stored[:count], strict=True)
+            tensor if fmt == REMAINDER else fmt.decode(tensor, scales.get(key))
+            for key, fmt, tensor in zip(self.keys, self.formats, stored[:count], strict=True)
         ]
         if self.master is None:
             return [self.weight.decode(weight, None), *values]
@@ -117,8 +115,8 @@ class Storage:
         by_key, old, scales = dict(zip(self.keys, ordered, strict=True)), self._scales(stored), {}
         if old:
             self._clear_dead_moments(by_key)
-        for key, kept in self.scaled.items() if old else ():
-            scale = kept.scale_for(magnitudes(by_key[key]).max()) if weight.numel() else old[key]
+        for key, fmt in self.scaled.items() if old else ():
+            scale = fmt.scale_for(magnitudes(by_key[key]).max()) if weight.numel() else old[key]
             scales[key] = unless_skipped(skip, old[key], scale)
         # Weights get evenly spread noise, so errors cancel over steps. State feeds back into itself, so it
         # gets independent noise.
@@ -126,14 +124,14 @@ class Storage:
         # An element's moments share one number. That is quicker, and in their ratio the errors partly cancel.
         for_blocks = noise.linear() if noise and self.blocked else None
         results, offsets = [], []
-        for key, kept, tensor in zip(self.keys, self.formats, stored[: len(self.keys)], strict=True):
-            if kept.blocked:
-                encoded = blocks.encode(by_key[key].float(), not kept.second_moment, for_blocks)
+        for key, fmt, tensor in zip(self.keys, self.formats, stored[: len(self.keys)], strict=True):
+            if fmt.blocked:
+                encoded = blocks.encode(by_key[key].float(), not fmt.second_moment, for_blocks)
                 results.append(encoded[0])
                 offsets.append(encoded[1])
-            elif kept != REMAINDER:
+            elif fmt != REMAINDER:
                 dither = for_weight if key == MASTER else for_state
-                results.append(kept.encode(by_key[key], tensor.dtype, scales.get(key), dither))
+                results.append(fmt.encode(by_key[key], tensor.dtype, scales.get(key), dither))
         if self.master is None:
             new_weight = self.weight.encode(values[0], weight.dtype, None, for_weight)
         elif self.master == REMAINDER:
@@ -151,7 +149,7 @@ class Storage:
             tensor.copy_(result)
 
     def _clear_dead_moments(self, by_key: dict[str, Tensor]) -> None:
-        squares = [key for key, kept in zip(self.keys, self.formats, strict=True) if kept.second_moment]
+        squares = [key for key, fmt in zip(self.keys, self.formats, strict=True) if fmt.second_moment]
         for key in [
             key for key in (*self.scaled, *self.blocked) if squares and key not in (*squares, MASTER)
         ]:
@@ -161,7 +159,7 @@ class Storage:
             by_key[key] = torch.where(is_dead, 0.0, by_key[key])
 
     def __str__(self) -> str:
-        parts = [f"{kept} {key}" for key, kept in self.scaled.items() if key != MASTER]
+        parts = [f"{fmt} {key}" for key, fmt in self.scaled.items() if key != MASTER]
         parts += [f"int8 {key}" for key in self.blocked] + list(self.watching)
         if self.master is not None:
             parts.append("remainder" if self.master == REMAINDER else f"{self.master} master")

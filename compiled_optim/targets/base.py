@@ -60,8 +60,8 @@ class Bucket:
     # Rows of one group with equal step counts share a set of scalars.
     scalar_sets: list[tuple[Scalar, ...]] = field(default_factory=list)
     set_of_row: MutableSequence[int] = field(default_factory=list)
-    # Whether the rows are complex, or their strides differ, so that `stage` has to be called.
-    staged: bool = False
+    # Whether the rows are complex, or their strides differ, so that `make_uniform` has to be called.
+    copied: bool = False
     # Only for a target that `advances_scalars`. Its kernel reads counts from device memory, and ignores
     # their slots in `scalar_sets`.
     advance: Advance | None = None
@@ -78,12 +78,12 @@ class Bucket:
         cls,
         key: KernelKey,
         device: torch.device,
-        staged: bool,
+        copied: bool,
         advance: Advance | None = None,
         placement: Any = None,
     ) -> "Bucket":
         cells: Any = [[] for _ in advance.cells] if advance else ()
-        return cls(key, device, [[] for _ in key.dtypes], [], [], [], staged, advance, cells, placement)
+        return cls(key, device, [[] for _ in key.dtypes], [], [], [], copied, advance, cells, placement)
 
     def add(
         self,
@@ -109,7 +109,7 @@ class Bucket:
             return parts[0]
         first, sizes, set_of_row = parts[0], array("q"), array("i")
         columns = [list(chain(*column)) for column in zip(*(part.columns for part in parts), strict=True)]
-        bucket = Bucket(first.key, first.device, columns, sizes, [], set_of_row, first.staged, first.advance)
+        bucket = Bucket(first.key, first.device, columns, sizes, [], set_of_row, first.copied, first.advance)
         for part in parts:
             sizes.extend(part.sizes)
             set_of_row.extend(map(len(bucket.scalar_sets).__add__, part.set_of_row))
@@ -145,7 +145,7 @@ class Bucket:
     def only(self, rows: Sequence[int]) -> "Bucket":
         """A bucket of some of these rows, with all the sets of scalars."""
         lists: tuple[Any, ...] = self.sizes, self.set_of_row, *self.columns
-        sizes, set_of_row, *columns = ([own[row] for row in rows] for own in lists)
+        sizes, set_of_row, *columns = ([column[row] for row in rows] for column in lists)
         part, count = replace(self, columns=columns, sizes=sizes, set_of_row=set_of_row), len(self.sizes)
         for name in ("cells",) if columns else ("cells", "addresses"):
             table = getattr(self, name)
@@ -158,14 +158,14 @@ class Bucket:
         bucket.scalar_sets, bucket.set_of_row = sets, set_of_row
         return bucket
 
-    def stage(self, row_major: bool) -> list[tuple[Tensor, Tensor]]:
+    def make_uniform(self, row_major: bool) -> list[tuple[Tensor, Tensor]]:
         """Put in real, dense copies where needed. Returns (original, copy) pairs to write back."""
         how = self.key.writes, self.key.unlike, row_major
-        rows, pairs = zip(*(layout.stage(row, *how) for row in self.rows), strict=True)
+        rows, pairs = zip(*(layout.make_uniform(row, *how) for row in self.rows), strict=True)
         self.columns = [list(column) for column in zip(*rows, strict=True)]
         self.sizes = [tensor.numel() for tensor in self.columns[0]]
         vars(self).pop("addresses", None)
-        return [pair for own in pairs for pair in own]
+        return [pair for row_pairs in pairs for pair in row_pairs]
 
     def by_scalars(self) -> list[tuple[list[Tensor], list[Row]]]:
         """Each set of scalars, as fp64 0-d tensors, with its rows."""

@@ -45,7 +45,7 @@ def coefficient_table(
         return torch.empty(len(scalars), width, dtype=dtype, device=device)
     rows = [[row[index] for index in kernel.scalars] for row in scalars]
     if dtype == torch.float32 and len(rows) <= _FEW_ROWS and (results := on_floats(kernel.prologue, rows)):
-        padded = [[*own, *[0.0] * (width - len(own))] for own in results]
+        padded = [[*result, *[0.0] * (width - len(result))] for result in results]
         return upload(torch.tensor(padded, dtype=dtype, device="cpu"), device)
     coefficients, where = _evaluate(kernel.prologue, rows, device, avoids_fp64 and dtype == torch.float32)
     padding = [torch.zeros(len(rows), dtype=dtype, device=where)] * (width - len(coefficients))
@@ -66,18 +66,18 @@ def _evaluate(
     """The results, and the device on which they were worked out."""
     is_read = [bool(node.users) for node in prologue.graph.find_nodes(op="placeholder")]
     columns: list[list[Any]] = [
-        list(own) if read else [0.0] * len(rows)
-        for own, read in zip(zip(*rows, strict=True), is_read, strict=True)
+        list(column) if read else [0.0] * len(rows)
+        for column, read in zip(zip(*rows, strict=True), is_read, strict=True)
     ]
     places = [{isinstance(value, torch.Tensor) for value in column} for column in columns]
-    on_device = tuple([True in own for own in places])
+    on_device = tuple([True in kinds for kinds in places])
     where = device if any(on_device) else _CPU
     may_narrow = avoids_fp64 and any(on_device) and {True, False} not in places
     if may_narrow and (narrow := narrow_prologue(prologue, on_device)):
         return _in_fp32(narrow, columns, on_device, device), where
     vectors: list[Any] = [None] * len(columns)
     if any(
-        False in own for own in compress(places, is_read)
+        False in kinds for kinds in compress(places, is_read)
     ):  # Inside a captured graph nothing may be uploaded.
         vectors = list(upload(_on_host(columns), where))
     vectors = [_with_device_values(*pair, where) for pair in zip(columns, vectors, strict=True)]
@@ -87,11 +87,16 @@ def _evaluate(
 def _in_fp32(
     prologue: NarrowPrologue, columns: list[list[Any]], on_device: tuple[bool, ...], device: torch.device
 ) -> Any:
-    known = prologue.host(*_on_host([own for own, away in zip(columns, on_device, strict=True) if not away]))
+    known = prologue.host(
+        *_on_host([column for column, away in zip(columns, on_device, strict=True) if not away])
+    )
     uploaded = upload(_side_by_side(known, len(columns[0]), torch.float32), device).unbind(1) if known else ()
     return prologue.device(
         *(new.bool() if old.dtype == torch.bool else new for old, new in zip(known, uploaded, strict=True)),
-        *(_with_device_values(own, None, device, torch.float32) for own in compress(columns, on_device)),
+        *(
+            _with_device_values(column, None, device, torch.float32)
+            for column in compress(columns, on_device)
+        ),
     )
 
 
@@ -101,7 +106,9 @@ def _on_host(columns: list[list[Scalar]]) -> torch.Tensor:
 
 
 def _side_by_side(vectors: Sequence[torch.Tensor], rows: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.stack([(own if own.dim() else own.expand(rows)).to(dtype=dtype) for own in vectors], 1)
+    return torch.stack(
+        [(vector if vector.dim() else vector.expand(rows)).to(dtype=dtype) for vector in vectors], 1
+    )
 
 
 def _with_device_values(

@@ -156,7 +156,9 @@ def _run_rows(key: KernelKey, update: Callable[..., None], rows: list[Row], piec
 
 
 def _cuts(key: KernelKey, row: Row, piece: int) -> Iterator[Row]:
-    pieces = (flat(own).split(piece // BLOCK if i in key.blocked else piece) for i, own in enumerate(row))
+    pieces = (
+        flat(tensor).split(piece // BLOCK if i in key.blocked else piece) for i, tensor in enumerate(row)
+    )
     return zip(*pieces, strict=True)
 
 

@@ -67,4 +67,4 @@ def _is_only_returned(node: Node) -> bool:
 def _works_in_fp64(node: Node) -> bool:
     """Python would add two masks as numbers, where torch joins them."""
     operands = node.args[1:] if op_name(node) == "where" else node.args
-    return all(isinstance(own, Node) and dtype_of(own) == torch.float64 for own in operands)
+    return all(isinstance(operand, Node) and dtype_of(operand) == torch.float64 for operand in operands)

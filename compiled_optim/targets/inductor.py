@@ -110,8 +110,10 @@ def _by_shape(kernel: Kernel | Chained, bucket: Bucket) -> Launch:
     dtypes = [value_of(node).dtype for node in kernel.coefficient_nodes]
 
     def update(coefficients: torch.Tensor, *row: torch.Tensor) -> Row:
-        own = [coefficients[index].to(dtype) for index, dtype in enumerate(dtypes)]
-        update_of(kernel)(*own, *(row[k] for k in kernel.operands), *positions_if(kernel.positioned, row[:1]))
+        values = [coefficients[index].to(dtype) for index, dtype in enumerate(dtypes)]
+        update_of(kernel)(
+            *values, *(row[k] for k in kernel.operands), *positions_if(kernel.positioned, row[:1])
+        )
         return ()
 
     columns = on_grid(bucket) if bucket.grids else [list(map(flat, column)) for column in bucket.columns]

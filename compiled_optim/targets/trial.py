@@ -114,8 +114,10 @@ class Trial:
         bound = _BOUND_AFTER_CANCELLING if _sums_cancel(key, buffers, rows) else _BOUND
         outcomes = tried(buffers), eagerly(buffers)
         if _sums_in_fp32(key):  # An fp64 value made of such sums, as a total's term is, is no more exact.
-            for own in outcomes:
-                own[:] = [tensor.float() if tensor.dtype == torch.float64 else tensor for tensor in own]
+            for outcome in outcomes:
+                outcome[:] = [
+                    tensor.float() if tensor.dtype == torch.float64 else tensor for tensor in outcome
+                ]
         if not all(self._agree(*pair, bound) for pair in zip(*outcomes, strict=True)):
             fault = "it is inexact" if self.is_exact else "it differs from eager torch"
             raise MismatchError(self._failure(fault))

@@ -43,7 +43,7 @@ def shape_of(extent: Extent, shape: Sequence[int], dims: GridDims) -> Shape:
     return tuple([1 if dim in constant else size for dim, size in enumerate(shape)])
 
 
-class Extents:
+class ExtentAnalysis:
     """Each node is in `scalars` (from the update's scalars alone), in `extent`, or else is left to torch."""
 
     def __init__(

@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from compiled_optim._torch.tensors import has_storage
 from compiled_optim._torch.tracing import tree_leaves
-from compiled_optim.ir.spans import Span, extent, overlapping
+from compiled_optim.ir.spans import Span, byte_span, overlapping
 from compiled_optim.passes.analysis.nodes import Elementwise, value_of
 
 
@@ -42,7 +42,7 @@ def _regions_of(value: Any) -> list[Region]:
             storage = StorageWeakRef(tensor.untyped_storage())
             if all(isinstance(n, int) for n in (*tensor.shape, *tensor.stride(), tensor.storage_offset())):
                 start = int(tensor.storage_offset()) * tensor.element_size()
-                found.append(Region(storage, start, start + extent(tensor)))
+                found.append(Region(storage, start, start + byte_span(tensor)))
             else:
                 found.append(Region(storage, 0, float("inf")))
     return found

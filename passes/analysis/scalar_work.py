@@ -56,27 +56,29 @@ class ScalarWork:
                 continue
             scalars = [a for a in node.all_input_nodes if is_scalar(a)]
             self._read[node] = work = self._merged(scalars, latest, self._position[node])
-            own = self._tensor[node]
-            if node not in self._ops or own in uncopied:
+            tensor = self._tensor[node]
+            if node not in self._ops or tensor in uncopied:
                 continue
-            if own is not node and (self._ops[node].written is None or own not in latest):
+            if tensor is not node and (self._ops[node].written is None or tensor not in latest):
                 continue
             if any(self._tensor[a] in self._too_large for a in scalars) or (
                 work is not None and (len(work.ops) >= _MOST_OPS or len(work.results) > _MOST_RESULTS)
             ):
-                self._too_large.add(own)
+                self._too_large.add(tensor)
             elif work is not None:
-                latest[own] = _Work(work.ops | {node}, work.results)
+                latest[tensor] = _Work(work.ops | {node}, work.results)
                 continue
-            if latest.pop(own, None) is not None:
-                torn.add(own)
+            if latest.pop(tensor, None) is not None:
+                torn.add(tensor)
         return torn
 
     def _merged(self, scalars: list[Node], latest: dict[Node, _Work], read_at: int) -> _Work | None:
         parts = []
         for scalar in scalars:
-            own = self._tensor[scalar]
-            if own not in latest and self._written.touches(scalar, read_at - 1):
+            tensor = self._tensor[scalar]
+            if tensor not in latest and self._written.touches(scalar, read_at - 1):
                 return None
-            parts.append(latest.get(own) or _Work(results=frozenset(() if is_input(own) else (own,))))
+            parts.append(
+                latest.get(tensor) or _Work(results=frozenset(() if is_input(tensor) else (tensor,)))
+            )
         return _Work(*(frozenset().union(*sets) for sets in zip(*parts, strict=True)))

@@ -25,8 +25,8 @@ aten, prims = torch.ops.aten, torch.ops.prims
 _DEEPEST = 6
 
 
-def _broadcast_in_dim(x: Tensor, shape: Sequence[int], kept: Sequence[int]) -> Tensor:
-    sizes = dict(zip(kept, x.shape, strict=True))
+def _broadcast_in_dim(x: Tensor, shape: Sequence[int], dims: Sequence[int]) -> Tensor:
+    sizes = dict(zip(dims, x.shape, strict=True))
     return x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]).expand(shape)
 
 
@@ -66,7 +66,7 @@ def _put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate
 
 
 # Where torch's decompositions end in primitives that torchair lacks, or write into slices.
-_OUR_OWN: dict[Any, Callable[..., Tensor]] = {
+_OVERRIDES: dict[Any, Callable[..., Tensor]] = {
     prims.broadcast_in_dim.default: _broadcast_in_dim,
     prims.squeeze.default: lambda x, dims: x.reshape(
         [n for axis, n in enumerate(x.shape) if axis not in dims]
@@ -95,7 +95,7 @@ def decompose_unconverted(gm: GraphModule, converts: Callable[[Node], bool]) -> 
         return known[signature]
 
     def decomposed(node: Any, depth: int) -> GraphModule | bool:
-        if (function := _OUR_OWN.get(node.target) or decomposition_of(node.target)) is None:
+        if (function := _OVERRIDES.get(node.target) or decomposition_of(node.target)) is None:
             return False
         try:
             module = trace_call(node, function, functionalise=False)  # That refuses torch's primitive views.

@@ -43,10 +43,10 @@ def _rewrite(param: Stored, first: Stored, second: Stored) -> bool:
     if not step or not moments:
         return False
     grad, beta1, beta2 = moments
-    kept, lr, eps = step
+    weight_factor, lr, eps = step
 
     def scalars() -> list[Node]:
-        rates = _lr_and_decay(algebra, algebra.emit(lr), algebra.emit(sympy.cancel(1 - kept)))
+        rates = _lr_and_decay(algebra, algebra.emit(lr), algebra.emit(sympy.cancel(1 - weight_factor)))
         return [
             algebra.cast(node, torch.float32) for node in (*rates, *map(algebra.emit, (beta1, beta2, eps)))
         ]
@@ -68,13 +68,13 @@ def _match_step(
         return None
     change = updated.subs(p, 0)
     under_root = algebra.coefficients(algebra.expression(roots[0].args[0], cuts), v)
-    kept = under_root and algebra.coefficients(updated - change, p)
-    denominator = kept and algebra.coefficients(-m / change, algebra.symbol(roots[0]), sympy.S.One)
-    if not (under_root and kept and denominator) or denominator[0] == 0:
+    weight_factor = under_root and algebra.coefficients(updated - change, p)
+    denominator = weight_factor and algebra.coefficients(-m / change, algebra.symbol(roots[0]), sympy.S.One)
+    if not (under_root and weight_factor and denominator) or denominator[0] == 0:
         return None
     root_scale = sympy.sqrt(under_root[0])
     lr, eps = sympy.cancel(1 / denominator[0]), sympy.cancel(denominator[1] / denominator[0])
-    return kept[0], lr / root_scale, eps / root_scale
+    return weight_factor[0], lr / root_scale, eps / root_scale
 
 
 def _match_moments(algebra: Algebra, first: Stored, second: Stored) -> tuple[Node, Any, Any] | None:

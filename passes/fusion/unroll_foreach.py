@@ -49,11 +49,11 @@ def _unroll(node: Any) -> bool:
     results = []
     with node.graph.inserting_before(node):
         for index in range(len(lists[0])):
-            own_args = tuple(_at(value, index) for value in args)
-            own_kwargs = {key: _at(value, index) for key, value in kwargs.items()}
-            results.append(_single(node, name, own_args, own_kwargs))
+            item_args = tuple(_at(value, index) for value in args)
+            item_kwargs = {key: _at(value, index) for key, value in kwargs.items()}
+            results.append(_single(node, name, item_args, item_kwargs))
             results[-1].stack_trace = node.stack_trace
-            results[-1].meta["val"] = value_of(own_args[0]) if in_place else value_of(node)[index]
+            results[-1].meta["val"] = value_of(item_args[0]) if in_place else value_of(node)[index]
     items = {item: results[item.args[1]] for item in node.users}
     substitute(items, (user for item in items for user in item.users))
     for item in items:

@@ -24,7 +24,7 @@ from compiled_optim._torch.tracing import FakeTensorMode, isolated
 from compiled_optim.ir.kernel import KernelKey
 from compiled_optim.ir.stages import Extent, Result, Shape, Value
 from compiled_optim.ir.whole_ops import block_count, element_count, kept_whole, sum_over_params
-from compiled_optim.passes.analysis.extents import MAX, SUM, Extents, is_view, reduced_dims
+from compiled_optim.passes.analysis.extents import MAX, SUM, ExtentAnalysis, is_view, reduced_dims
 from compiled_optim.passes.analysis.nodes import dtype_of, is_scalar, op_name, value_of
 from compiled_optim.passes.build import build_scalar_graph
 from compiled_optim.passes.kernel.periodic_work import periodic_conditions, take_branches
@@ -95,8 +95,8 @@ class _Splitter:
         self.calls: list[Any] = [n for n in gm.graph.nodes if n in needed and n.op != "placeholder"]
         small, blocked = ([tensors[index] for index in indices] for indices in (dict(key.small), key.blocked))
         whole = [node for node in tensors if node not in small]
-        self.extents = Extents(self.calls, shape, self.scalar_inputs, whole, blocked, small)
-        self.extent, self.scalars = self.extents.extent, self.extents.scalars
+        self.analysis = ExtentAnalysis(self.calls, shape, self.scalar_inputs, whole, blocked, small)
+        self.extent, self.scalars = self.analysis.extent, self.analysis.scalars
         # How many rounds of stages must have run before a node can.
         self.level = dict.fromkeys(inputs, 0)
         for node in self.calls:
@@ -152,14 +152,14 @@ class _Splitter:
     def _size(self, count: Any) -> Size:
         counted, dims = count.args[0], reduced_dims(count)
         if counted in self.extent:
-            return Size(tuple([dim for index in dims for dim in self.extents.axes[counted][index]]), 1)
+            return Size(tuple([dim for index in dims for dim in self.analysis.axes[counted][index]]), 1)
         return Size((), math.prod(value_of(counted).shape[dim] for dim in dims))
 
     def _slot(self, node: Node) -> int:
         """The index of the value that holds a node. Whatever has to fill it is asked to."""
         node = self._source(node)
         if node not in self.slots:
-            extent = self.extent[node] if node in self.extent else self.extents.extent_of_given(node)
+            extent = self.extent[node] if node in self.extent else self.analysis.extent_of_given(node)
             is_count = dtype_of(node) == torch.int64 and torch.float64 in self.key.dtypes
             is_wide = is_count or dtype_of(node) in (torch.float64, torch.int32)
             index = self.slots[node] = len(self.values)
@@ -180,7 +180,7 @@ class _Splitter:
         read = _inputs_of(torchs) + finals
         for node in (*filter(self._is_reduction, self.calls), *totals, *_inputs_of(totals)):
             self._slot(node)
-        kept = {node: self._slot(node) for node in read if node in self.extent}
+        torch_inputs = {node: self._slot(node) for node in read if node in self.extent}
         stages = self._stages()
         given = {node: index for node, index in self.slots.items() if self._is_torchs(node)}
 
@@ -191,7 +191,7 @@ class _Splitter:
             gives = {node: index for node, index in given.items() if self.level[node] == level}
             if calls or gives:
                 steps.append(self._between(calls, gives, finals))
-            steps += [stage for (own_level, _), stage in sorted(stages.items()) if own_level == level]
+            steps += [stage for (stage_level, _), stage in sorted(stages.items()) if stage_level == level]
         coefficients = [node for node in dict.fromkeys(read) if node in self.scalars]
         is_wide = any(dtype_of(node) == torch.float64 and not is_scalar(node) for node in self.level)
         dtype = torch.float64 if is_wide or self.outputs else torch.float32
@@ -199,12 +199,12 @@ class _Splitter:
             self.key,
             tuple(steps),
             tuple(self.values),
-            self.extents.dims,
+            self.analysis.dims,
             (*self.sizes.values(), *self.constants.values()),
             self._prologue(coefficients, dtype) if coefficients else None,
             coefficients,
             dtype,
-            kept,
+            torch_inputs,
             {index: (node, self.writes.get(node)) for index, node in state.items()},
             self.outputs,
             conditions,

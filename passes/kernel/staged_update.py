@@ -75,7 +75,7 @@ class StagedUpdate:
     coefficients: list[Node]
     dtype: torch.dtype
     # The nodes that they read from stages, each with the index of its value.
-    kept: dict[Node, int]
+    torch_inputs: dict[Node, int]
     # The operands that no stage takes, by index: each one's node, and that of its new value.
     state: dict[int, tuple[Node, Node | None]]
     # The numbers that the update returns.
@@ -114,7 +114,7 @@ class StagedUpdate:
 
     @functools.cached_property
     def _examples(self) -> dict[Node, tuple[Shape, torch.dtype]]:
-        return {node: (value_of(node).shape, self.dtype_of(node)) for node in self.kept}
+        return {node: (value_of(node).shape, self.dtype_of(node)) for node in self.torch_inputs}
 
     @functools.cached_property
     def needs_torch(self) -> bool:
@@ -160,7 +160,7 @@ class StagedUpdate:
         )
 
     def _run(self, indices: list[int]) -> Run:
-        outside, stages = {*range(len(self.key.dtypes)), *self.kept.values()}, []
+        outside, stages = {*range(len(self.key.dtypes)), *self.torch_inputs.values()}, []
         for index, step in enumerate(self.steps):
             if isinstance(step, Stage) and index in indices:
                 stages.append(step)

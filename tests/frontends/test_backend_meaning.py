@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import compiled_optim as co
-from compiled_optim.frontends.dynamo.graph_outputs import own_outputs
+from compiled_optim.frontends.dynamo.graph_outputs import unalias_outputs
 from tests.support.twins import Twins, parameters
 
 
@@ -42,7 +42,7 @@ def test_results_that_a_compiler_has_merged_are_parted():
 
     x = torch.zeros(3)
     gm = make_fx(program, tracing_mode="fake")(x)
-    first, view, second, of_input = own_outputs(gm)(lambda x: (x, x[1:], x, x[:1]))(x)
+    first, view, second, of_input = unalias_outputs(gm)(lambda x: (x, x[1:], x, x[:1]))(x)
     for amount, tensor in zip((1, 2, 4, 8), (first, view, second, of_input), strict=True):
         tensor.add_(amount)
     assert (x.tolist(), first.tolist(), second.tolist()) == ([8, 0, 0], [1, 3, 3], [4, 4, 4])

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import compiled_optim as co
-from compiled_optim.measure.copies import copy_of, guards_of
+from compiled_optim.measure.copies import copy_of, norm_options_of
 from compiled_optim.measure.torch_step import TorchStep
 from tests.support.configurations import FORMATS, OTHER_RULES, WITH_A_RULE, build
 from tests.support.twins import parameters, train
@@ -94,7 +94,7 @@ def test_it_does_the_whole_job(dtype, overflows, **options):
     """The benchmark compares only weights. Averages, norms and the skip must be real work too."""
     extras = {"ema_decay": 0.5, "track_norms": True, "skip_nonfinite": True}
     optimizer = co.AdamW(params := parameters(SHAPES, dtype), 0.1, eps=0.01, **extras, **options)
-    stock = TorchStep(copy_of(train(optimizer, range(2))), guards_of(optimizer))
+    stock = TorchStep(copy_of(train(optimizer, range(2))), norm_options_of(optimizer))
     for step in range(2):
         for param, twin in zip(params, stock.params, strict=True):
             param.grad = torch.full_like(param, math.inf if overflows and step == 0 else 2.0)

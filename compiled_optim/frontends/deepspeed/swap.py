@@ -13,15 +13,15 @@ from compiled_optim.step.stepper import STEPPER
 
 def refuse_swap() -> None:
     """Have the functions that would replace an optimizer of ours raise instead."""
-    _guard("accelerate.accelerator", "map_pytorch_optim_to_deepspeed", _in_prepare)
-    _guard("transformers.trainer", "deepspeed_init", _in_trainer)
+    _wrap("accelerate.accelerator", "map_pytorch_optim_to_deepspeed", _in_prepare)
+    _wrap("transformers.trainer", "deepspeed_init", _in_trainer)
 
 
-def _guard(module_name: str, name: str, guard: Callable[..., Any]) -> None:
+def _wrap(module_name: str, name: str, wrapper: Callable[..., Any]) -> None:
     module = sys.modules.get(module_name) or _import_if_needed(module_name)
     original = getattr(module, name, None)
-    if original is not None and getattr(original, "func", None) is not guard:
-        setattr(module, name, functools.update_wrapper(functools.partial(guard, original), original))
+    if original is not None and getattr(original, "func", None) is not wrapper:
+        setattr(module, name, functools.update_wrapper(functools.partial(wrapper, original), original))
 
 
 def _in_prepare(swap: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:

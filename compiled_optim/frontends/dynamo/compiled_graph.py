@@ -15,7 +15,7 @@ from compiled_optim._torch.optimizer_variable import trace_optimizers_faithfully
 from compiled_optim._torch.tracing import set_grad_enabled, tracing_context
 from compiled_optim.frontends.dynamo.fused_launch import FusedLaunch
 from compiled_optim.frontends.dynamo.graph_inputs import GraphInputs
-from compiled_optim.frontends.dynamo.graph_outputs import own_outputs
+from compiled_optim.frontends.dynamo.graph_outputs import unalias_outputs
 from compiled_optim.ir.fused import MultiTensorUpdate
 from compiled_optim.passes.analysis.chains import ALLOCATIONS, ChainFinder
 from compiled_optim.passes.analysis.nodes import is_input, op_name, value_of
@@ -159,7 +159,7 @@ def _downstream(
     sharded = any(is_sharded(value_of(node)) for node in gm.graph.nodes)
     if round_compared_scalars(gm):
         gm.recompile()
-    keep_apart = own_outputs(gm)
+    keep_apart = unalias_outputs(gm)
     with no_autograd_cache() if sharded else contextlib.nullcontext():
         try:
             return "inductor", keep_apart(inductor(gm, list(example_inputs)))

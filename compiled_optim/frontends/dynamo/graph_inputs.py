@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from compiled_optim._torch.tensors import guard
 from compiled_optim.ir.layout import refuse_freed
-from compiled_optim.ir.spans import Span, extent, overlapping
+from compiled_optim.ir.spans import Span, byte_span, overlapping
 from compiled_optim.passes.analysis.memory import RegionSet
 from compiled_optim.passes.analysis.nodes import is_input, surely_written, value_of
 from compiled_optim.state.shards import is_sharded, local
@@ -39,7 +39,7 @@ class GraphInputs:
             if is_sharded(value_of(node)) and written.touches(node, -1)
         ]
         self._same_layout: Any = None
-        self._extents: list[int] = []
+        self._byte_spans: list[int] = []
         self._clear: list[int] | None = None
 
     def _values(self, args: Sequence[Any]) -> list[Any]:
@@ -60,11 +60,15 @@ class GraphInputs:
             return False
         tensors = self.tensors(args)
         if self._same_layout is None or not self._same_layout(*tensors):
-            self._same_layout, self._extents, self._clear = guard(tensors), list(map(extent, tensors)), None
+            self._same_layout, self._byte_spans, self._clear = (
+                guard(tensors),
+                list(map(byte_span, tensors)),
+                None,
+            )
         addresses = list(map(torch.Tensor.data_ptr, tensors))
         if addresses != self._clear:
             refuse_freed(tensors, addresses)
-            spans = zip(addresses, self._extents, self._written, strict=True)
+            spans = zip(addresses, self._byte_spans, self._written, strict=True)
             if overlapping(Span(start, start + size, written, None) for start, size, written in spans):
                 return True
             self._clear = addresses

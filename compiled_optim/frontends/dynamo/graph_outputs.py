@@ -13,7 +13,7 @@ from compiled_optim.passes.analysis.memory import regions
 from compiled_optim.passes.analysis.nodes import is_input, value_of
 
 
-def own_outputs(gm: GraphModule) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def unalias_outputs(gm: GraphModule) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """A decorator for what `gm` compiles to, which may return `x` for `x * 1`, or one tensor for two."""
     given = {region.storage for node in filter(is_input, gm.graph.nodes) for region in regions(node)}
     new: dict[Any, list[int]] = defaultdict(list)

@@ -233,12 +233,14 @@ def _describe(
     spec, trace = spec_of(optimizer), _traces[number]
     rule_type = RULE_TYPES[choices[0]]
     rule = rule_type(**dict(zip(rule_type._choices, choices[1:], strict=True)))
-    kept = spec.build_state_spec(rule, dtype, asked)
+    state_spec = spec.build_state_spec(rule, dtype, asked)
     if as_op:
-        trace.slices.append((kept, names, indices))
+        trace.slices.append((state_spec, names, indices))
         return
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    key = kernel_key(kept, names, (dtype, dtype, *[own.dtype_for(dtype) for own in kept.storage.formats]))
+    key = kernel_key(
+        state_spec, names, (dtype, dtype, *[fmt.dtype_for(dtype) for fmt in state_spec.storage.formats])
+    )
     trace.emitted += [
         BucketReport(key, tensor.device, CallerTarget.name, 1, tensor.numel(), False, None)
         for tensor in (shards.local(params[index]) for index in indices)

@@ -17,7 +17,7 @@ from compiled_optim.frontends.training.call import Call, NotOneGraph, store_grad
 from compiled_optim.frontends.training.joint import Joint, trace_joint
 from compiled_optim.frontends.training.rehearsal import can_rehearse, rehearsal
 from compiled_optim.ir.kernel import Kernel
-from compiled_optim.ir.spans import Span, extent, overlapping
+from compiled_optim.ir.spans import Span, byte_span, overlapping
 from compiled_optim.state.signals import uninterrupted
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.in_graph import Inputs, PlacedBucket, describe, emit_update
@@ -214,12 +214,12 @@ def _require_apart_from_update(call: Call, arguments: list[Any], written: Sequen
         raise NotOneGraph("the function changes the optimizer")
     weights = set(map(id, call.params))
     tensors = {id(value): value for value in (*arguments, *call.params) if isinstance(value, Tensor)}
-    # Most inputs have a storage of their own, which is quicker to see than their extent.
+    # Most inputs have a storage of their own, which is quicker to see than the bytes that they span.
     storages = Counter(addresses := [t.untyped_storage().data_ptr() for t in tensors.values()])
     sharing = [
         t for t, address in zip(tensors.values(), addresses, strict=True) if address and storages[address] > 1
     ]
-    spans = (Span(t.data_ptr(), t.data_ptr() + extent(t), id(t) in weights, t) for t in sharing)
+    spans = (Span(t.data_ptr(), t.data_ptr() + byte_span(t), id(t) in weights, t) for t in sharing)
     for tensor in overlapping(spans):
         raise NotOneGraph(f"a weight shares its memory with another input, of shape {tuple(tensor.shape)}")
 

@@ -72,7 +72,7 @@ def reconciling(bucket: Bucket) -> Bucket | None:
         return None
     key = KernelKey(_Reconcile(), 0, (bucket.key.dtypes[0], torch.float32), (1,))
     return Bucket(
-        key, bucket.device, [weights, *masters], bucket.sizes, [()], [0] * len(weights), bucket.staged
+        key, bucket.device, [weights, *masters], bucket.sizes, [()], [0] * len(weights), bucket.copied
     )
 
 

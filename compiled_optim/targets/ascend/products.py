@@ -85,7 +85,9 @@ class WithProducts:
 
         def fetch(node: Node) -> Tensor:
             if node not in nodes:
-                nodes[node] = update.as_node(torch.stack([own[update.kept[node]] for own in values]), node)
+                nodes[node] = update.as_node(
+                    torch.stack([own[update.torch_inputs[node]] for own in values]), node
+                )
             return nodes[node]
 
         for run in update.runs:

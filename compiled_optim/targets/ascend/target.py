@@ -153,7 +153,7 @@ class AscendTarget(Target):
             raise TargetError("a tensor in a private format cannot be viewed as rows or blocks")
         for formats, rows in (private or {(): range(len(bucket.sizes))}).items():
             kernel, part = self._kernel(bucket, formats), bucket.only(rows) if private else bucket
-            patterns = self._patterns[bucket.key, bucket.device, bucket.staged, formats, bucket.grids[:1]]
+            patterns = self._patterns[bucket.key, bucket.device, bucket.copied, formats, bucket.grids[:1]]
             pattern = _pattern(part, formats)
             pieces += self._pieces(part, kernel, formats, pattern, patterns.is_steady(pattern))
         launch = self._launch([[piece] for piece in pieces], bucket.device)

@@ -35,7 +35,7 @@ class TritonTarget(Target):
             program = PROGRAMS.get(key)
             if is_new := program is None:
                 program = PROGRAMS.setdefault(key, _proven(bucket, queue))
-            run = program.bind(queue, self._tables[program, bucket.staged, bucket.grids[:1]], bucket)
+            run = program.bind(queue, self._tables[program, bucket.copied, bucket.grids[:1]], bucket)
         return Launch(run, program.kernel, int(is_new))
 
 
