@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_arg
 
-from compiled_optim._torch.dynamo import is_torchs_optimizer_file
+from compiled_optim._torch.dynamo import is_torch_optimizer_file
 from compiled_optim.ir.ops import COMPARISONS, FLOATS, FORMULAS
 from compiled_optim.passes.analysis.memory import renamed_tensor
 from compiled_optim.passes.analysis.nodes import Elementwise, dtype_of, elementwise, is_scalar, value_of
@@ -51,7 +51,7 @@ def stands_for_floats(nodes: Iterable[Node]) -> bool:
     torch's optimizers read a step count with `.item()`, except under Dynamo.
     RAdam's threshold needs the digits.
     """
-    return any(is_scalar(node) and is_torchs_optimizer_file(node.stack_trace or "") for node in nodes)
+    return any(is_scalar(node) and is_torch_optimizer_file(node.stack_trace or "") for node in nodes)
 
 
 def evaluate(

@@ -10,7 +10,7 @@ from typing import Any
 
 
 @functools.cache
-def mend_precision_casts() -> None:
+def patch_precision_casts() -> None:
     from torch._inductor import config
     from torch._inductor.codegen import cpp
 

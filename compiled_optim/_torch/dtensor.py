@@ -33,7 +33,7 @@ def local_columns(columns: list[list[Any]]) -> list[list[Tensor]] | None:
     return [list(map(shard_of, column)) for column in columns]
 
 
-def wrapped_in_place(model: Any, part: Tensor) -> Tensor:
+def dtensor_like(model: Any, part: Tensor) -> Tensor:
     """A DTensor like `model`, around `part` on whatever device that is."""
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta

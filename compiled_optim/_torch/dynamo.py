@@ -103,12 +103,12 @@ def tracing_backend() -> tuple[str | None, dict[str, Any]]:
     return backend_of(InstructionTranslator.current_tx().output.compiler_fn)
 
 
-def is_torchs_optimizer_file(text: str) -> bool:
+def is_torch_optimizer_file(text: str) -> bool:
     """Whether a path or a stack trace names the file of one of torch.optim's optimizers."""
     return re.search(r"torch[/\\]optim[/\\](?!optimizer|lr_scheduler|swa_utils)\w+\.py", text) is not None
 
 
-def compile_apart(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
+def compile_isolated(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
     """`torch.compile`, with a count of recompilations of its own where torch can keep one."""
     options: dict[str, Any] = {"isolate_recompiles": True} if ISOLATED_RECOMPILES.present else {}
     return torch.compile(function, backend=backend, **options)
@@ -167,7 +167,7 @@ def deferred_writes() -> tuple[set[int], set[str]]:
     }
 
 
-def complaints() -> collections.Counter[str]:
+def failure_counts() -> collections.Counter[str]:
     """Why Dynamo has broken graphs, given up on frames or failed, in this process."""
     counters = torch._dynamo.utils.counters
     failures = [m.fail_reason for m in torch._dynamo.utils.get_compilation_metrics() if m.fail_reason]

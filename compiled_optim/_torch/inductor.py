@@ -9,7 +9,7 @@ from torch._dynamo.utils import get_metrics_context
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch.fx import GraphModule
 
-from compiled_optim._torch.cpp_casts import mend_precision_casts
+from compiled_optim._torch.cpp_casts import patch_precision_casts
 
 # Folding turns `x * ones_like(x)` into `x` itself, even if `x` is then overwritten.
 KEEP_TEMPORARIES = {"joint_graph_constant_folding": False}
@@ -23,7 +23,7 @@ LIKE_EAGER = {
 
 def inductor_backend(options: dict[str, Any], mode: str | None = None) -> Any:
     """What `torch.compile(mode=mode, options=options)` would hand its graphs to."""
-    mend_precision_casts()
+    patch_precision_casts()
     return torch._TorchCompileInductorWrapper(mode, options, None)
 
 
@@ -41,7 +41,7 @@ def compile_aten_graph(gm: GraphModule, fakes: Sequence[Any], options: dict[str,
     """Compile a graph from `make_fx` for the fake tensors that it was traced with."""
     from torch._inductor.compile_fx import compile_fx
 
-    mend_precision_casts()
+    patch_precision_casts()
     if any(isinstance(fake, torch.Tensor) and fake.device.type == "npu" for fake in fakes):
         # Only `torch.compile` itself would otherwise register Huawei's code generator.
         importlib.import_module("torch_npu._inductor")

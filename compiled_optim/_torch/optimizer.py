@@ -24,7 +24,7 @@ def has_hooks(optimizer: Any) -> bool:
     )
 
 
-def is_watched(optimizer: Any) -> bool:
+def has_hooks_or_profiler(optimizer: Any) -> bool:
     """Whether a hook or the profiler needs `Optimizer.profile_hook_step` around the step."""
     return has_hooks(optimizer) or _profiler_enabled()
 
@@ -34,7 +34,7 @@ def mark_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
-def keep_schedulers_off(step: Callable[..., Any]) -> None:
+def prevent_scheduler_wrapping(step: Callable[..., Any]) -> None:
     """Keep schedulers from wrapping `step`, which must then call `mark_stepped` itself."""
     step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
 

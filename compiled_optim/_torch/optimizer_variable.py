@@ -23,20 +23,20 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.optimizer import ArgMappingException, OptimizerVariable
 
-from compiled_optim._torch.dynamo import backend_module, is_torchs_optimizer_file, tracing_backend
+from compiled_optim._torch.dynamo import backend_module, is_torch_optimizer_file, tracing_backend
 from compiled_optim._torch.scalar_writes import keep_scalar_writes
 
 
-class _FaithfulOptimizerVariable(OptimizerVariable):
+class _PatchedOptimizerVariable(OptimizerVariable):
     def _set_capturable(self, tx: Any) -> None:
         # torch's own steps need this to avoid `.item()`. Each is a graph of its own and changes no group.
-        if is_torchs_optimizer_file(tx.f_code.co_filename):
+        if is_torch_optimizer_file(tx.f_code.co_filename):
             super()._set_capturable(tx)
 
     def graph_break_if_pending_mutation(self, tx: Any) -> None:
         # The shortcut for `_init_group` starts here. With this error, Dynamo traces the method instead.
         code = inspect.unwrap(self.value._init_group).__code__  # type: ignore[attr-defined]
-        if not is_torchs_optimizer_file(code.co_filename):
+        if not is_torch_optimizer_file(code.co_filename):
             raise ArgMappingException
         super().graph_break_if_pending_mutation(tx)
 
@@ -53,7 +53,7 @@ class _FaithfulOptimizerVariable(OptimizerVariable):
 def _variable_for(optimizer: Any, **kwargs: Any) -> Any:
     if not _is_ours(optimizer):
         return OptimizerVariable(optimizer, **kwargs)
-    variable = _FaithfulOptimizerVariable(optimizer, **kwargs)
+    variable = _PatchedOptimizerVariable(optimizer, **kwargs)
     return InstructionTranslator.current_tx().output.side_effects.track_object_existing(optimizer, variable)
 
 
@@ -70,7 +70,7 @@ def _is_our_name(name: str | None) -> bool:
 def _is_our_trace(output: Any) -> bool:
     """Whether a backend of ours compiles Dynamo's `OutputGraph`, or it has met an optimizer of ours."""
     return _is_our_name(backend_module(output.compiler_fn)) or any(
-        type(variable) is _FaithfulOptimizerVariable
+        type(variable) is _PatchedOptimizerVariable
         for variable in output.side_effects.id_to_variable.values()
     )
 
@@ -85,7 +85,7 @@ def _power(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @torch.compiler.disable  # A traced function may make an optimizer.
-def trace_optimizers_faithfully() -> None:
+def patch_optimizer_tracing() -> None:
     """A backend cannot do this itself: it never sees a frame such as `self.calls += 1; super().step()`."""
     builder.OptimizerVariable = _variable_for  # type: ignore[assignment, misc]
     TorchInGraphFunctionVariable._get_handlers().setdefault(math.pow, _power)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiled_optim._torch.optimizer import is_watched, mark_stepped
+from compiled_optim._torch.optimizer import has_hooks_or_profiler, mark_stepped
 from compiled_optim.frontends import method, peers
 from compiled_optim.frontends.compile_step import compile_step, executor_of
 from compiled_optim.frontends.early_state import EarlyState
@@ -85,7 +85,7 @@ class Replay:
             raise RuntimeError("This captured step has been released")
         mark_stepped(self._optimizer)
         stepper_of(self._optimizer).last = self._executor
-        if is_watched(self._optimizer):
+        if has_hooks_or_profiler(self._optimizer):
             torch.optim.Optimizer.profile_hook_step(self._replay)(self._optimizer)
         else:
             self._replay(self._optimizer)

@@ -224,7 +224,7 @@ def _require_optimizer(optimizer: object) -> None:
 def _current_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
     """What `optimizer.step` does now, as a function of the optimizer, less a scheduler's wrapper or ours."""
     step: Any = optimizer.step
-    if _is_torchs(step) and not inspect.ismethod(step):
+    if _is_from_torch_optim(step) and not inspect.ismethod(step):
         return step.__wrapped__
     if getattr(step, "__self__", None) is optimizer:
         return getattr(step, "uncompiled", step.__func__)
@@ -238,10 +238,12 @@ def _follows_its_rule(optimizer: torch.optim.Optimizer, step: Callable[..., Any]
         return True  # A wrapper on the instance still ends up there.
     if cls is None:
         return False
-    bare, stock = (inspect.unwrap(each, stop=lambda f: not _is_torchs(f)) for each in (step, cls.step))
+    bare, stock = (
+        inspect.unwrap(each, stop=lambda f: not _is_from_torch_optim(f)) for each in (step, cls.step)
+    )
     same_state = state_initialiser(actual) is state_initialiser(cls)
     return same_state and bare in (method.step, stock)
 
 
-def _is_torchs(function: object) -> bool:
+def _is_from_torch_optim(function: object) -> bool:
     return getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.optim.")

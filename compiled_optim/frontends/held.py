@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir import layout
-from compiled_optim.state.copying import out_of_harm, same_memory
+from compiled_optim.state.copying import clone_if_overwritten, same_memory
 from compiled_optim.state.init import adopt
 from compiled_optim.state.shards import local
 from compiled_optim.state.spec import StateSpec, spec_of
@@ -114,7 +114,7 @@ class HeldTensors:
                     moved.append((held, grad))
         # A parameter may now have another's held tensor, which one of these copies will overwrite.
         copies = [(held.grad, grad) for held, grad in moved] + copies
-        sources = out_of_harm([source for _, source in copies], [target for target, _ in copies])
+        sources = clone_if_overwritten([source for _, source in copies], [target for target, _ in copies])
         for (held, grad), safe in zip(moved, sources, strict=False):
             if safe is not grad:
                 setattr(held.param, grad_name, safe)

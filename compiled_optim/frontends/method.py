@@ -17,10 +17,10 @@ from compiled_optim._torch.dynamo import backend_of, run_in_python, set_callback
 from compiled_optim._torch.optimizer import (
     check_capture,
     has_hooks,
+    has_hooks_or_profiler,
     has_pre_hooks,
-    is_watched,
-    keep_schedulers_off,
     mark_stepped,
+    prevent_scheduler_wrapping,
     set_grad_mode,
 )
 from compiled_optim.frontends.dynamo import traced
@@ -132,13 +132,13 @@ for _function in (step, step_with_scaler, scaled_step, _with_dynamo_paused, _as_
 for _method in (step, step_with_scaler):
     # torch and its schedulers would otherwise wrap it in frames that Dynamo cannot trace whole.
     _method.hooked = True  # type: ignore[attr-defined]
-    keep_schedulers_off(_method)
+    prevent_scheduler_wrapping(_method)
 
 
 def _step(optimizer: Any, closure: Closure, executor: Executor, scaled: _Scaled = None) -> Any:
     mark_stepped(optimizer)
     # torch's wrapper costs as much as a small step, and serves only hooks and the profiler.
-    if not is_watched(optimizer):
+    if not has_hooks_or_profiler(optimizer):
         return _update(executor, scaled, optimizer, closure)
     run = _with_hooks(functools.partial(_update, executor, scaled))
     return run(optimizer) if closure is None else run(optimizer, closure)
@@ -167,7 +167,7 @@ def _update(executor: Executor, scaled: _Scaled, optimizer: Any, closure: Closur
     grad_mode = torch.is_grad_enabled()
     try:
         set_grad_mode(False)
-        if not _passes_torchs_scaler(optimizer):
+        if not _apply_torch_scaler(optimizer):
             return loss
         if scaling is None:
             scaling = begun.scaling(executor)
@@ -181,7 +181,7 @@ def _update(executor: Executor, scaled: _Scaled, optimizer: Any, closure: Closur
     return loss
 
 
-def _passes_torchs_scaler(optimizer: Any) -> bool:
+def _apply_torch_scaler(optimizer: Any) -> bool:
     """torch's scaler leaves the skip and the unscaling to a stock optimizer with `fused=True`."""
     found_inf, scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
     if found_inf is not None and bool(found_inf):

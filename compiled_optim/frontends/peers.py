@@ -35,10 +35,10 @@ def begin_with_peers(optimizer: Any, scaled: bool = False) -> Step:
     if not _has_ranks() and step.stepper.norm_group is None:
         return step
     refuse_replaced(optimizer, step.spec.grad)
-    survey = _Survey(optimizer, scaled or _needs_norm(optimizer), has_rule=True)
-    if survey.spans_ranks:
-        step.spread, zeros = survey.exchange(step.spec.grad)
-        step.stand_ins = zeros if zeros or survey.reduced else None
+    ranks = _RankLayout(optimizer, scaled or _needs_norm(optimizer), has_rule=True)
+    if ranks.spans_ranks:
+        step.spread, zeros = ranks.exchange(step.spec.grad)
+        step.stand_ins = zeros if zeros or ranks.reduced else None
     return step
 
 
@@ -46,11 +46,11 @@ def spread_for_clipping(optimizer: Any) -> Spread | None:
     """For a step that is not ours. It gets any zeros that stand in for a gradient in `.grad`."""
     if _is_alone(optimizer):
         return None
-    survey = _Survey(optimizer, True, has_rule=False)
-    if not survey.spans_ranks:
+    ranks = _RankLayout(optimizer, True, has_rule=False)
+    if not ranks.spans_ranks:
         return None
-    spread, zeros = survey.exchange(lambda param: param.grad)
-    for param in (param for param in survey.params if id(param) in zeros):
+    spread, zeros = ranks.exchange(lambda param: param.grad)
+    for param in (param for param in ranks.params if id(param) in zeros):
         param.grad = zeros[id(param)]
     return spread
 
@@ -59,8 +59,8 @@ def spread_for_flag(optimizer: Any) -> Spread | None:
     """For an overflow check, which needs no stand-ins."""
     if _is_alone(optimizer):
         return None
-    survey = _Survey(optimizer, True, has_rule=False)
-    return survey.spread([None] * len(survey.params))
+    ranks = _RankLayout(optimizer, True, has_rule=False)
+    return ranks.spread([None] * len(ranks.params))
 
 
 def spread_of_shards(params: list[Tensor]) -> Spread:
@@ -72,7 +72,7 @@ def why_no_graph(optimizer: Any, scaled: bool, has_rule: bool = True) -> str | N
     """What keeps the step out of a graph, which knows of no other ranks than those of a DTensor."""
     if _is_alone(optimizer):
         return None
-    return _Survey(optimizer, scaled or _needs_norm(optimizer), has_rule).beyond_meshes
+    return _RankLayout(optimizer, scaled or _needs_norm(optimizer), has_rule).beyond_meshes
 
 
 def needs_python(optimizer: Any, scaled: bool, has_rule: bool = True) -> bool:
@@ -118,7 +118,7 @@ def _cut_of(param: Tensor) -> Cut:
     return cut_of(param)
 
 
-class _Survey:
+class _RankLayout:
     """Where an optimizer's parameters are, as far as this step needs to know. Making one sends nothing."""
 
     def __init__(self, optimizer: Any, needs_norm: bool, has_rule: bool) -> None:

@@ -58,19 +58,19 @@ def compile_train_step(
     held = [{param for group in each.param_groups for param in group["params"]} for each in given]
     if sum(map(len, held)) != len(set().union(*held)):
         raise ValueError("A parameter belongs to more than one of the optimizers")
-    if (pacer := wrappers.accumulation_of(given[0])) is not None:
+    if (gradient_state := wrappers.accumulation_of(given[0])) is not None:
         if accumulate > 1:
             raise ValueError(
                 "Accelerate already accumulates, by gradient_accumulation_steps. Drop accumulate"
             )
-        accumulate = pacer.num_steps
-        sync_each_batch = sync_each_batch or pacer.plugin_kwargs.get("sync_each_batch", False)
+        accumulate = gradient_state.num_steps
+        sync_each_batch = sync_each_batch or gradient_state.plugin_kwargs.get("sync_each_batch", False)
     runner = Runner(fn, given, scaler, accumulate)
     schedules = [] if scheduler is None else [_paired(each, runner.optimizers) for each in _listed(scheduler)]
     for each in uncompiled:
         compile_step(each)
     accumulation = Accumulation(accumulate, runner, weight is not None, sync_each_batch)
-    return TrainStep(runner, accumulation, schedules, weight, pacer)
+    return TrainStep(runner, accumulation, schedules, weight, gradient_state)
 
 
 def _listed(value: Any) -> list[Any]:
@@ -100,10 +100,10 @@ class TrainStep:
         accumulation: Accumulation,
         schedules: list[tuple[Any, Any]],
         weight: Callable[..., Any] | None,
-        pacer: Any,
+        gradient_state: Any,
     ) -> None:
         self._runner, self._accumulation, self._schedules = runner, accumulation, schedules
-        self._weight, self._pacer = weight, pacer
+        self._weight, self._gradient_state = weight, gradient_state
         # Whether the last call or `flush` updated. An update that an overflow skips counts.
         self.has_updated = False
 
@@ -113,7 +113,11 @@ class TrainStep:
         if (runner.scaler or accumulation.length > 1) and any(map(steps_in_backward, runner.optimizers)):
             raise ValueError("step_in_backward cannot serve compile_train_step with a scaler or accumulate")
         with accumulation.resumed():
-            updates = accumulation.is_last_call() if self._pacer is None else self._pacer.sync_gradients
+            updates = (
+                accumulation.is_last_call()
+                if self._gradient_state is None
+                else self._gradient_state.sync_gradients
+            )
             call = runner.begin(updates)
             call.adds = accumulation.calls > 0
             call.defers = not updates and not accumulation.syncs_each_batch

@@ -23,7 +23,7 @@ class Unmoved:
         rows = [held.params[int(place)] for place in seen.places]
         self._params, self._grads = [row.param for row in rows], [row.grad for row in rows]
         self._addresses = array("Q", map(Tensor.data_ptr, self._grads))
-        self._lie_alike, self._storages = guard(self._grads), set(_storages(self._grads))
+        self._same_layout, self._storages = guard(self._grads), set(_storages(self._grads))
         self._copies: tuple[list[Tensor], list[Tensor]] = [], []
 
     @classmethod
@@ -66,7 +66,7 @@ class Unmoved:
             is_moved = list(map(ne, seen.grad_addresses, self._addresses))
             moved = list(compress(grads, is_moved))
             # A parameter may now have another's held gradient, which one of the copies would overwrite.
-            if not self._lie_alike(*grads) or not self._storages.isdisjoint(_storages(moved)):
+            if not self._same_layout(*grads) or not self._storages.isdisjoint(_storages(moved)):
                 return None
             self._copies = list(compress(self._grads, is_moved)), moved
         return slices

@@ -62,10 +62,10 @@ def is_uniform(row: Row, unlike: Container[int] = (), row_major: bool = False) -
     """
     if row[0].is_complex() or (row_major and not row[0].is_contiguous()):
         return False
-    return all(t.is_contiguous() if i in unlike else _lies_like(t, row[0]) for i, t in enumerate(row))
+    return all(t.is_contiguous() if i in unlike else _has_layout_of(t, row[0]) for i, t in enumerate(row))
 
 
-def _lies_like(tensor: torch.Tensor, model: torch.Tensor) -> bool:
+def _has_layout_of(tensor: torch.Tensor, model: torch.Tensor) -> bool:
     strides = zip(tensor.shape, tensor.stride(), model.stride(), strict=True)
     return (
         not (tensor.is_conj() or tensor.is_neg())
@@ -84,7 +84,7 @@ def make_uniform(
     uniform, write_back = [], []
     for index, tensor in enumerate(row):
         model = torch.empty(tensor.shape, device="meta") if index in unlike else shared
-        if not _lies_like(tensor, model):
+        if not _has_layout_of(tensor, model):
             copy = torch.empty_like(model, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
             if index in writes:
                 write_back.append((tensor, copy))

@@ -15,14 +15,14 @@ from compiled_optim._torch.sharding import is_flattened
 from compiled_optim.frontends import wrappers
 from compiled_optim.frontends.compile_step import executor_of, explain
 from compiled_optim.measure import memory
-from compiled_optim.measure.contest import Contest, Progress
+from compiled_optim.measure.comparison import Comparison, Progress
 from compiled_optim.measure.copies import norm_group_of, params_of, trained_params
 from compiled_optim.measure.ranks import Ranks
 from compiled_optim.measure.snapshot import Snapshot
-from compiled_optim.measure.step_contest import step_contest
+from compiled_optim.measure.step_comparison import step_comparison
 from compiled_optim.measure.table import align, format_ms, format_quartiles
 from compiled_optim.measure.timing import Timing, time_interleaved
-from compiled_optim.measure.training_contest import Training, replica_groups
+from compiled_optim.measure.training_comparison import Training, replica_groups
 from compiled_optim.state.shards import local
 from compiled_optim.state.spread import cut_of
 from compiled_optim.step.stepper import steps_in_backward
@@ -132,19 +132,19 @@ def benchmark(
     ):
         try:
             if fn is None:
-                contest = step_contest(optimizer, device.type, ranks, bar)
+                comparison = step_comparison(optimizer, device.type, ranks, bar)
             else:
                 with ranks.failing_together():
                     snapshot = borrowed.enter_context(Snapshot(params, holders))
                 borrowed.enter_context(torch.enable_grad())
-                contest = Training(optimizer, fn, batch, snapshot, ranks).contest(bar)
-            rows = _timed(contest, device.type, rounds, bar)
+                comparison = Training(optimizer, fn, batch, snapshot, ranks).comparison(bar)
+            rows = _timed(comparison, device.type, rounds, bar)
         except torch.OutOfMemoryError as error:
             raise MemoryError(f"There is no room on {device} for {_COPIES}. {memory.ADVICE}") from error
     job = type(optimizer).__name__ if fn is None else f"A training step with {type(optimizer).__name__}"
-    place = f"{device}, slowest rank" if contest.ranks.axes else device
+    place = f"{device}, slowest rank" if comparison.ranks.axes else device
     sizes = f"{len(params):,} tensors, {sum(map(Tensor.numel, params)):,} elements"
-    return Benchmark(f"{job} on {place}: {sizes}", rows, str(explain(contest.compiled)))
+    return Benchmark(f"{job} on {place}: {sizes}", rows, str(explain(comparison.compiled)))
 
 
 def _check_arguments(optimizer: Any, rounds: Any, fn: Any, batch: tuple[Any, ...]) -> None:
@@ -183,11 +183,11 @@ def _as_current(device: torch.device) -> Any:
     )
 
 
-def _timed(contest: Contest, device: str, rounds: int | None, bar: Progress) -> list[BenchmarkRow]:
+def _timed(comparison: Comparison, device: str, rounds: int | None, bar: Progress) -> list[BenchmarkRow]:
     bar.advance("timing")
-    entries, ranks, reset = contest.entries, contest.ranks, contest.reset or (lambda: None)
+    entries, ranks, reset = comparison.entries, comparison.ranks, comparison.reset or (lambda: None)
     steps = {entry.name: entry.step for entry in entries}
-    timings = time_interleaved(steps, device, reset, rounds, contest.reset is not None, ranks)
+    timings = time_interleaved(steps, device, reset, rounds, comparison.reset is not None, ranks)
     has_peaks, rows = ranks.max(not memory.can_measure(device)) == [0], []
     for name, step, first, difference, note in entries:
         bar.advance(f"memory of {name}")

@@ -144,7 +144,7 @@ class TorchStep:
                 can_fuse[kind] = _can_fuse(choice.cls, weight)
             route = () if is_sparse else _fastest_route(choice.cls, weight, can_fuse[kind])
             if state and not self.lacks:
-                states[weight] = _as_torchs(
+                states[weight] = _as_torch_state(
                     {**state, "step": state.get("step", group.get("step", 0))}, weight
                 )
                 if "fused" in route:
@@ -220,7 +220,7 @@ def _formats(optimizer: Any, group: Group, param: Tensor) -> tuple[bool, list[st
         lacks.append("16-bit masters")
     stepped = torch.float32 if has_master else param.dtype
     for key, fmt in zip(storage.keys, storage.formats, strict=True):
-        is_moment = key not in (MASTER, *storage.watching) and fmt.shape is None
+        is_moment = key not in (MASTER, *storage.tracked) and fmt.shape is None
         if is_moment and fmt.dtype not in (None, stepped):
             lacks.append(f"{_word(fmt.dtype)} state for a step in {_word(stepped)}")
         elif is_moment and fmt.stochastic:
@@ -256,7 +256,7 @@ def _route_of(options: Group) -> str:
     return next((f"{name}=True" for name in ("fused", "foreach") if options.get(name)), "")
 
 
-def _as_torchs(state: dict[str, Any], weight: Tensor) -> dict[str, Any]:
+def _as_torch_state(state: dict[str, Any], weight: Tensor) -> dict[str, Any]:
     """As torch loads it: in the weight's dtype, with an fp32 count."""
     moments = {key: value for key, value in state.items() if key not in (MASTER, EMA)}
     cast = {key: value.to(weight.dtype) for key, value in moments.items() if getattr(value, "ndim", 0)}

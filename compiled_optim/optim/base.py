@@ -93,9 +93,9 @@ class WithOurStep(torch.optim.Optimizer):
             load_checked(self, state_dict, super().load_state_dict)
         stepper = stepper_of(self)
         stepper.early_averages.marks.clear()
-        self._keep_timms_clipping()
+        self._load_timm_clipping()
 
-    def _keep_timms_clipping(self) -> None:
+    def _load_timm_clipping(self) -> None:
         """timm's Lamb saves its limit in the groups. One that this optimizer was given comes first."""
         stepper, limit = stepper_of(self), self.param_groups[0].get("max_grad_norm")
         is_unset = stepper.max_grad_norm is None and stepper.settings.get("max_grad_norm") is None
@@ -172,7 +172,7 @@ class WithOurStep(torch.optim.Optimizer):
                 refresh_master(param, state)
 
 
-def chosen(options: dict[str, Any]) -> dict[str, Any]:
+def non_default(options: dict[str, Any]) -> dict[str, Any]:
     """Our own options, less those left at their defaults, so that checkpoints are otherwise torch's."""
     return {name: value for name, value in options.items() if value is not EXTRA_KEYWORDS[name]}
 
@@ -240,7 +240,7 @@ class RuleOptimizer(WithOurStep):
             {
                 "maximize": maximize,
                 "capturable": capturable,
-                **chosen({"fused": fused, **storage}),
+                **non_default({"fused": fused, **storage}),
                 **defaults,
             },
         )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch.optim.optimizer import StateDict
 
-from compiled_optim.optim.base import EXTRA_KEYWORDS, WithOurStep, cautions_lacking, chosen, keyword_help
+from compiled_optim.optim.base import EXTRA_KEYWORDS, WithOurStep, cautions_lacking, keyword_help, non_default
 from compiled_optim.optim.foreign_groups import NORM_KEYWORDS
 from compiled_optim.optim.megatron import refuse_lossy_offload
 from compiled_optim.rules.rule import Group, Rule
@@ -33,7 +33,7 @@ def _cautions_lacking(stock: Any, rule: type[Rule] | None = None) -> set[str]:
     return {*cautions_lacking(rule or RULES[stock]), *["cautious_weight_decay"] * (stock is torch.optim.SGD)}
 
 
-class _LikeTorchs(WithOurStep):
+class _TorchSubclass(WithOurStep):
     """Adds our keywords to the constructor of the torch class that is listed after it."""
 
     # A subclass may set it, to step by a variant of the class's own rule.
@@ -49,7 +49,7 @@ class _LikeTorchs(WithOurStep):
             del ours[name]
 
         def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-            options = chosen({name: kwargs.pop(name) for name in ours if name in kwargs})
+            options = non_default({name: kwargs.pop(name) for name in ours if name in kwargs})
             norm_options = [kwargs.pop(name, default) for name, default in NORM_KEYWORDS.items()]
             check_options(options)
             stock.__init__(self, *args, **kwargs)
@@ -87,7 +87,7 @@ class _LikeTorchs(WithOurStep):
         return spec if self.rule is None else OptimizerSpec(self.rule, spec.fixed, widens_fp16=True)
 
 
-class Adam(_LikeTorchs, torch.optim.Adam):
+class Adam(_TorchSubclass, torch.optim.Adam):
     """`torch.optim.Adam`, with a step that can be compiled."""
 
 
@@ -95,19 +95,19 @@ class AdamW(Adam, torch.optim.AdamW):
     """`torch.optim.AdamW`, with a step that can be compiled."""
 
 
-class SGD(_LikeTorchs, torch.optim.SGD):
+class SGD(_TorchSubclass, torch.optim.SGD):
     """`torch.optim.SGD`, with a step that can be compiled."""
 
 
-class Adadelta(_LikeTorchs, torch.optim.Adadelta):
+class Adadelta(_TorchSubclass, torch.optim.Adadelta):
     """`torch.optim.Adadelta`, with a step that can be compiled."""
 
 
-class Adafactor(_LikeTorchs, torch.optim.Adafactor):
+class Adafactor(_TorchSubclass, torch.optim.Adafactor):
     """`torch.optim.Adafactor`, with a step that can be compiled."""
 
 
-class Adagrad(_LikeTorchs, torch.optim.Adagrad):
+class Adagrad(_TorchSubclass, torch.optim.Adagrad):
     """`torch.optim.Adagrad`, with a step that can be compiled."""
 
     def _apply_options(self, options: dict[str, Any]) -> None:
@@ -116,7 +116,7 @@ class Adagrad(_LikeTorchs, torch.optim.Adagrad):
         for group in self.param_groups:
             for param in (param for param in group["params"] if param.is_floating_point()):
                 storage = self._optimizer_spec().state_spec(group, param).storage
-                if group.get("capturable") or not storage.is_torchs:
+                if group.get("capturable") or not storage.is_plain_torch:
                     self._make_state(group, param)
         stepper_of(self).early_averages.mark(self)
 
@@ -139,25 +139,25 @@ class Adagrad(_LikeTorchs, torch.optim.Adagrad):
         adopt(self.state, param, state)
 
 
-class Adamax(_LikeTorchs, torch.optim.Adamax):
+class Adamax(_TorchSubclass, torch.optim.Adamax):
     """`torch.optim.Adamax`, with a step that can be compiled."""
 
 
-class ASGD(_LikeTorchs, torch.optim.ASGD):
+class ASGD(_TorchSubclass, torch.optim.ASGD):
     """`torch.optim.ASGD`, with a step that can be compiled."""
 
 
-class NAdam(_LikeTorchs, torch.optim.NAdam):
+class NAdam(_TorchSubclass, torch.optim.NAdam):
     """`torch.optim.NAdam`, with a step that can be compiled."""
 
 
-class RAdam(_LikeTorchs, torch.optim.RAdam):
+class RAdam(_TorchSubclass, torch.optim.RAdam):
     """`torch.optim.RAdam`, with a step that can be compiled."""
 
 
-class RMSprop(_LikeTorchs, torch.optim.RMSprop):
+class RMSprop(_TorchSubclass, torch.optim.RMSprop):
     """`torch.optim.RMSprop`, with a step that can be compiled."""
 
 
-class Rprop(_LikeTorchs, torch.optim.Rprop):
+class Rprop(_TorchSubclass, torch.optim.Rprop):
     """`torch.optim.Rprop`, with a step that can be compiled."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from compiled_optim.optim.rewriting import owner_among_ranks, refuse_copies_out_of_reach, rewriting
+from compiled_optim.optim.rewriting import owner_among_ranks, require_model_weights, rewriting
 from compiled_optim.state.shards import local
 from compiled_optim.step.stepper import stepper_of
 from compiled_optim.storage.storage import EMA
@@ -19,7 +19,7 @@ def averaged_weights(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     # Those without an average too: under FSDP, another rank may have one for its part.
     listed = [param for group in groups for param in group["params"]]
     owner = owner_among_ranks(optimizer)
-    refuse_copies_out_of_reach("ema_weights", listed, owner, '. Their averages are in state["ema"]')
+    require_model_weights("ema_weights", listed, owner, '. Their averages are in state["ema"]')
     stepper, saved = stepper_of(optimizer), {}
     was_swapped = stepper.has_ema_weights
     try:

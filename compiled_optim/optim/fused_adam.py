@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from compiled_optim.frontends import method
 from compiled_optim.optim import megatron
-from compiled_optim.optim.base import chosen
+from compiled_optim.optim.base import non_default
 from compiled_optim.optim.fused_adam_spec import FusedAdamSpec
 from compiled_optim.optim.fused_base import FusedBase
 from compiled_optim.rules.adam import AdamRule
@@ -19,7 +19,7 @@ from compiled_optim.state.init import State, adopt, init_or_convert_state
 from compiled_optim.state.saving import true_value
 from compiled_optim.state.shards import is_sharded, local, spread_like
 from compiled_optim.state.spec import OptimizerSpec, StateSpec
-from compiled_optim.state.validate import why_state_misfits
+from compiled_optim.state.validate import why_state_is_invalid
 from compiled_optim.storage.formats import FP8
 from compiled_optim.storage.options import DEFAULTS
 from compiled_optim.storage.storage import MASTER, REMAINDER, scale_key
@@ -99,7 +99,7 @@ class FusedAdam(FusedBase):
         has_fp32_master = bool(master_weights) and master_weight_dtype == torch.float32
         self.store_param_remainders = bool(store_param_remainders) and has_fp32_master
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
-        options = chosen({"fused": fused, "cautious_weight_decay": cautious_weight_decay})
+        options = non_default({"fused": fused, "cautious_weight_decay": cautious_weight_decay})
         super().__init__(params, {**defaults, "weight_decay": weight_decay, **options})
         self._keep_set_grad_none(set_grad_none)
         self._set_norm_options(max_grad_norm, skip_nonfinite, norm_group)
@@ -132,7 +132,7 @@ class FusedAdam(FusedBase):
         self._counted_group = None  # Loading replaces the groups.
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        if self.state or not self._is_megatrons:
+        if self.state or not self._has_megatron_groups:
             return super().load_state_dict(state_dict)
         with self.register_load_state_dict_pre_hook(FusedAdam._with_usable_placeholders):
             super().load_state_dict(state_dict)
@@ -191,8 +191,8 @@ class FusedAdam(FusedBase):
         return MappingProxyType({param: by_key for param, by_key in scales.items() if by_key})
 
     @property
-    def _is_megatrons(self) -> bool:
-        return any(map(megatron.is_megatrons, self.param_groups))
+    def _has_megatron_groups(self) -> bool:
+        return any(map(megatron.is_megatron_group, self.param_groups))
 
     def _with_usable_placeholders(self: Any, checkpoint: StateDict) -> StateDict:
         states = dict(checkpoint["state"])
@@ -206,8 +206,10 @@ class FusedAdam(FusedBase):
 
     def _is_remainder(self, master: Tensor, param: Tensor, keeps_remainder: bool) -> bool:
         """Taken for a true value, a remainder would overwrite the weight."""
-        widened = (keeps_remainder or self._is_megatrons) and megatron.may_be_widened_remainder(master, param)
-        is_remainder = master.dtype == torch.int16 or (widened and self._is_megatrons)
+        widened = (keeps_remainder or self._has_megatron_groups) and megatron.may_be_widened_remainder(
+            master, param
+        )
+        is_remainder = master.dtype == torch.int16 or (widened and self._has_megatron_groups)
         # Outside Megatron, what bf16 holds exactly, such as zeros and ones, is a true value.
         if widened and not is_remainder and not torch.equal(local(master).bfloat16().float(), local(master)):
             raise ValueError(
@@ -232,7 +234,7 @@ class FusedAdam(FusedBase):
     @torch.no_grad()
     def _conform(self, param: Tensor, state: State) -> State:
         state_spec, options = self._state_spec_of(param)
-        if problem := why_state_misfits(state_spec, param, state):
+        if problem := why_state_is_invalid(state_spec, param, state):
             raise RuntimeError(problem)
         adopt(self.state, param, init_or_convert_state(state_spec, options, param, state))
         return self.state[param]

@@ -30,7 +30,7 @@ class FusedAdamBookkeeping(Bookkeeping):
         self._optimizer, self._spec = optimizer, spec
         groups, states = optimizer.param_groups, optimizer.state
         self._listed = sum([len(group["params"]) for group in groups])
-        self._has_no_blank = len(states) >= self._listed and all(states.values())
+        self._has_all_state = len(states) >= self._listed and all(states.values())
         # Set once a real update is certain: `step_in_backward` asks again after it has freed the gradients.
         self._is_real = False
         # If the only listed parameter takes a turn: its group, itself, and the steps that it has taken.
@@ -46,7 +46,7 @@ class FusedAdamBookkeeping(Bookkeeping):
         return group.get("step", 0) if self._turn is None else self._turn[2]
 
     def idle_state(self, grad_of: GradOf, is_steady: bool = False) -> list[Any]:
-        if is_steady and self._has_no_blank and len(self._optimizer.state) == self._listed:
+        if is_steady and self._has_all_state and len(self._optimizer.state) == self._listed:
             return []
         return missing_state(self._optimizer, self._spec, lambda param: grad_of(param) is None)
 
@@ -85,9 +85,9 @@ class FusedAdamBookkeeping(Bookkeeping):
         groups = self._optimizer.param_groups
         self._is_real = (
             self._is_real
-            or (self._has_no_blank and not has_blank_state)
+            or (self._has_all_state and not has_blank_state)
             or is_being_traced()
-            or not self._rates_are_on_host()
+            or not self._lrs_are_on_host()
             or any(group["lr"] != 0 for group in groups)
             or (has_blank_state and any(self.steps_taken(group) != 0 for group in groups))
             or self._is_real_on_any_rank(has_blank_state)
@@ -105,15 +105,15 @@ class FusedAdamBookkeeping(Bookkeeping):
     def only_makes_state_flag(self, norm: Callable[[list[Tensor]], Tensor]) -> Tensor | None:
         if (
             self._is_real
-            or self._has_no_blank
-            or not (self._rates_are_on_host() and self._are_new_parameters())
+            or self._has_all_state
+            or not (self._lrs_are_on_host() and self._are_new_parameters())
         ):
             return None
         groups = self._optimizer.param_groups
         flag = torch.stack([as_tensor(group["lr"]) == 0 for group in groups]).all()
         return flag & (norm(self._spec.grads(groups)) == 0)
 
-    def _rates_are_on_host(self) -> bool:
+    def _lrs_are_on_host(self) -> bool:
         """Reading one from a device would stall every step that meets a new parameter."""
         rates = [group["lr"] for group in self._optimizer.param_groups]
         return all(not isinstance(lr, Tensor) or lr.device.type == "cpu" for lr in rates)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from compiled_optim.optim.fused_adam_bookkeeping import FusedAdamBookkeeping
-from compiled_optim.optim.megatron import is_megatrons
+from compiled_optim.optim.megatron import is_megatron_group
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.bookkeeping import Bookkeeping
 from compiled_optim.state.empty_master import LISTS_EMPTY_MASTER
@@ -32,7 +32,7 @@ class FusedAdamSpec(OptimizerSpec):
 
     def options(self, group: Group) -> Group:
         # Megatron saves the keys that it finds, and fails on a weight without a master.
-        lists_master = bool(self.fixed["master_weights"]) and is_megatrons(group)
+        lists_master = bool(self.fixed["master_weights"]) and is_megatron_group(group)
         return {**group, **self.fixed, LISTS_EMPTY_MASTER: lists_master}
 
     def state_spec_from(self, options: Group, weight: torch.dtype) -> StateSpec:

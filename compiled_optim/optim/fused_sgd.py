@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT, required
 
-from compiled_optim.optim.base import chosen
+from compiled_optim.optim.base import non_default
 from compiled_optim.optim.fused_base import FusedBase
 from compiled_optim.rules.rule import Group
 from compiled_optim.rules.sgd import SGDRule
@@ -59,7 +59,7 @@ class FusedSGD(FusedBase):
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
-        options = chosen({"fused": fused, "cautious_weight_decay": cautious_weight_decay})
+        options = non_default({"fused": fused, "cautious_weight_decay": cautious_weight_decay})
         super().__init__(params, {**defaults, "nesterov": nesterov, **options})
         self.wd_after_momentum, self.materialize_master_grads = wd_after_momentum, materialize_master_grads
         self._keep_set_grad_none(set_grad_none)

@@ -12,7 +12,7 @@ from compiled_optim.storage.options import with_dtypes
 _UNSCALED = (None, torch.float32, torch.bfloat16)
 
 
-def is_megatrons(group: Group) -> bool:
+def is_megatron_group(group: Group) -> bool:
     """Megatron gives every group a multiplier for its weight decay."""
     return "wd_mult" in group
 

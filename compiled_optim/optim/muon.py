@@ -14,11 +14,11 @@ from compiled_optim.rules.normuon import NorMuonRule
 from compiled_optim.state.spec import OptimizerSpec
 from compiled_optim.state.validate import describe
 
-_TorchsMuon: Any = getattr(torch.optim, "Muon", torch.optim.Optimizer)
+_TorchMuon: Any = getattr(torch.optim, "Muon", torch.optim.Optimizer)
 Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
 
 
-class Muon(RuleOptimizer, _TorchsMuon):
+class Muon(RuleOptimizer, _TorchMuon):
     """Momentum whose update is orthogonalised (Jordan et al., 2024), with `RuleOptimizer`'s keywords.
 
     A group with `"algorithm": "adamw"` is stepped by AdamW, and may give its `betas` and `eps`. That is for

@@ -10,7 +10,7 @@ from compiled_optim.rules.rule import Group
 
 _DEFAULT_STEPS = 5
 # A group that was written for dion would otherwise lose these without a word.
-_DIONS_NAMES = {
+_DION_NAMES = {
     "mu": "momentum",
     "num_heads": "split",
     "split_sizes": "split",
@@ -21,8 +21,8 @@ _DIONS_NAMES = {
 
 def checked_options(group: Group) -> Group:
     """The values to put in place of the group's. Raises `ValueError` for one that Muon cannot take."""
-    for theirs in filter(group.get, _DIONS_NAMES):
-        raise ValueError(f"Muon has no option {theirs}. Use {_DIONS_NAMES[theirs]}")
+    for theirs in filter(group.get, _DION_NAMES):
+        raise ValueError(f"Muon has no option {theirs}. Use {_DION_NAMES[theirs]}")
     require_adjustment(group["adjust_lr_fn"])
     if not 0 <= (steps := _whole(group["ns_steps"], -1)) < 100:
         raise ValueError(f"ns_steps must be from 0 to 99, but is {group['ns_steps']!r}")

@@ -15,7 +15,7 @@ from compiled_optim._torch.sharding import is_flattened
 from compiled_optim.optim.base import RuleOptimizer, require_betas, require_not_negative
 from compiled_optim.rules.prodigy import ProdigyRule
 from compiled_optim.rules.rule import Group
-from compiled_optim.rules.terms import larger
+from compiled_optim.rules.terms import python_max
 from compiled_optim.state.bookkeeping import Bookkeeping
 from compiled_optim.state.empty_master import holds_master
 from compiled_optim.state.init import adopt, init_or_convert_state
@@ -111,7 +111,9 @@ class Prodigy(RuleOptimizer):
     def _optimizer_spec(self) -> OptimizerSpec:
         first, rates = self.param_groups[0], [as_input(group, "lr") for group in self.param_groups]
         fixed = {name: first.get(name, self.defaults[name]) for name in _SHARED}
-        return _ProdigySpec(self.rule, {**fixed, "top_lr": functools.reduce(larger, rates)}, widens_fp16=True)
+        return _ProdigySpec(
+            self.rule, {**fixed, "top_lr": functools.reduce(python_max, rates)}, widens_fp16=True
+        )
 
 
 @dataclass(frozen=True)
@@ -119,14 +121,14 @@ class _ProdigySpec(OptimizerSpec):
     counts_in_groups = True
 
     def check_step(self, optimizer: Any) -> None:
-        _refuse_misfit_groups(optimizer)
-        _restart_origins(optimizer)
+        _check_groups(optimizer)
+        _reset_p0(optimizer)
 
     def bookkeeping(self, optimizer: Any) -> Bookkeeping:
-        return _CountedByTheRule(self.fixed["k"])
+        return _RuleCount(self.fixed["k"])
 
     def holders(self, optimizer: Any, group: Group) -> list[Group]:
-        """A step at a rate of 0 changes nothing, so the count can stay on the host for `_restart_origins`."""
+        """A step at a rate of 0 changes nothing, so the count can stay on the host for `_reset_p0`."""
         top_lr = self.fixed["top_lr"]
         return [{}] if isinstance(top_lr, float) and top_lr == 0 else optimizer.param_groups
 
@@ -135,7 +137,7 @@ class _ProdigySpec(OptimizerSpec):
             state.pop("step", None)  # prodigyopt keeps one, and never reads it.
 
 
-class _CountedByTheRule(Bookkeeping):
+class _RuleCount(Bookkeeping):
     def __init__(self, count: Any) -> None:
         self._count = count
 
@@ -144,7 +146,7 @@ class _CountedByTheRule(Bookkeeping):
 
 
 @run_while_tracing
-def _refuse_misfit_groups(optimizer: Any) -> None:
+def _check_groups(optimizer: Any) -> None:
     groups = optimizer.param_groups
     # Reading a rate from a device would stall the step.
     rates = {float(group["lr"]) for group in groups if getattr(group["lr"], "is_cpu", True)}
@@ -164,7 +166,7 @@ def _refuse_misfit_groups(optimizer: Any) -> None:
 
 @run_while_tracing
 @torch.no_grad()
-def _restart_origins(optimizer: Any) -> None:
+def _reset_p0(optimizer: Any) -> None:
     """State may be made before the weights or masters are loaded, so `p0` follows them until they move."""
     count, spec = optimizer.param_groups[0]["k"], spec_of(optimizer)
     if not optimizer.state or not getattr(count, "is_cpu", True) or count != 0:

@@ -17,7 +17,7 @@ def owner_among_ranks(optimizer: Any) -> Any:
     return owners.owner_of(optimizer, searches=True) if has_ranks else None
 
 
-def refuse_copies_out_of_reach(call: str, params: list[Tensor], owner: Any, advice: str = "") -> None:
+def require_model_weights(call: str, params: list[Tensor], owner: Any, advice: str = "") -> None:
     """`call` names the method that would rewrite the weights."""
     if owners.steps_copies(owner):
         raise RuntimeError(

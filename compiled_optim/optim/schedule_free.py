@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from compiled_optim.frontends import wrappers
 from compiled_optim.optim.base import RuleOptimizer, require_betas, require_not_negative
-from compiled_optim.optim.rewriting import owner_among_ranks, refuse_copies_out_of_reach, rewriting
+from compiled_optim.optim.rewriting import owner_among_ranks, require_model_weights, rewriting
 from compiled_optim.optim.schedule_free_spec import ScheduleFreeSpec
 from compiled_optim.rules.schedule_free import AdamWScheduleFreeRule
 from compiled_optim.state.empty_master import holds_master
@@ -97,23 +97,23 @@ def _switch(optimizer: Any, trains: bool) -> None:
         raise RuntimeError(f"{call}() cannot change the mode inside ema_weights(). Call it before")
     groups = [group for group in optimizer.param_groups if group["train_mode"] != trains]
     params, owner = [param for group in groups for param in group["params"]], owner_among_ranks(optimizer)
-    refuse_copies_out_of_reach(f"{type(optimizer).__name__}.{call}", params, owner)
+    require_model_weights(f"{type(optimizer).__name__}.{call}", params, owner)
     # Until a step has moved them, the weights are their own average.
     moved = [group for group in groups if optimizer.state and group["lr_max"] > 0]
     betas = {p: float(g["betas"][0]) for g in moved for p in g["params"] if "z" in optimizer.state.get(p, ())}
     if not all(betas.values()):
         raise RuntimeError(f"{call}() needs betas[0] to be above 0")
-    forth, back = (_to_training, _to_average) if trains else (_to_average, _to_training)
+    convert, revert = (_to_training, _to_average) if trains else (_to_average, _to_training)
 
     def swap() -> None:
         done = []
         try:
             for param, beta1 in betas.items():
-                forth(param, optimizer.state[param], beta1, stepper.training_weights)
+                convert(param, optimizer.state[param], beta1, stepper.training_weights)
                 done.append(param)
         except Exception:  # Such as a lack of memory.
             for param in done:
-                back(param, optimizer.state[param], betas[param], stepper.training_weights)
+                revert(param, optimizer.state[param], betas[param], stepper.training_weights)
             raise
         # ZeroRedundancyOptimizer copies its groups' options into ours before each step.
         for group in (*groups, *(owner.param_groups if wrappers.is_zero_redundancy(owner) else ())):
@@ -123,24 +123,24 @@ def _switch(optimizer: Any, trains: bool) -> None:
         uninterrupted(swap)
 
 
-def _moved_towards_z(weight: Tensor, state: dict[str, Any], share: float) -> Tensor:
+def _lerp_to_z(weight: Tensor, state: dict[str, Any], share: float) -> Tensor:
     return weight.lerp(local(state["z"]).to(weight), share)
 
 
 def _to_average(param: Tensor, state: dict[str, Any], beta1: float, saved: dict[int, Tensor]) -> None:
     y = read_weight(param, state)
     copy = y if holds_master(state, param) else y.to(param.dtype)
-    write_weight(param, state, _moved_towards_z(y, state, 1 - 1 / beta1))
+    write_weight(param, state, _lerp_to_z(y, state, 1 - 1 / beta1))
     saved[id(param)] = copy
 
 
 def _to_training(param: Tensor, state: dict[str, Any], beta1: float, saved: dict[int, Tensor]) -> None:
     """Working `y` out from `x` rounds it, so the copy is used wherever it still gives that `x`."""
     x = read_weight(param, state)
-    y = _moved_towards_z(x, state, 1 - beta1)
+    y = _lerp_to_z(x, state, 1 - beta1)
     if (copy := saved.get(id(param))) is not None and copy.shape == x.shape:
         copy = copy.to(x)
-        y = torch.where(round_trip(param, state, _moved_towards_z(copy, state, 1 - 1 / beta1)) == x, copy, y)
+        y = torch.where(round_trip(param, state, _lerp_to_z(copy, state, 1 - 1 / beta1)) == x, copy, y)
     write_weight(param, state, y)
     saved.pop(id(param), None)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from compiled_optim.amp.scaler import AmpScaler, GradScaler
-from compiled_optim.frontends.deepspeed.trainer import admit_our_optimizer, use_in_each_engine
+from compiled_optim.frontends.deepspeed.trainer import allow_custom_optimizer, use_in_each_engine
 from compiled_optim.frontends.trainer_step import require_plain_loop, train_in_graph_mode
 from compiled_optim.optim import classes
 from compiled_optim.optim.ademamix import AdEMAMix
@@ -68,7 +68,7 @@ def use_in_trainer(
         require_plain_loop(untyped)
     has_one = untyped.optimizer is not None or getattr(untyped, "optimizer_cls_and_kwargs", None) is not None
     if not has_one:
-        _choose_ours(untyped, cls, options)
+        _install_optimizer_choice(untyped, cls, options)
     elif cls or options or not graph_mode:
         raise ValueError("This trainer already has an optimizer, or a class for one")
     if graph_mode:
@@ -88,12 +88,12 @@ def _swap_scaler(accelerator: Any) -> None:
         accelerator.scaler.load_state_dict(theirs.state_dict())
 
 
-def _choose_ours(trainer: Any, cls: Any, options: dict[str, Any]) -> None:
+def _install_optimizer_choice(trainer: Any, cls: Any, options: dict[str, Any]) -> None:
     has_deepspeed = getattr(trainer, "is_deepspeed_enabled", False)
 
     def choose(arguments: Any, model: Any = None) -> tuple[Any, dict[str, Any]]:
         if has_deepspeed:  # Each time, since a search for hyperparameters reads the config anew.
-            admit_our_optimizer(trainer)
+            allow_custom_optimizer(trainer)
         theirs, settings = type(trainer).get_optimizer_cls_and_kwargs(arguments, model)
         ours = cls or (
             theirs.__module__.startswith("torch.optim") and getattr(classes, theirs.__name__, None)

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from compiled_optim.rules.terms import DecayingRule, mean_square
+from compiled_optim.rules.terms import WeightDecayRule, mean_square
 
 
-class AdadeltaRule(DecayingRule):
+class AdadeltaRule(WeightDecayRule):
     state_keys = ("square_avg", "acc_delta")
     second_moments = ("square_avg", "acc_delta")
 
@@ -13,7 +13,7 @@ class AdadeltaRule(DecayingRule):
         self, param: Tensor, grad: Tensor, square_avg: Tensor, acc_delta: Tensor,
         *, lr: Tensor, rho: Tensor, eps: Tensor, weight_decay: Tensor,
     ) -> tuple[Tensor, ...]:  # fmt: skip
-        grad = self.penalised(grad, param, weight_decay)
+        grad = self.with_l2_decay(grad, param, weight_decay)
         square_avg = mean_square(square_avg, grad, rho)
         delta = ((acc_delta + eps) / (square_avg + eps)).sqrt() * grad
         return param - lr * delta, square_avg, mean_square(acc_delta, delta, rho)

@@ -8,10 +8,10 @@ from torch import Tensor
 from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.ir.stages import StateShape
 from compiled_optim.rules.rule import WIDENED, Group
-from compiled_optim.rules.terms import ShrinkingRule, shrunk
+from compiled_optim.rules.terms import DecoupledDecayRule, decayed_weight
 
 
-class AdafactorRule(ShrinkingRule):
+class AdafactorRule(DecoupledDecayRule):
     factored: bool = False
     weight_dtype: torch.dtype = torch.float32
 
@@ -50,4 +50,6 @@ class AdafactorRule(ShrinkingRule):
         variance = torch.maximum(variance, eps1 * eps1)
         size = torch.maximum((param * param).mean().sqrt(), eps2) * torch.minimum(lr, step.rsqrt())
         size = size / ((square / variance).mean().sqrt() / d).clamp(min=1.0)
-        return self.descended(param, shrunk(param, lr, weight_decay), size * grad / variance.sqrt()), *state
+        return self.apply_update(
+            param, decayed_weight(param, lr, weight_decay), size * grad / variance.sqrt()
+        ), *state

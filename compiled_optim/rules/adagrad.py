@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from compiled_optim.rules.rule import Group
-from compiled_optim.rules.terms import DecayingRule
+from compiled_optim.rules.terms import WeightDecayRule
 
 
-class AdagradRule(DecayingRule):
+class AdagradRule(WeightDecayRule):
     state_keys = ("sum",)
     second_moments = ("sum",)
 
@@ -26,6 +26,6 @@ class AdagradRule(DecayingRule):
         self, param: Tensor, grad: Tensor, total: Tensor,
         *, lr: Tensor, lr_decay: Tensor, eps: Tensor, weight_decay: Tensor, step: Tensor,
     ) -> tuple[Tensor, ...]:  # fmt: skip
-        grad = self.penalised(grad, param, weight_decay)
+        grad = self.with_l2_decay(grad, param, weight_decay)
         total = total + grad * grad
         return param - lr / (1 + (step - 1) * lr_decay) * grad / (total.sqrt() + eps), total

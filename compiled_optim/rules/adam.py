@@ -5,10 +5,16 @@ from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.rule import Group
-from compiled_optim.rules.terms import CautiousRule, DecayingRule, ShrinkingRule, bias_correction, mean_square
+from compiled_optim.rules.terms import (
+    CautiousRule,
+    DecoupledDecayRule,
+    WeightDecayRule,
+    bias_correction,
+    mean_square,
+)
 
 
-class AdamRule(DecayingRule, CautiousRule, ShrinkingRule):
+class AdamRule(WeightDecayRule, CautiousRule, DecoupledDecayRule):
     """Adam, or AdamW if the group has `decoupled_weight_decay`. A variant can override `change` alone."""
 
     amsgrad: bool = False
@@ -32,7 +38,7 @@ class AdamRule(DecayingRule, CautiousRule, ShrinkingRule):
         self, param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, largest: Tensor | None = None,
         *, lr: Tensor, beta1: Tensor, beta2: Tensor, eps: Tensor, weight_decay: Tensor, step: Tensor,
     ) -> tuple[Tensor, ...]:  # fmt: skip
-        decayed, grad = self.decayed(param, grad, lr, weight_decay)
+        decayed, grad = self.apply_decay(param, grad, lr, weight_decay)
         exp_avg = portable_lerp(exp_avg, grad, 1 - beta1)
         exp_avg_sq = mean_square(exp_avg_sq, grad, beta2)
         state = [exp_avg, exp_avg_sq]
@@ -42,7 +48,9 @@ class AdamRule(DecayingRule, CautiousRule, ShrinkingRule):
         root = state[-1].sqrt()
         if self.bias_correction:
             lr, root = lr / bias_correction(beta1, step), root * bias_correction(beta2, step).rsqrt()
-        return self.descended(param, decayed, self.change(lr, self.masked(exp_avg, grad), root, eps)), *state
+        return self.apply_update(
+            param, decayed, self.change(lr, self.apply_caution(exp_avg, grad), root, eps)
+        ), *state
 
     def change(self, lr: Tensor, exp_avg: Tensor, root: Tensor, eps: Tensor) -> Tensor:
         """What is taken off the weight. `lr` and `root` include the bias corrections."""

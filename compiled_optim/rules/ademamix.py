@@ -7,7 +7,13 @@ from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.rule import Group
-from compiled_optim.rules.terms import CautiousRule, ShrinkingRule, bias_correction, mean_square, shrunk
+from compiled_optim.rules.terms import (
+    CautiousRule,
+    DecoupledDecayRule,
+    bias_correction,
+    decayed_weight,
+    mean_square,
+)
 
 
 def _half_life(beta: Tensor) -> Tensor:
@@ -15,7 +21,7 @@ def _half_life(beta: Tensor) -> Tensor:
     return beta.log().reciprocal()
 
 
-class AdEMAMixRule(CautiousRule, ShrinkingRule):
+class AdEMAMixRule(CautiousRule, DecoupledDecayRule):
     state_keys = ("exp_avg", "exp_avg_sq", "exp_avg_slow")
     second_moments = ("exp_avg_sq",)
     wide_keys = ("exp_avg_slow",)  # It moves by 1e-4 a step, far less than a narrow format resolves.
@@ -39,7 +45,9 @@ class AdEMAMixRule(CautiousRule, ShrinkingRule):
         exp_avg = portable_lerp(exp_avg, grad, 1 - beta1)
         exp_avg_sq = mean_square(exp_avg_sq, grad, beta2)
         exp_avg_slow = portable_lerp(exp_avg_slow, grad, 1 - beta3)
-        mix = self.masked(exp_avg * bias_correction(beta1, step).reciprocal() + alpha * exp_avg_slow, grad)
+        mix = self.apply_caution(
+            exp_avg * bias_correction(beta1, step).reciprocal() + alpha * exp_avg_slow, grad
+        )
         root = exp_avg_sq.sqrt() * bias_correction(beta2, step).rsqrt()
-        param = self.descended(param, shrunk(param, lr, weight_decay), lr * mix / (root + eps))
+        param = self.apply_update(param, decayed_weight(param, lr, weight_decay), lr * mix / (root + eps))
         return param, exp_avg, exp_avg_sq, exp_avg_slow

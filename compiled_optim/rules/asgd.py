@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from compiled_optim.rules.rule import Group
-from compiled_optim.rules.terms import DecayingRule, shrunk
+from compiled_optim.rules.terms import WeightDecayRule, decayed_weight
 
 
-class ASGDRule(DecayingRule):
+class ASGDRule(WeightDecayRule):
     state_keys = ("ax",)
     number_keys = ("eta", "mu")
     wide_keys = ("ax",)  # The averaged weights are the result of the training.
@@ -21,7 +21,7 @@ class ASGDRule(DecayingRule):
         self, param: Tensor, grad: Tensor, average: Tensor,
         *, lambd: Tensor, weight_decay: Tensor, eta: Tensor, mu: Tensor,
     ) -> tuple[Tensor, ...]:  # fmt: skip
-        param = shrunk(param, eta, lambd) - eta * self.penalised(grad, param, weight_decay)
+        param = decayed_weight(param, eta, lambd) - eta * self.with_l2_decay(grad, param, weight_decay)
         return param, torch.where(mu == 1, param, average + (param - average) * mu)
 
     def advance(

@@ -8,16 +8,16 @@ from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.rule import Group
 from compiled_optim.rules.terms import (
     CautiousRule,
-    ShrinkingRule,
+    DecoupledDecayRule,
+    as_bool,
     bias_correction,
-    decided,
+    decayed_weight,
     mean_square,
-    shrunk,
     trust_ratio,
 )
 
 
-class LambRule(CautiousRule, ShrinkingRule):
+class LambRule(CautiousRule, DecoupledDecayRule):
     bias_correction: bool = True
     grad_averaging: bool = True
     trust_clip: bool = False
@@ -32,7 +32,7 @@ class LambRule(CautiousRule, ShrinkingRule):
     def choices(cls, group: Group) -> dict[str, Any]:
         return {
             **super().choices(group),
-            "adapts": group["always_adapt"] or decided(group["weight_decay"] != 0),
+            "adapts": group["always_adapt"] or as_bool(group["weight_decay"] != 0),
         }
 
     def update(
@@ -45,9 +45,9 @@ class LambRule(CautiousRule, ShrinkingRule):
         if self.bias_correction:
             mean = mean * bias_correction(beta1, step).reciprocal()
             root = root * bias_correction(beta2, step).rsqrt()
-        update = self.masked(mean / (root + eps), grad)
+        update = self.apply_caution(mean / (root + eps), grad)
         if self.decoupled_decay:
-            param = self.where_decayed(param, update, shrunk(param, lr, weight_decay), param)
+            param = self.where_decayed(param, update, decayed_weight(param, lr, weight_decay), param)
         else:
             update = self.where_decayed(param, update, update + weight_decay * param, update)
         if self.adapts:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from compiled_optim.rules.rule import Group
 from compiled_optim.rules.sgd import SGDRule
-from compiled_optim.rules.terms import decided, trust_ratio
+from compiled_optim.rules.terms import as_bool, trust_ratio
 
 
 class LarsRule(SGDRule):
@@ -17,7 +17,7 @@ class LarsRule(SGDRule):
 
     @classmethod
     def choices(cls, group: Group) -> dict[str, Any]:
-        adapts = group["always_adapt"] or decided(group["weight_decay"] != 0)
+        adapts = group["always_adapt"] or as_bool(group["weight_decay"] != 0)
         return {**super().choices(group), "adapts": adapts, "l2_decay": False}
 
     def sparse_refusal(self, group: Group) -> str | None:

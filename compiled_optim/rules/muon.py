@@ -12,12 +12,12 @@ from compiled_optim.rules.adam import AdamRule
 from compiled_optim.rules.newton_schulz import orthogonalise
 from compiled_optim.rules.ns_coefficients import for_each_round
 from compiled_optim.rules.rule import Group, Rule
-from compiled_optim.rules.terms import ShrinkingRule, shrunk
+from compiled_optim.rules.terms import DecoupledDecayRule, decayed_weight
 
 _ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
 
 
-class MuonRule(ShrinkingRule):
+class MuonRule(DecoupledDecayRule):
     nesterov: bool
     # a, b and c of the first round, then those of the second, and so on.
     rounds: tuple[float, ...]
@@ -63,7 +63,7 @@ class MuonRule(ShrinkingRule):
         buffer, update = self.with_momentum(buffer, grad, momentum)
         blocks = [self.orthogonal(block, self.gain(block)) for block in self.blocks(update)]
         change = lr * self.joined(blocks, param)
-        return self.descended(param, shrunk(param, lr, weight_decay), change), buffer
+        return self.apply_update(param, decayed_weight(param, lr, weight_decay), change), buffer
 
     def with_momentum(self, buffer: Tensor, grad: Tensor, momentum: Tensor) -> tuple[Tensor, Tensor]:
         """The new buffer, and what is to be orthogonalised."""

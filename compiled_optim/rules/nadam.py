@@ -7,14 +7,20 @@ from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.rule import Group
-from compiled_optim.rules.terms import CautiousRule, DecayingRule, ShrinkingRule, bias_correction, mean_square
+from compiled_optim.rules.terms import (
+    CautiousRule,
+    DecoupledDecayRule,
+    WeightDecayRule,
+    bias_correction,
+    mean_square,
+)
 
 
 def _momentum(beta1: Tensor, momentum_decay: Tensor, step: Tensor) -> Tensor:
     return beta1 * (1 - 0.5 * (math.log(0.96) * momentum_decay * step).exp())
 
 
-class NAdamRule(DecayingRule, CautiousRule, ShrinkingRule):
+class NAdamRule(WeightDecayRule, CautiousRule, DecoupledDecayRule):
     state_keys = ("exp_avg", "exp_avg_sq")
     number_keys = ("mu_product",)
     second_moments = ("exp_avg_sq",)
@@ -27,7 +33,7 @@ class NAdamRule(DecayingRule, CautiousRule, ShrinkingRule):
         *, lr: Tensor, beta1: Tensor, beta2: Tensor, eps: Tensor, weight_decay: Tensor,
         momentum_decay: Tensor, mu_product: Tensor, step: Tensor,
     ) -> tuple[Tensor, ...]:  # fmt: skip
-        decayed, grad = self.decayed(param, grad, lr, weight_decay)
+        decayed, grad = self.apply_decay(param, grad, lr, weight_decay)
         exp_avg = portable_lerp(exp_avg, grad, 1 - beta1)
         exp_avg_sq = mean_square(exp_avg_sq, grad, beta2)
 
@@ -35,7 +41,11 @@ class NAdamRule(DecayingRule, CautiousRule, ShrinkingRule):
         product = mu_product * mu
         change = lr * (1 - mu) / (1 - product) * grad + lr * mu_next / (1 - product * mu_next) * exp_avg
         root = exp_avg_sq.sqrt() * bias_correction(beta2, step).rsqrt()
-        return self.descended(param, decayed, self.masked(change, grad) / (root + eps)), exp_avg, exp_avg_sq
+        return (
+            self.apply_update(param, decayed, self.apply_caution(change, grad) / (root + eps)),
+            exp_avg,
+            exp_avg_sq,
+        )
 
     def advance(
         self, *, beta1: Tensor, momentum_decay: Tensor, mu_product: Tensor, step: Tensor

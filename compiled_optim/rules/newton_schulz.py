@@ -134,5 +134,5 @@ def _symmetric(
 
 
 @orthogonalise.definition.register_vmap
-def _over_a_stack(info: Any, dims: Any, matrices: Tensor, *options: Any) -> tuple[Tensor, int]:
+def _orthogonalise_vmap(info: Any, dims: Any, matrices: Tensor, *options: Any) -> tuple[Tensor, int]:
     return orthogonalise.op(matrices.movedim(dims[0], 0), *options), 0

@@ -5,7 +5,7 @@ from torch import Tensor
 from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.ir.stages import Shape, StateShape
 from compiled_optim.rules.muon import MuonRule, is_flattened
-from compiled_optim.rules.terms import shrunk
+from compiled_optim.rules.terms import decayed_weight
 
 _TINY = 1e-8
 
@@ -47,5 +47,5 @@ class NorMuonRule(MuonRule):
             norm = squares.sum(-2, keepdim=True).sqrt()
             scaled_norm = (squares * scales * scales).sum(-2, keepdim=True).sqrt().clamp(min=_TINY)
             changes.append(direction * (scales * (norm / scaled_norm) * (lr * self.gain(block))))
-        param = self.descended(param, shrunk(param, lr, weight_decay), self.joined(changes, param))
+        param = self.apply_update(param, decayed_weight(param, lr, weight_decay), self.joined(changes, param))
         return param, buffer, self.joined(variances, variance)

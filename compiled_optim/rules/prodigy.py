@@ -10,12 +10,12 @@ from torch import Tensor
 from compiled_optim.ir.stages import Shape, StateShape
 from compiled_optim.rules.rule import Group
 from compiled_optim.rules.terms import (
-    DecayingRule,
-    ShrinkingRule,
+    DecoupledDecayRule,
+    WeightDecayRule,
+    as_bool,
     bias_correction,
-    decided,
-    larger,
     mean_square,
+    python_max,
 )
 
 
@@ -27,7 +27,7 @@ class _SampleShape:
         return (math.ceil(math.prod(shape) / self.stride),)
 
 
-class ProdigyRule(DecayingRule, ShrinkingRule):
+class ProdigyRule(WeightDecayRule, DecoupledDecayRule):
     """`top_lr` is the largest of all groups. One whose `lr` is 0 keeps its state, and has no say in `d`."""
 
     has_momentum: bool = True
@@ -45,7 +45,7 @@ class ProdigyRule(DecayingRule, ShrinkingRule):
         chosen = super().choices({**group, "decoupled_weight_decay": group["decouple"]})
         return {
             **chosen,
-            "has_momentum": decided(group["betas"][0] > 0),
+            "has_momentum": as_bool(group["betas"][0] > 0),
             "has_beta3": group["beta3"] is not None,
         }
 
@@ -80,7 +80,7 @@ class ProdigyRule(DecayingRule, ShrinkingRule):
         rate = d * torch.where(is_active, lr, top_lr)
         if self.use_bias_correction:
             rate = rate * bias_correction(beta2, k + 1).sqrt() / bias_correction(beta1, k + 1)
-        decayed, grad = self.decayed(param, grad, rate, weight_decay)
+        decayed, grad = self.apply_decay(param, grad, rate, weight_decay)
 
         gain = d / d0 * (d if self.safeguard_warmup else rate)
         s = torch.where(is_active, beta3 * s + gain * self.sample(grad), s)
@@ -88,8 +88,8 @@ class ProdigyRule(DecayingRule, ShrinkingRule):
         numerator = beta3 * d_numerator + self.total(torch.where(is_active, agreement, 0.0))
         denominator = self.total(torch.where(is_active, s.abs().sum().double(), 0.0))
         estimate = d_coef * numerator / denominator
-        largest = larger(d_max, estimate)
-        new_d = torch.minimum(largest, torch.where(d == d0, larger(d, estimate), d) * growth_rate)
+        largest = python_max(d_max, estimate)
+        new_d = torch.minimum(largest, torch.where(d == d0, python_max(d, estimate), d) * growth_rate)
 
         exp_avg_sq = torch.where(is_active, mean_square(exp_avg_sq, d * grad, beta2), exp_avg_sq)
         if exp_avg is None:
@@ -98,7 +98,7 @@ class ProdigyRule(DecayingRule, ShrinkingRule):
         else:
             direction = torch.where(is_active, beta1 * exp_avg + d * (1 - beta1) * grad, exp_avg)
             moments = [exp_avg_sq, direction]
-        stepped = self.descended(param, decayed, rate * direction / (exp_avg_sq.sqrt() + new_d * eps))
+        stepped = self.apply_update(param, decayed, rate * direction / (exp_avg_sq.sqrt() + new_d * eps))
 
         # Until there has been a gradient at some learning rate, there is no estimate and no step.
         old = param, d, d_max, d_numerator, d_denom, d_hat, k

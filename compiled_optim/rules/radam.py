@@ -4,10 +4,16 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
-from compiled_optim.rules.terms import CautiousRule, DecayingRule, ShrinkingRule, bias_correction, mean_square
+from compiled_optim.rules.terms import (
+    CautiousRule,
+    DecoupledDecayRule,
+    WeightDecayRule,
+    bias_correction,
+    mean_square,
+)
 
 
-class RAdamRule(DecayingRule, CautiousRule, ShrinkingRule):
+class RAdamRule(WeightDecayRule, CautiousRule, DecoupledDecayRule):
     state_keys = ("exp_avg", "exp_avg_sq")
     second_moments = ("exp_avg_sq",)
 
@@ -15,7 +21,7 @@ class RAdamRule(DecayingRule, CautiousRule, ShrinkingRule):
         self, param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor,
         *, lr: Tensor, beta1: Tensor, beta2: Tensor, eps: Tensor, weight_decay: Tensor, step: Tensor,
     ) -> tuple[Tensor, ...]:  # fmt: skip
-        decayed, grad = self.decayed(param, grad, lr, weight_decay)
+        decayed, grad = self.apply_decay(param, grad, lr, weight_decay)
         exp_avg = portable_lerp(exp_avg, grad, 1 - beta1)
         exp_avg_sq = mean_square(exp_avg_sq, grad, beta2)
 
@@ -26,5 +32,5 @@ class RAdamRule(DecayingRule, CautiousRule, ShrinkingRule):
         # Until the variance is tractable, this is SGD with momentum.
         rate = lr / bias_correction(beta1, step) * torch.where(rho > 5, rectified, 1.0)
         denominator = torch.where(rho > 5, exp_avg_sq.sqrt() + eps, 1.0)
-        change = rate * self.masked(exp_avg, grad) / denominator
-        return self.descended(param, decayed, change), exp_avg, exp_avg_sq
+        change = rate * self.apply_caution(exp_avg, grad) / denominator
+        return self.apply_update(param, decayed, change), exp_avg, exp_avg_sq

@@ -6,17 +6,17 @@ from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.rule import Group
-from compiled_optim.rules.terms import DecayingRule, decided, mean_square
+from compiled_optim.rules.terms import WeightDecayRule, as_bool, mean_square
 
 
-class RMSpropRule(DecayingRule):
+class RMSpropRule(WeightDecayRule):
     has_momentum: bool
     centered: bool
     second_moments = ("square_avg",)
 
     @classmethod
     def choices(cls, group: Group) -> dict[str, Any]:
-        return {**super().choices(group), "has_momentum": decided(group["momentum"] > 0)}
+        return {**super().choices(group), "has_momentum": as_bool(group["momentum"] > 0)}
 
     @property
     def state_keys(self) -> tuple[str, ...]:
@@ -32,7 +32,7 @@ class RMSpropRule(DecayingRule):
         self, param: Tensor, grad: Tensor, square_avg: Tensor, *optional: Tensor,
         lr: Tensor, alpha: Tensor, eps: Tensor, weight_decay: Tensor, momentum: Tensor,
     ) -> tuple[Tensor, ...]:  # fmt: skip
-        grad = self.penalised(grad, param, weight_decay)
+        grad = self.with_l2_decay(grad, param, weight_decay)
         variance = square_avg = mean_square(square_avg, grad, alpha)
         state = list(optional)
         if self.centered:

@@ -11,19 +11,25 @@ from torch import Tensor
 
 from compiled_optim.ir.ops import portable_lerp
 from compiled_optim.rules.rule import Group
-from compiled_optim.rules.terms import ShrinkingRule, bias_correction, either, larger, mean_square
+from compiled_optim.rules.terms import (
+    DecoupledDecayRule,
+    bias_correction,
+    mean_square,
+    python_max,
+    where,
+)
 
 
 def averaging(
     *, lr: Any, warmup_steps: Any, r: Any, weight_lr_power: Any, lr_max: Any, step: Any
 ) -> tuple[Any, Any, Any]:
     """This step's learning rate, the largest so far, and its weight in the average. Numbers or tensors."""
-    lr = lr * (step / either(step - 1 < warmup_steps, warmup_steps, step))
-    lr_max = larger(lr_max, lr)
+    lr = lr * (step / where(step - 1 < warmup_steps, warmup_steps, step))
+    lr_max = python_max(lr_max, lr)
     return lr, lr_max, step**r * lr_max**weight_lr_power
 
 
-class AdamWScheduleFreeRule(ShrinkingRule):
+class AdamWScheduleFreeRule(DecoupledDecayRule):
     """The optimizer advances the group's `lr_max` and `weight_sum`, also if it has no gradient."""
 
     state_keys = ("z", "exp_avg_sq")

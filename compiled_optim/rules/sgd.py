@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from compiled_optim.rules.rule import Group
-from compiled_optim.rules.terms import DecayingRule, ShrinkingRule, decided, shrunk
+from compiled_optim.rules.terms import DecoupledDecayRule, WeightDecayRule, as_bool, decayed_weight
 
 
-class SGDRule(DecayingRule, ShrinkingRule):
+class SGDRule(WeightDecayRule, DecoupledDecayRule):
     has_momentum: bool
     nesterov: bool
     dampened: bool
@@ -19,12 +19,12 @@ class SGDRule(DecayingRule, ShrinkingRule):
 
     @classmethod
     def choices(cls, group: Group) -> dict[str, Any]:
-        has_momentum = decided(group["momentum"] != 0)
+        has_momentum = as_bool(group["momentum"] != 0)
         return {
             **super().choices(group),
             "has_momentum": has_momentum,
             "nesterov": has_momentum and bool(group["nesterov"]),
-            "dampened": has_momentum and decided(group["dampening"] != 0),
+            "dampened": has_momentum and as_bool(group["dampening"] != 0),
         }
 
     @property
@@ -45,11 +45,11 @@ class SGDRule(DecayingRule, ShrinkingRule):
         self, param: Tensor, grad: Tensor, buffer: Tensor | None = None,
         *, lr: Tensor, momentum: Tensor, dampening: Tensor, weight_decay: Tensor, step: Tensor,
     ) -> tuple[Tensor, ...]:  # fmt: skip
-        grad = self.penalised(grad, param, weight_decay)
-        decayed = shrunk(param, lr, weight_decay) if self.decoupled_weight_decay else param
+        grad = self.with_l2_decay(grad, param, weight_decay)
+        decayed = decayed_weight(param, lr, weight_decay) if self.decoupled_weight_decay else param
         if buffer is None:
-            return (self.descended(param, decayed, lr * grad),)
+            return (self.apply_update(param, decayed, lr * grad),)
         # The buffer starts as the first gradient: zeros plus an undampened one, by the same kernel.
         buffer = momentum * buffer + ((1 - dampening * (step - 1).sign()) * grad if self.dampened else grad)
         change = lr * (grad + momentum * buffer if self.nesterov else buffer)
-        return self.descended(param, decayed, change), buffer
+        return self.apply_update(param, decayed, change), buffer

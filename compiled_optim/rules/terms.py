@@ -8,21 +8,21 @@ from torch import Tensor
 from compiled_optim.rules.rule import Group, Rule
 
 
-def decided(condition: Any) -> bool:
+def as_bool(condition: Any) -> bool:
     """`bool(condition)`, which older releases of Dynamo cannot trace once a hyperparameter has changed."""
     return True if condition else False  # noqa: SIM210
 
 
-def either(condition: Any, chosen: Any, other: Any) -> Any:
+def where(condition: Any, chosen: Any, other: Any) -> Any:
     """`torch.where`, for a formula that the host also works out on plain numbers."""
     if isinstance(condition, Tensor):
         return torch.where(condition, chosen, other)
     return chosen if condition else other
 
 
-def larger(value: Any, other: Any) -> Any:
+def python_max(value: Any, other: Any) -> Any:
     """As Python's `max`, which ignores a NaN in second place."""
-    return either(other > value, other, value)
+    return where(other > value, other, value)
 
 
 def mean_square(average: Tensor, value: Tensor, beta: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def bias_correction(beta: Tensor, step: Tensor) -> Tensor:
     return -(step * beta.log()).expm1()
 
 
-def shrunk(param: Tensor, lr: Tensor, weight_decay: Tensor) -> Tensor:
+def decayed_weight(param: Tensor, lr: Tensor, weight_decay: Tensor) -> Tensor:
     """Decoupled decay (Loshchilov and Hutter, 2019). The factor is exactly 1 if the decay is 0."""
     return param * (1 - lr * weight_decay)
 
@@ -49,7 +49,7 @@ class CautiousRule(Rule):
 
     cautious: bool = False
 
-    def masked(self, update: Tensor, grad: Tensor) -> Tensor:
+    def apply_caution(self, update: Tensor, grad: Tensor) -> Tensor:
         """Without the elements that go against the gradient, and with the others scaled up to make up."""
         if not self.cautious:
             return update
@@ -57,7 +57,7 @@ class CautiousRule(Rule):
         return update * (agrees * agrees.mean().clamp(min=1e-3).reciprocal())
 
 
-class ShrinkingRule(Rule):
+class DecoupledDecayRule(Rule):
     """A rule with decoupled decay, and so with `cautious_weight_decay` (Chen et al., 2025)."""
 
     cautious_weight_decay: bool = False
@@ -66,28 +66,30 @@ class ShrinkingRule(Rule):
         """Cautious decay spares the elements that the step moves away from zero, by taking `change` off."""
         return torch.where(change * param >= 0, decayed, spared) if self.cautious_weight_decay else decayed
 
-    def descended(self, param: Tensor, decayed: Tensor, change: Tensor) -> Tensor:
+    def apply_update(self, param: Tensor, decayed: Tensor, change: Tensor) -> Tensor:
         """The next weight, from the weight before and after its decay."""
         return self.where_decayed(param, change, decayed, param) - change
 
 
-class DecayingRule(Rule):
+class WeightDecayRule(Rule):
     """A rule with `weight_decay`, which joins the gradient unless the group asks for it to be decoupled."""
 
     l2_decay: bool
 
     @classmethod
     def choices(cls, group: Group) -> dict[str, Any]:
-        l2_decay = not group.get("decoupled_weight_decay") and decided(group["weight_decay"] != 0)
+        l2_decay = not group.get("decoupled_weight_decay") and as_bool(group["weight_decay"] != 0)
         if l2_decay and group.get("cautious_weight_decay"):
             raise ValueError("cautious_weight_decay needs decoupled decay, but this one joins the gradient")
         return {**super().choices(group), "l2_decay": l2_decay}
 
-    def penalised(self, grad: Tensor, param: Tensor, weight_decay: Tensor) -> Tensor:
+    def with_l2_decay(self, grad: Tensor, param: Tensor, weight_decay: Tensor) -> Tensor:
         return grad + weight_decay * param if self.l2_decay else grad
 
-    def decayed(self, param: Tensor, grad: Tensor, lr: Tensor, weight_decay: Tensor) -> tuple[Tensor, Tensor]:
+    def apply_decay(
+        self, param: Tensor, grad: Tensor, lr: Tensor, weight_decay: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The weight and the gradient after either kind of decay."""
         if self.l2_decay:
-            return param, self.penalised(grad, param, weight_decay)
-        return shrunk(param, lr, weight_decay), grad
+            return param, self.with_l2_decay(grad, param, weight_decay)
+        return decayed_weight(param, lr, weight_decay), grad

@@ -10,19 +10,19 @@ from torch.optim.optimizer import StateDict
 
 from compiled_optim._torch.tracing import tree_map_only
 from compiled_optim.rules.rule import Group
-from compiled_optim.state.copying import out_of_harm
+from compiled_optim.state.copying import clone_if_overwritten
 from compiled_optim.state.init import State, init_or_convert_state, is_bf16
 from compiled_optim.state.scalars import as_scalar
 from compiled_optim.state.shards import is_sharded
 from compiled_optim.state.signals import uninterrupted
 from compiled_optim.state.spec import OptimizerSpec, StateSpec, spec_of
 from compiled_optim.state.stock import stock_class
-from compiled_optim.state.validate import describe, why_state_misfits
+from compiled_optim.state.validate import describe, why_state_is_invalid
 from compiled_optim.storage.options import CAUTIONS, DEFAULTS, with_dtypes
 from compiled_optim.storage.storage import MASTER, REMAINDER, REMAINDER_DTYPES, scale_key
 
 
-def load_checked(optimizer: Any, state_dict: StateDict, torchs_load: Callable[[StateDict], None]) -> None:
+def load_checked(optimizer: Any, state_dict: StateDict, torch_load: Callable[[StateDict], None]) -> None:
     """torch's load runs the hooks and restores the groups. The parameters' state goes around it."""
     if not isinstance(state_dict, dict):
         raise TypeError(f"Expected an optimizer's state_dict, but got {type(state_dict).__name__}")
@@ -49,7 +49,7 @@ def load_checked(optimizer: Any, state_dict: StateDict, torchs_load: Callable[[S
             optimizer.register_load_state_dict_pre_hook(set_aside),
             optimizer.register_load_state_dict_post_hook(install, prepend=True),
         ):
-            torchs_load(state_dict)
+            torch_load(state_dict)
     finally:
         if saved:
             optimizer.param_groups, optimizer.state = before
@@ -74,12 +74,12 @@ def _install(optimizer: Any, checkpoint: StateDict, old_groups: list[Group], old
         for param, state in states.items():
             try:
                 optimizer.state[param] = _loaded(spec, group, param, state, old_state.get(param))
-            except _Misfit as misfit:
-                error, cause = misfit.args
+            except _StateError as invalid:
+                error, cause = invalid.args
                 raise error(f"The checkpoint does not fit {describe(groups, param)}: {cause}") from None
 
 
-class _Misfit(Exception):
+class _StateError(Exception):
     """The type of error to raise, and the cause."""
 
 
@@ -118,14 +118,14 @@ def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Gro
 def _loaded(spec: OptimizerSpec, group: Group, param: Tensor, saved: Any, old: Any) -> State:
     state_spec, options = spec.state_spec(group, param), spec.options(group)
     if not isinstance(saved, dict):
-        raise _Misfit(ValueError, why_state_misfits(state_spec, param, saved))
+        raise _StateError(ValueError, why_state_is_invalid(state_spec, param, saved))
     state = dict(saved)
     for key, fmt in zip(state_spec.storage.keys, state_spec.storage.formats, strict=True):
         if fmt.shape and is_sharded(state.get(key)):  # torch's Adafactor keeps a DTensor there.
             state[key] = state[key].full_tensor()
     _refuse_foreign_formats(state_spec, state)
-    if problem := why_state_misfits(state_spec, param, state):
-        raise _Misfit(ValueError, problem)
+    if problem := why_state_is_invalid(state_spec, param, state):
+        raise _StateError(ValueError, problem)
 
     numbers_device = param.device if state_spec.counts_on_device(options) else "cpu"
     for key, value in state.items():
@@ -144,7 +144,7 @@ def _loaded(spec: OptimizerSpec, group: Group, param: Tensor, saved: Any, old: A
         )
     shaped = [key for key, value in state.items() if isinstance(value, Tensor) and value.dim()]
     if shaped and state_spec.rule.state_keys:
-        raise _Misfit(ValueError, f"it has state {shaped[0]!r}, but no {state_spec.rule.state_keys[0]!r}")
+        raise _StateError(ValueError, f"it has state {shaped[0]!r}, but no {state_spec.rule.state_keys[0]!r}")
     return state
 
 
@@ -154,9 +154,9 @@ def _refuse_foreign_formats(state_spec: StateSpec, state: State) -> None:
         cause = (
             'its master is a remainder, which needs store_param_remainders=True or master_weights="remainder"'
         )
-        raise _Misfit(NotImplementedError, f"{cause}, and bf16 weights")
+        raise _StateError(NotImplementedError, f"{cause}, and bf16 weights")
     for key in (key for key in state_spec.storage.keys if dtypes.get(key) == torch.uint8):
-        raise _Misfit(RuntimeError, f"state {key!r} is legacy plain uint8, whose scale is unknown")
+        raise _StateError(RuntimeError, f"state {key!r} is legacy plain uint8, whose scale is unknown")
 
 
 @torch.no_grad()
@@ -174,7 +174,9 @@ def _keep_addresses(optimizer: Any, old_groups: list[Group], old_state: Any) -> 
     targets = [old for new, key, old in entries if isinstance(old, Tensor) and old is not new[key]]
     loaded = [(state, key) for state in optimizer.state.values() if isinstance(state, dict) for key in state]
     loaded = [(state, key) for state, key in loaded if isinstance(state[key], Tensor)]
-    for (state, key), safe in zip(loaded, out_of_harm([s[k] for s, k in loaded], targets), strict=True):
+    for (state, key), safe in zip(
+        loaded, clone_if_overwritten([s[k] for s, k in loaded], targets), strict=True
+    ):
         state[key] = safe
     filled: dict[int, Tensor] = {}
     for new, key, old_value in entries:

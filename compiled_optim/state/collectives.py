@@ -14,7 +14,7 @@ def device_of(group: "ProcessGroup") -> torch.device:
 
 def all_reduce(values: Tensor, op: str, group: "ProcessGroup") -> None:
     """In place, by "sum" or "max"."""
-    sent = _within_reach(values, group)
+    sent = _on_group_device(values, group)
     dist.all_reduce(sent, op=dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, group=group)
     if sent is not values:
         values.copy_(sent)
@@ -22,18 +22,18 @@ def all_reduce(values: Tensor, op: str, group: "ProcessGroup") -> None:
 
 def all_gather(values: Tensor, group: "ProcessGroup") -> Tensor:
     """A stack of every rank's values."""
-    sent = _within_reach(values, group)
+    sent = _on_group_device(values, group)
     received = sent.new_empty(group.size(), *sent.shape)
     dist.all_gather(list(received), sent, group)
     return received.to(values.device)
 
 
 def all_to_all(flat: Tensor, sent_sizes: list[int], sizes: list[int], group: "ProcessGroup") -> Tensor:
-    sent = _within_reach(flat, group)
+    sent = _on_group_device(flat, group)
     received = sent.new_empty(sum(sizes))
     dist.all_to_all_single(received, sent, sizes, sent_sizes, group)
     return received.to(flat.device)
 
 
-def _within_reach(tensor: Tensor, group: "ProcessGroup") -> Tensor:
+def _on_group_device(tensor: Tensor, group: "ProcessGroup") -> Tensor:
     return tensor.to(device_of(group)) if tensor.is_cpu else tensor

@@ -12,7 +12,7 @@ def same_memory(tensor: Tensor, other: Tensor) -> bool:
     return layouts[0] == layouts[1]
 
 
-def out_of_harm(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]:
+def clone_if_overwritten(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]:
     """`sources`, with a clone in place of each that a write to one of `targets` could change."""
     written = set(map(_storage, targets))
     return [source.clone() if _storage(source) in written else source for source in sources]

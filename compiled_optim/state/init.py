@@ -37,7 +37,7 @@ def init_or_convert_state(
     initial = {
         key: value(param.detach()) if callable(value) else from_numpy(value) for key, value in given.items()
     }
-    copies = (MASTER, EMA) if EMA in storage.watching else (MASTER,)
+    copies = (MASTER, EMA) if EMA in storage.tracked else (MASTER,)
     keeps_bf16 = options.get("fused") and param.dtype == torch.float32 and not widen
     if spec.counted:
         new["step"] = _number(state.get("step"), float(not fresh), spec, options, param)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from compiled_optim._torch.dtensor import dtensor_like
 from compiled_optim._torch.dtensor import is_sharded as is_sharded
 from compiled_optim._torch.dtensor import local as local
-from compiled_optim._torch.dtensor import wrapped_in_place
 
 
 class FlatPart(NamedTuple):
@@ -56,7 +56,7 @@ def spread_like(model: Any, part: Tensor) -> Tensor:
     if not is_sharded(model):
         return part
     if part.device.type != model.device_mesh.device_type:  # `from_local` would move an offloaded shard.
-        return wrapped_in_place(model, part)
+        return dtensor_like(model, part)
     from torch.distributed.tensor import DTensor
 
     options = {"run_check": False, "shape": model.shape, "stride": model.stride()}

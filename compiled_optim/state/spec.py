@@ -14,7 +14,7 @@ from compiled_optim.storage.formats import SHAPES
 from compiled_optim.storage.options import CAUTIONS, DEFAULTS, check_options, storage_for, with_dtypes
 from compiled_optim.storage.storage import EMA, NORMS, Storage
 
-_ASKED = (*DEFAULTS, "differentiable")
+_STORAGE_OPTIONS = (*DEFAULTS, "differentiable")
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class StateSpec:
     def scalars(self, options: Group) -> dict[str, Any]:
         """The kernel's hyperparameters."""
         values = self.rule.scalars(options if self.rounds_as_torch else {**options, WIDENED: True})
-        return {**values, "ema_decay": options["ema_decay"]} if EMA in self.storage.watching else values
+        return {**values, "ema_decay": options["ema_decay"]} if EMA in self.storage.tracked else values
 
     def counts_on_device(self, options: Group) -> bool:
         """Whether `step` and the rule's scalar state are kept on the weight's device."""
@@ -114,29 +114,33 @@ class OptimizerSpec:
 
     def state_spec_from(self, options: Group, weight: torch.dtype) -> StateSpec:
         check_options(options)
-        return self.build_state_spec(self.rule_type.for_group(options), weight, self.asked(options))
+        return self.build_state_spec(self.rule_type.for_group(options), weight, self.storage_options(options))
 
-    def asked(self, options: Group) -> tuple[Any, ...]:
+    def storage_options(self, options: Group) -> tuple[Any, ...]:
         """The values of the options that choose the storage."""
         # The value of `ema_decay` is a scalar.
-        return tuple([options.get(n) is not None if n == "ema_decay" else options.get(n) for n in _ASKED])
+        return tuple(
+            [options.get(n) is not None if n == "ema_decay" else options.get(n) for n in _STORAGE_OPTIONS]
+        )
 
-    def build_state_spec(self, rule: Rule, weight: torch.dtype, asked: tuple[Any, ...]) -> StateSpec:
+    def build_state_spec(
+        self, rule: Rule, weight: torch.dtype, storage_options: tuple[Any, ...]
+    ) -> StateSpec:
         # Dynamo would trace through the cache, and warn of it.
         make = _make_state_spec if torch.compiler.is_dynamo_compiling() else _known_state_spec
-        return make(rule, weight, asked, self.state_dtypes, self.widens_fp16, self.counts_in_groups)
+        return make(rule, weight, storage_options, self.state_dtypes, self.widens_fp16, self.counts_in_groups)
 
 
 def _make_state_spec(
     rule: Rule,
     weight: torch.dtype,
-    asked: tuple[Any, ...],
+    storage_options: tuple[Any, ...],
     state_dtypes: tuple[torch.dtype, ...],
     widens_fp16: bool,
     group_counts: bool,
 ) -> StateSpec:
-    """`asked` has the storage keywords and `differentiable`. The last three come from the optimizer."""
-    options = with_dtypes(dict(zip(_ASKED, asked, strict=True)))
+    """`storage_options` has the values of `_STORAGE_OPTIONS`. The last three come from the optimizer."""
+    options = with_dtypes(dict(zip(_STORAGE_OPTIONS, storage_options, strict=True)))
     narrow = options["state_dtype"]
     wide = narrow and (torch.float64 if weight == torch.float64 else torch.float32)
     chosen = state_dtypes or [wide if key in rule.wide_keys else narrow for key in rule.state_keys]

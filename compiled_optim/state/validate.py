@@ -28,9 +28,11 @@ def why_no_step(
     if grad is not None:
         if grad.layout != torch.strided and (refusal := spec.rule.sparse_refusal(options)):
             return refusal
-        if problem := _why_unlike("the gradient", grad, param) or _why_elsewhere("the gradient", grad, param):
+        if problem := _why_mismatched("the gradient", grad, param) or _why_misplaced(
+            "the gradient", grad, param
+        ):
             return problem
-    if problem := why_state_misfits(spec, param, state):
+    if problem := why_state_is_invalid(spec, param, state):
         return problem
     storage = spec.storage
     shared = [key for key, fmt in zip(storage.keys, storage.formats, strict=True) if fmt.shape is None]
@@ -38,14 +40,14 @@ def why_no_step(
     present = [(key, state[key]) for key in placed if state.get(key) is not None]
     for key, tensor in [(None, param), *present]:
         name = "the parameter" if key is None else f"state {key!r}"
-        if problem := _why_elsewhere(name, tensor, param if key is None or key in shared else local(param)):
+        if problem := _why_misplaced(name, tensor, param if key is None or key in shared else local(param)):
             return problem
         if tensor.layout == torch.strided and repeats_elements(local(tensor)):
             return f"{name} is an expanded tensor, whose elements share memory"
     return None
 
 
-def why_state_misfits(spec: StateSpec, param: Tensor, state: Any) -> str | None:
+def why_state_is_invalid(spec: StateSpec, param: Tensor, state: Any) -> str | None:
     """Faults that no conversion mends."""
     if not isinstance(state, dict):
         return f"its state is a {type(state).__name__}, not a dict"
@@ -70,7 +72,9 @@ def why_state_misfits(spec: StateSpec, param: Tensor, state: Any) -> str | None:
         elif formats[key].shape is not None:
             if tuple(value.shape) != (wanted := formats[key].shape_for(param.shape)):
                 return f"{name} has shape {tuple(value.shape)}, but the parameter needs {wanted}"
-        elif problem := _why_unlike(name, value, param, REMAINDER_DTYPES if key == MASTER else (torch.int8,)):
+        elif problem := _why_mismatched(
+            name, value, param, REMAINDER_DTYPES if key == MASTER else (torch.int8,)
+        ):
             return problem
         elif value.dtype == torch.int8 and not _are_offsets(state.get(offsets_key(key)), value):
             return f"{name} is int8, but {offsets_key(key)!r} is missing or does not fit it"
@@ -82,7 +86,7 @@ def _are_offsets(offsets: Any, stored: Tensor) -> bool:
     return isinstance(offsets, Tensor) and (offsets.dtype, tuple(offsets.shape)) == wanted
 
 
-def _why_unlike(
+def _why_mismatched(
     name: str, tensor: Tensor, param: Tensor, integers: tuple[torch.dtype, ...] = ()
 ) -> str | None:
     if tensor.shape != param.shape:
@@ -96,7 +100,7 @@ def _why_unlike(
     return None
 
 
-def _why_elsewhere(name: str, tensor: Tensor, param: Tensor) -> str | None:
+def _why_misplaced(name: str, tensor: Tensor, param: Tensor) -> str | None:
     if tensor.device != param.device:
         return f"{name} is on {tensor.device}, but the parameter is on {param.device}"
     if is_sharded(tensor) != is_sharded(param):

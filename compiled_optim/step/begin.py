@@ -13,7 +13,7 @@ from compiled_optim.state.signals import uninterrupted
 from compiled_optim.state.spec import spec_of
 from compiled_optim.state.spread import Spread
 from compiled_optim.step.execute import Executor, StalePlan
-from compiled_optim.step.leftovers import torchs_step
+from compiled_optim.step.leftovers import run_torch_step
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.scaling import GradScaling, ScalingRequest
 from compiled_optim.step.selection import GroupSlice, select
@@ -131,7 +131,7 @@ class Step:
         for group in optimizer.param_groups:
             if group.get("differentiable"):
                 executor.fall_back("differentiable=True is left to torch's own step")
-                return torchs_step(optimizer, optimizer.param_groups, scaling)
+                return run_torch_step(optimizer, optimizer.param_groups, scaling)
         if self.bookkeeping.only_makes_state():
             return self.make_state()
         if self.stand_ins is not None:

@@ -13,7 +13,7 @@ from compiled_optim.ir.kernel import KernelKey
 from compiled_optim.state.signals import uninterrupted
 from compiled_optim.step.interrupted import commit_updated
 from compiled_optim.step.leftovers import update_leftovers
-from compiled_optim.step.norm import GradNorm, torchs_norm
+from compiled_optim.step.norm import GradNorm, torch_norm
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.report import BucketReport, GraphReport, Report, host_threads, merged
 from compiled_optim.step.scaling import GradScaling, ScalingRequest, emit_norm, unscaled
@@ -191,7 +191,7 @@ class Executor:
         if is_being_traced():
             return emit_norm(grads, order, inverse_scale)
         norm = self._with_kernels(grads, lambda target: self._norm.of(target, grads))
-        return unscaled(torchs_norm(grads, order) if norm is None else norm, inverse_scale)
+        return unscaled(torch_norm(grads, order) if norm is None else norm, inverse_scale)
 
     def _with_kernels(self, grads: list[Tensor], take_norm: Callable[[Target], Any]) -> Any:
         """What `take_norm` returns, or None if the gradients' target leaves the norm to torch."""

@@ -33,17 +33,17 @@ def update_row(
         old, grad = [value.double() for value in old], grad.double()
     if "grad_factor" in scalars:
         grad = (grad * scalars["grad_factor"]).to(grad.dtype)  # A 0-d gradient would turn fp64.
-    rule, watching = spec.rule, spec.storage.watching
-    state = old[1 : len(old) - len(watching)]
+    rule, tracked = spec.rule, spec.storage.tracked
+    state = old[1 : len(old) - len(tracked)]
     new = list(call_rule(rule, "update", scalars, old[0], -grad if rule.maximize else grad, *state))
     by_key = zip(rule.group_keys, new[1 + len(state) :], strict=False)
     shared = tuple(
         [unless_skipped(scalars.get("skip"), scalars[key], value.double()) for key, value in by_key]
     )
     new = new[: len(new) - len(shared)]
-    if EMA in watching:
+    if EMA in tracked:
         new.append(portable_lerp(old[len(new)], new[0], 1 - scalars["ema_decay"]))
-    if NORMS[0] in watching:
+    if NORMS[0] in tracked:
         new += [(value * value).sum().sqrt() for value in (new[0] - old[0], new[0])]
     if "skip" in scalars:
         # Every format stores a value that it has just loaded as the same bits.
@@ -90,7 +90,7 @@ class RuleFormula:
 @functools.cache
 def needs_whole_tensors(spec: StateSpec) -> bool:
     """Whether a shard cannot be updated by itself. Scales take stages too, but each shard has its scales."""
-    return not is_elementwise(spec.rule) or NORMS[0] in spec.storage.watching
+    return not is_elementwise(spec.rule) or NORMS[0] in spec.storage.tracked
 
 
 @functools.cache

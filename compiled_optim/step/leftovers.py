@@ -17,7 +17,7 @@ def update_leftovers(slices: list[GroupSlice], scaling: GradScaling) -> None:
     for_torch: dict[int, Group] = {}
     ours = []
     for part in slices:
-        if _torch_can(part):
+        if _torch_can_update(part):
             # torch's fused CPU kernels assume what these tensors lack: plain, separate memory.
             fused = part.group.get("fused") and not part.params[0].is_cpu
             group = for_torch.setdefault(id(part.group), {**part.group, "params": [], "fused": fused})
@@ -25,24 +25,24 @@ def update_leftovers(slices: list[GroupSlice], scaling: GradScaling) -> None:
         else:
             ours.append(part)
     if for_torch:
-        torchs_step(slices[0].optimizer, list(for_torch.values()), scaling)
+        run_torch_step(slices[0].optimizer, list(for_torch.values()), scaling)
     for part in ours:
         emit(part, scaling)
 
 
-def _torch_can(part: GroupSlice) -> bool:
+def _torch_can_update(part: GroupSlice) -> bool:
     (param,), storage = part.params, part.spec.storage
     state = part.state.get(param, {})
     return (
         type(part.spec.rule) is RULES.get(stock_class(part.optimizer))  # type: ignore[arg-type]
         and not any(map(part.options.get, CAUTIONS))
         and not part.group.get("capturable")
-        and storage.is_torchs
+        and storage.is_plain_torch
         and all(state.get(key) is None or state[key].dtype == param.dtype for key in storage.keys)
     )
 
 
-def torchs_step(optimizer: Any, groups: list[Group], scaling: GradScaling) -> None:
+def run_torch_step(optimizer: Any, groups: list[Group], scaling: GradScaling) -> None:
     """Run torch's own code on `groups`. It takes no factor, so it gets scaled copies of the gradients."""
     if scaling.skip is not None and scaling.skip.item():
         return

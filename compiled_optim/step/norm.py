@@ -120,7 +120,7 @@ class GradNorm:
         return bool(self._rows)
 
 
-def torchs_norm(grads: list[Tensor], order: float) -> Tensor:
+def torch_norm(grads: list[Tensor], order: float) -> Tensor:
     """For any other gradients and targets. For `inf`, a number that is finite exactly when they all are."""
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for values in map(layout.real_values, grads):

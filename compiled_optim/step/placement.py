@@ -33,7 +33,7 @@ class Placement(NamedTuple):
                 stack = stack.narrow(dim, start if size else 0, size)
         return stack
 
-    def turn(self, count: int, rank: int | None = None) -> slice:
+    def share(self, count: int, rank: int | None = None) -> slice:
         """Which of `count` tensors a worker takes. By default, this one."""
         each = -(-count // self.workers.size())
         start = each * (self.workers.rank() if rank is None else rank)
@@ -41,38 +41,38 @@ class Placement(NamedTuple):
 
     def to_workers(self, parts: Tensor, shape: Sequence[int]) -> Tensor:
         """From this rank's part of every tensor to the whole of those that are its turn."""
-        turns = [self.turn(len(parts), rank) for rank in range(self.workers.size())]
-        my_turn = turns[self.workers.rank()]
+        shares = [self.share(len(parts), rank) for rank in range(self.workers.size())]
+        my_share = shares[self.workers.rank()]
         if self.chunked is None:
             whole = parts
             if self.groups:
                 self.local_part(whole := parts.new_zeros(len(parts), *shape)).copy_(parts)
                 reduce_together([("sum", whole, self.groups)])
-            return whole[my_turn]
-        shapes = [(my_turn.stop - my_turn.start, *chunk) for chunk in self._chunks(shape)]
-        return torch.cat(self._exchange([parts[turn] for turn in turns], shapes), 1 + self.chunked)
+            return whole[my_share]
+        shapes = [(my_share.stop - my_share.start, *chunk) for chunk in self._chunks(shape)]
+        return torch.cat(self._exchange([parts[share] for share in shares], shapes), 1 + self.chunked)
 
     def from_workers(self, whole: Tensor, count: int) -> Tensor:
         """The inverse of `to_workers`, for `count` tensors in all."""
         if self.chunked is None:
             return self.local_part(self.to_all(whole, count))
-        turns = [self.turn(count, rank) for rank in range(self.workers.size())]
+        shares = [self.share(count, rank) for rank in range(self.workers.size())]
         chunks = self._chunks(whole.shape[1:])
         sent = whole.split([chunk[self.chunked] for chunk in chunks], 1 + self.chunked)
-        shapes = [(turn.stop - turn.start, *chunks[self.workers.rank()]) for turn in turns]
+        shapes = [(share.stop - share.start, *chunks[self.workers.rank()]) for share in shares]
         return torch.cat(self._exchange(sent, shapes))
 
     def to_all(self, values: Tensor, count: int) -> Tensor:
         """From the values of this worker's turn to those of all `count` tensors."""
-        padded = values.new_zeros(self.turn(count, 0).stop, *values.shape[1:])
+        padded = values.new_zeros(self.share(count, 0).stop, *values.shape[1:])
         padded[: len(values)] = values
         return collectives.all_gather(padded, self.workers).flatten(0, 1)[:count]
 
     def _chunks(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
         assert self.chunked is not None
-        turns = [self.turn(shape[self.chunked], rank) for rank in range(self.workers.size())]
+        shares = [self.share(shape[self.chunked], rank) for rank in range(self.workers.size())]
         return [
-            (*shape[: self.chunked], turn.stop - turn.start, *shape[self.chunked + 1 :]) for turn in turns
+            (*shape[: self.chunked], share.stop - share.start, *shape[self.chunked + 1 :]) for share in shares
         ]
 
     def _exchange(self, sent: Sequence[Tensor], shapes: list[tuple[int, ...]]) -> list[Tensor]:

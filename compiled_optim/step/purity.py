@@ -22,7 +22,7 @@ from compiled_optim.storage.formats import Format
 _RANK_READERS = (Tensor.ndim.__get__, Tensor.dim, Tensor.ndimension)  # type: ignore[attr-defined]
 _SIZE_READERS = (Tensor.shape.__get__, Tensor.nbytes.__get__, Tensor.squeeze, torch.squeeze)  # type: ignore[attr-defined]
 # Any other function that returns no tensor, such as `numel` or `is_same_size`, is taken to read sizes.
-_BLIND_TO_SIZES = ("__get__", "__hash__", "is_floating_point", "is_complex", "element_size", "result_type")
+_READS_NO_SIZES = ("__get__", "__hash__", "is_floating_point", "is_complex", "element_size", "result_type")
 
 
 class _NotElementwise(BaseException):
@@ -35,9 +35,9 @@ def is_elementwise(rule: Rule) -> bool:
     if rule.state_shapes or rule.group_keys:
         return False
     try:
-        _try_out(rule, (3,), torch.float32, only_elementwise=True)
+        _probe(rule, (3,), torch.float32, only_elementwise=True)
         with contextlib.suppress(Exception):  # It may branch on its dtype, and need not suit this one.
-            _try_out(rule, (3,), torch.float64, only_elementwise=True)
+            _probe(rule, (3,), torch.float64, only_elementwise=True)
     except (_NotElementwise, RuntimeError, IndexError):  # It may need a matrix. A real fault shows again.
         return False
     return True
@@ -49,7 +49,7 @@ def stand_in_for(rule: Rule, dtype: torch.dtype, shape: Shape) -> Shape | None:
     reads = _reads(rule, dtype, len(shape) or 1)
     if reads is not None and "sizes" not in reads and (shape or "rank" not in reads):
         return stand_in_shape(len(shape) or 1)
-    _try_out(rule, shape, dtype, only_elementwise=False)
+    _probe(rule, shape, dtype, only_elementwise=False)
     return None
 
 
@@ -57,7 +57,7 @@ def stand_in_for(rule: Rule, dtype: torch.dtype, shape: Shape) -> Shape | None:
 def takes_totals(rule: Rule, shape: Shape) -> bool:
     if is_elementwise(rule) or 0 in shape:
         return False
-    return _try_out(rule, shape, torch.float32, only_elementwise=False).takes_totals
+    return _probe(rule, shape, torch.float32, only_elementwise=False).takes_totals
 
 
 @functools.cache
@@ -67,7 +67,7 @@ def _reads(rule: Rule, dtype: torch.dtype, rank: int) -> set[str] | None:
     if None in shapes or any(map(callable, rule.state_shapes.values())):
         return None
     try:
-        first, second = (_try_out(rule, shape, dtype, only_elementwise=False) for shape in shapes)
+        first, second = (_probe(rule, shape, dtype, only_elementwise=False) for shape in shapes)
     except (Warning, MemoryError):
         raise
     except Exception:  # A real fault shows again on the real shape.
@@ -84,7 +84,7 @@ class _Seen(NamedTuple):
     takes_totals: bool
 
 
-def _try_out(rule: Rule, shape: Sequence[int], dtype: torch.dtype, only_elementwise: bool) -> _Seen:
+def _probe(rule: Rule, shape: Sequence[int], dtype: torch.dtype, only_elementwise: bool) -> _Seen:
     name = f"{type(rule).__name__}.update"
     shapes = [
         tuple(shape),
@@ -136,7 +136,7 @@ def _reads_sizes(func: Any, args: Any, result: Any) -> bool:
         indices = args[1] if isinstance(args[1], tuple) else args[1:]
         return any(isinstance(index, slice) and index != slice(None) for index in indices)
     has_tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
-    return func in _SIZE_READERS or not (has_tensors or func.__name__ in _BLIND_TO_SIZES)
+    return func in _SIZE_READERS or not (has_tensors or func.__name__ in _READS_NO_SIZES)
 
 
 class _OnlyPure(TorchDispatchMode):

@@ -171,7 +171,7 @@ class StagedLaunches:
             alike.setdefault(piece.kind, []).append(piece)
         scratch = _Scratch()
         for pieces in alike.values():
-            if not pieces[0].takes_turns:
+            if not pieces[0].shares_scratch:
                 self._together.append(_Wave(pieces, prepare, _allocate))
                 continue
             waves = self._together if pieces[0].part.update.totals else self._in_turn
@@ -203,7 +203,7 @@ class StagedLaunches:
         in_turn = sorted(self._in_turn, key=lambda wave: -wave.batches[0].part.elements)
         for waves in filter(None, [*([wave] for wave in in_turn), self._together]):
             with no_autocast():
-                _in_lockstep([wave.steps() for wave in waves])
+                _run_in_lockstep([wave.steps() for wave in waves])
 
     def results(self, bucket: Bucket, row: int) -> list[Tensor]:
         """The numbers that the update of a row has returned."""
@@ -230,17 +230,17 @@ class _Piece(NamedTuple):
         return self.part.update.sharded_runs if self.groups else self.part.update.runs
 
     @property
-    def takes_turns(self) -> bool:
+    def shares_scratch(self) -> bool:
         """Whether it keeps whole tensors for torch's ops, in memory that others use before and after it."""
         update = self.part.update
         has_scratch = update.needs_torch and _has_whole_values(update)
-        return has_scratch and _can_take_turns(update, self.bucket.placement)
+        return has_scratch and _can_share_scratch(update, self.bucket.placement)
 
     @property
     def kind(self) -> tuple[Any, ...]:
         """Pieces of one kind can share their launches. It is the same on every rank."""
         runs = [run.key if isinstance(run, Run) else type(run) for run in self.runs]
-        return self.bucket.device, self.groups, self.takes_turns, *runs
+        return self.bucket.device, self.groups, self.shares_scratch, *runs
 
     def in_batches(self) -> Bucket | None:
         """Its rows for one launch, torch's ops included. None if they wait for other ranks or tensors."""
@@ -306,7 +306,7 @@ def _has_whole_values(update: StagedUpdate) -> bool:
     )
 
 
-def _can_take_turns(update: StagedUpdate, placement: Any) -> bool:
+def _can_share_scratch(update: StagedUpdate, placement: Any) -> bool:
     """Whether a batch is done with its whole values before it first waits for the others, at a total."""
     if not update.totals:
         return True
@@ -325,7 +325,7 @@ def _batch_size(bucket: Bucket, shape: Shape) -> int:
     return workers * max(1, elements // math.prod(shape))
 
 
-def _in_lockstep(running: list[_Steps]) -> None:
+def _run_in_lockstep(running: list[_Steps]) -> None:
     """Those that have come to a sum over all tensors wait there for the rest."""
     waiting: dict[_Steps, _Terms] = {}
     while running:
@@ -522,8 +522,8 @@ class _Batch:
         self._nodes.update({node: self._update.as_node(stacks[value], node) for node, value in slots.items()})
 
     def between(self, work: Between) -> _Steps:
-        if self._is_shared_out(work):
-            return self._work_in_turns(work)
+        if self._is_split_among_ranks(work):
+            return self._run_split_among_ranks(work)
         yield from self._fetch(work.inputs)
         outputs = self._over_rows(work, [self._nodes[node] for node in work.inputs], self._count)
         if self._update.totals:  # An output may be a view of memory that the next batch takes over.
@@ -538,7 +538,7 @@ class _Batch:
     def _over_rows(self, work: Between, inputs: list[Tensor], count: int) -> Sequence[Tensor]:
         return over_rows(work, inputs, count, self._rows.device, self._update.dtype)
 
-    def _is_shared_out(self, work: Between) -> bool:
+    def _is_split_among_ranks(self, work: Between) -> bool:
         """Whether it is the only work for torch, and turns whole tensors into others, and perhaps rows."""
         update = self._update
         is_alone = sum(isinstance(run, Between) for run in self.runs) == 1
@@ -550,22 +550,24 @@ class _Batch:
         )
         return fills and any(map(self._is_whole, update.torch_inputs.values()))
 
-    def _work_in_turns(self, work: Between) -> None:
+    def _run_split_among_ranks(self, work: Between) -> None:
         """Each tensor is put together, and worked on, by one rank."""
         placement, slots = self._placement, self._update.torch_inputs
-        turn = placement.turn(self._count)
+        share = placement.share(self._count)
         # Every rank has all of a smaller value.
         whole = {
             v: placement.to_workers(self._stacks[v], self._shape)
             if self._is_whole(v)
-            else self._stacks[v][turn]
+            else self._stacks[v][share]
             for v in dict.fromkeys(slots.values())
         }
         inputs = [
-            self._update.as_node(whole[slots[n]], n) if n in slots else self._nodes[n][turn]
+            self._update.as_node(whole[slots[n]], n) if n in slots else self._nodes[n][share]
             for n in work.inputs
         ]
-        outputs = dict(zip(work.outputs, self._over_rows(work, inputs, turn.stop - turn.start), strict=True))
+        outputs = dict(
+            zip(work.outputs, self._over_rows(work, inputs, share.stop - share.start), strict=True)
+        )
         for node, value in work.gives.items():
             stack = outputs[node].to(self._stacks[value].dtype)
             stack = stack.reshape(len(stack), *self._update.shape_of(value, self._shape))

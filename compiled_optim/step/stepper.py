@@ -4,7 +4,7 @@ from typing import Any
 
 from compiled_optim._torch.dynamo import is_being_traced
 from compiled_optim._torch.optimizer import named_range
-from compiled_optim._torch.optimizer_variable import trace_optimizers_faithfully
+from compiled_optim._torch.optimizer_variable import patch_optimizer_tracing
 from compiled_optim.state.bookkeeping import Bookkeeping
 from compiled_optim.state.early_averages import EarlyAverages
 from compiled_optim.state.named_group import NamedGroup
@@ -31,7 +31,7 @@ class Stepper:
     """Between steps it holds no parameter and no optimizer."""
 
     def __init__(self, norm_options: NormOptions = NO_NORM_OPTIONS) -> None:
-        trace_optimizers_faithfully()
+        patch_optimizer_tracing()
         self.constructor_norm_options = norm_options
         # Those that our step applies. `compile_step` may change them.
         self.max_grad_norm, self.skip_nonfinite = norm_options

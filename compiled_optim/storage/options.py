@@ -70,12 +70,12 @@ def storage_for(
 ) -> Storage:
     """`dtypes` has what was asked for each key of the rule's state. None leaves it to the weight."""
     wide = torch.float64 if weight == torch.float64 else torch.float32
-    watching = {EMA: Format(wide if weight.is_floating_point else None)} if options.get("ema_decay") else {}
+    tracked = {EMA: Format(wide if weight.is_floating_point else None)} if options.get("ema_decay") else {}
     if options.get("track_norms"):
-        watching.update({key: Format(wide, shape="tensor") for key in NORMS})
+        tracked.update({key: Format(wide, shape="tensor") for key in NORMS})
     if not weight.is_floating_point or options.get("differentiable"):
-        plain = {**{key: Format(shape=shapes.get(key)) for key in dtypes}, **watching}
-        return Storage(Format(), tuple(plain), tuple(plain.values()), tuple(watching))
+        plain = {**{key: Format(shape=shapes.get(key)) for key in dtypes}, **tracked}
+        return Storage(Format(), tuple(plain), tuple(plain.values()), tuple(tracked))
     # In fp16, small second moments and eps are zero, and small updates are lost.
     is_widened = widens_fp16 and weight == torch.float16
     stochastic = bool(options.get("stochastic_rounding"))
@@ -95,11 +95,11 @@ def storage_for(
         )
         dithers = stalls or (stochastic and (dtype or weight) in _HALF)
         formats[key] = Format(dtype, dithers, is_square)
-    formats.update(watching)
+    formats.update(tracked)
     if master is not None:
         formats[MASTER] = master
     weight_format = Format(stochastic=stochastic and master is None and weight in _HALF)
-    return Storage(weight_format, tuple(formats), tuple(formats.values()), tuple(watching))
+    return Storage(weight_format, tuple(formats), tuple(formats.values()), tuple(tracked))
 
 
 def _master(chosen: Any, weight: torch.dtype, stochastic: bool) -> Format | None:

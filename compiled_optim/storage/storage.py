@@ -40,7 +40,7 @@ class Storage:
     keys: tuple[str, ...]
     formats: tuple[Format, ...]
     # Those of `EMA` and `NORMS` that are kept, and are not the rule's own state of that name.
-    watching: tuple[str, ...] = ()
+    tracked: tuple[str, ...] = ()
 
     @property
     def master(self) -> Format | None:
@@ -75,13 +75,13 @@ class Storage:
     @property
     def rounds_as_torch(self) -> bool:
         """Whether no option has changed how the weight and the rule's state are kept."""
-        formats = [fmt for key, fmt in zip(self.keys, self.formats, strict=True) if key not in self.watching]
+        formats = [fmt for key, fmt in zip(self.keys, self.formats, strict=True) if key not in self.tracked]
         return not any(fmt.dtype or fmt.stochastic for fmt in (self.weight, *formats))
 
     @property
-    def is_torchs(self) -> bool:
+    def is_plain_torch(self) -> bool:
         """Whether everything is kept as torch.optim would keep it."""
-        return self.rounds_as_torch and not self.watching
+        return self.rounds_as_torch and not self.tracked
 
     def load(self, weight: Tensor, stored: Sequence[Tensor]) -> list[Tensor]:
         """The parameter and its state, in fp32 or fp64. `stored` has the tensors of `tensor_keys`."""
@@ -160,7 +160,7 @@ class Storage:
 
     def __str__(self) -> str:
         parts = [f"{fmt} {key}" for key, fmt in self.scaled.items() if key != MASTER]
-        parts += [f"int8 {key}" for key in self.blocked] + list(self.watching)
+        parts += [f"int8 {key}" for key in self.blocked] + list(self.tracked)
         if self.master is not None:
             parts.append("remainder" if self.master == REMAINDER else f"{self.master} master")
         return ", ".join([*parts, "stochastic rounding"] if self.stochastic else parts)

@@ -25,7 +25,7 @@ def _apply(work: list[tuple[Any, Any, bool, list[torch.Tensor], list[Row]]]) -> 
             body(*coefficients, *row, *([positions(row[0])] if positioned else []))
 
 
-def _as_they_are(*scalars: torch.Tensor) -> Row:
+def _identity_prologue(*scalars: torch.Tensor) -> Row:
     return scalars
 
 
@@ -43,7 +43,7 @@ def _whole_updates(bucket: Bucket) -> list[Any]:
             row = row if row[0].dim() or key.keeps_0d else _with_a_dimension(key, row)
             by_shape.setdefault(tuple(row[0].shape), []).append(row)
         work += [
-            (_as_they_are, _traced(key, shape), key.positioned, scalars, alike)
+            (_identity_prologue, _traced(key, shape), key.positioned, scalars, alike)
             for shape, alike in by_shape.items()
         ]
     return work

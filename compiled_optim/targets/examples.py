@@ -30,7 +30,7 @@ def example_buffers(key: KernelKey, size: int) -> list[Tensor]:
     for index in key.blocked:
         buffers[index].remainder_(8).add_(_OFFSET_OF_ONE)
     if key.dtypes[0].itemsize == 2 and not stages_of(key):
-        _plant_weights(key, buffers)
+        _round_half_from_masters(key, buffers)
     return buffers
 
 
@@ -45,7 +45,7 @@ class _MasterReader(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def _plant_weights(key: KernelKey, buffers: list[Tensor]) -> None:
+def _round_half_from_masters(key: KernelKey, buffers: list[Tensor]) -> None:
     """Make every other weight its master's rounding. The rest then look as if they had been overwritten."""
     row = cut(key, [buffer.clone() for buffer in buffers], slice(0, len(buffers[0])))
     row += positions_if(key.positioned, row)

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from compiled_optim._torch.tracing import OpOverload, is_mutating
 from compiled_optim.ir.ops import FLOATS
-from compiled_optim.passes.analysis.memory import RegionSet, reads, renamed_tensor, tangled
+from compiled_optim.passes.analysis.memory import RegionSet, overlapping_tensors, reads, renamed_tensor
 from compiled_optim.passes.analysis.modes import plain_nodes
 from compiled_optim.passes.analysis.nodes import dtype_of, elementwise, is_input, is_scalar, op_name, value_of
 from compiled_optim.passes.analysis.scalar_work import ScalarWork
@@ -56,7 +56,9 @@ class ChainFinder:
         self._inputs = RegionSet()
         for node in filter(is_input, self.nodes):
             self._inputs.add(node, 0)
-        self.tangled = tangled({self.tensor[a] for node in self.ops for a in node.all_input_nodes})
+        self.overlapping = overlapping_tensors(
+            {self.tensor[a] for node in self.ops for a in node.all_input_nodes}
+        )
 
     @property
     def reshapes_in_place(self) -> bool:
@@ -117,12 +119,12 @@ class ChainFinder:
     def _can_overwrite(self, target: Node, here: int, read_later: RegionSet) -> bool:
         tensor = self.tensor[target]
         made_by_autograd = value_of(tensor).requires_grad and not self._inputs.touches(tensor, -1)
-        return not (made_by_autograd or tensor in self.tangled or read_later.touches(target, here))
+        return not (made_by_autograd or tensor in self.overlapping or read_later.touches(target, here))
 
     def _can_copy(self, scalar: Node) -> bool:
         """Whether element-wise ops alone make this tensor and write to it."""
         return scalar in self.ops and not (
-            scalar in self.tangled or self.written_opaquely.touches(scalar, -1)
+            scalar in self.overlapping or self.written_opaquely.touches(scalar, -1)
         )
 
     def connected(self, movable: list[Node]) -> list[list[Node]]:

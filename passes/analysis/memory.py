@@ -66,7 +66,7 @@ def renamed_tensor(node: Node, op: Elementwise | None) -> Node | None:
     return None
 
 
-def tangled(tensors: Iterable[Node]) -> set[Node]:
+def overlapping_tensors(tensors: Iterable[Node]) -> set[Node]:
     """Those of these distinct tensors that overlap another of them."""
     by_storage: dict[Any, list[Span[Node]]] = defaultdict(list)
     for node in tensors:

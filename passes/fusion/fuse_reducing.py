@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 from compiled_optim.ir.ops import FLOATS
 from compiled_optim.passes.analysis.chains import ALLOCATIONS, Chain, ChainFinder
-from compiled_optim.passes.analysis.memory import RegionSet, reads, tangled
+from compiled_optim.passes.analysis.memory import RegionSet, overlapping_tensors, reads
 from compiled_optim.passes.analysis.nodes import dtype_of, is_input, is_scalar, op_name, value_of
 from compiled_optim.passes.fusion.fuse_elementwise import add_fused_nodes
 
@@ -26,7 +26,7 @@ def fuse_reducing(gm: GraphModule) -> int:
     # What is only reduced may be a view of what another part writes.
     reduced = {finder.tensor[a] for node in filter(_is_reduction, finder.nodes) for a in node.all_input_nodes}
     named = {finder.tensor[a] for node in finder.ops for a in node.all_input_nodes}
-    if finder.reshapes_in_place or tangled(reduced | named):
+    if finder.reshapes_in_place or overlapping_tensors(reduced | named):
         return 0
     found = [
         (nodes, chain) for nodes in _movable(_connected(finder), finder) if (chain := _chain(nodes, finder))

@@ -112,7 +112,7 @@ class _Splitter:
             node: Size((), node.args[1])
             for node in self.calls
             if is_real and op_name(node) in _ARITHMETIC and type(node.args[1]) in (int, float)
-            if not self._is_torchs(node) and value_of(node).is_floating_point()
+            if not self._is_left_to_torch(node) and value_of(node).is_floating_point()
         }
 
     def _take_writes(self) -> dict[Node, Node]:
@@ -124,7 +124,7 @@ class _Splitter:
             writes[target] = value.args[1] if is_plain else value
         return {target: value for target, value in writes.items() if value is not target}
 
-    def _is_torchs(self, node: Node) -> bool:
+    def _is_left_to_torch(self, node: Node) -> bool:
         return node not in self.extent and node not in self.scalars
 
     def _is_reduction(self, node: Any) -> bool:
@@ -132,12 +132,12 @@ class _Splitter:
         is_ours = node.target in (SUM, MAX) and node in self.extent
         return is_ours and self.extent[node] is not self.extent[node.args[0]]
 
-    def _is_handed_over(self, node: Node) -> bool:
+    def _is_stage_input(self, node: Node) -> bool:
         """Whether stages can only read it, and not work it out."""
-        return self._is_reduction(node) or node.target is sum_over_params.op or self._is_torchs(node)
+        return self._is_reduction(node) or node.target is sum_over_params.op or self._is_left_to_torch(node)
 
     def _source(self, node: Any) -> Node:
-        while is_view(node) and not self._is_torchs(node):
+        while is_view(node) and not self._is_left_to_torch(node):
             node = node.args[0]
         return node
 
@@ -145,7 +145,7 @@ class _Splitter:
         if node.target is element_count.op:
             return 0
         waits = self._is_reduction(node)
-        if node.target is sum_over_params.op or (self._is_torchs(node) and argument in self.extent):
+        if node.target is sum_over_params.op or (self._is_left_to_torch(node) and argument in self.extent):
             waits = not self._is_reduction(self._source(argument))
         return self.level[argument] + waits
 
@@ -168,26 +168,26 @@ class _Splitter:
                 reduced: Any = node.args[0]
                 work = self.work[self.level[reduced], self.extent[reduced]]
                 work.results[Result("sum" if node.target is SUM else "max", index)] = reduced
-            elif not self._is_handed_over(node):
+            elif not self._is_stage_input(node):
                 self.work[self.level[node], extent].results[Result("store", index)] = node
         return self.slots[node]
 
     def split(self, conditions: GraphModule | None) -> StagedUpdate:
-        torchs = [node for node in self.calls if self._is_torchs(node)]
+        torch_calls = [node for node in self.calls if self._is_left_to_torch(node)]
         totals = self.totals
-        state = {index: node for index, node in enumerate(self.operands) if self._is_torchs(node)}
+        state = {index: node for index, node in enumerate(self.operands) if self._is_left_to_torch(node)}
         finals = [*(self.writes[node] for node in state.values() if node in self.writes), *self.outputs]
-        read = _inputs_of(torchs) + finals
+        read = _inputs_of(torch_calls) + finals
         for node in (*filter(self._is_reduction, self.calls), *totals, *_inputs_of(totals)):
             self._slot(node)
         torch_inputs = {node: self._slot(node) for node in read if node in self.extent}
         stages = self._stages()
-        given = {node: index for node, index in self.slots.items() if self._is_torchs(node)}
+        given = {node: index for node, index in self.slots.items() if self._is_left_to_torch(node)}
 
         steps: list[Stage | Between | Total] = []
         for level in range(max([*(level for level, _ in stages), *self.level.values()]) + 1):
             steps += [Total(self._slot(n.args[0]), self._slot(n)) for n in totals if self.level[n] == level]
-            calls = [node for node in torchs if self.level[node] == level]
+            calls = [node for node in torch_calls if self.level[node] == level]
             gives = {node: index for node, index in given.items() if self.level[node] == level}
             if calls or gives:
                 steps.append(self._between(calls, gives, finals))
@@ -232,7 +232,9 @@ class _Splitter:
 
     def _is_done_before_totals(self, target: Node, value: Node) -> bool:
         """Whether only totals need this operand. Writing it while it is in cache saves a read."""
-        if not self.totals or any(map(self._is_torchs, self.calls)):  # torch's ops may fail after the write.
+        if not self.totals or any(
+            map(self._is_left_to_torch, self.calls)
+        ):  # torch's ops may fail after the write.
             return False
         others = [new for old, new in self.writes.items() if old is not target]
         others += [node for node in self.calls if self.level[node] > self.level[value]]
@@ -250,7 +252,7 @@ class _Splitter:
             is_number = extent is Extent.TENSOR and dtype_of(node) in (torch.float32, torch.float64)
             if is_operand and (extent is domain or is_number):
                 reads[node] = self.operands.index(node)
-            elif is_operand or self._is_handed_over(node) or extent not in (None, domain, Extent.TENSOR):
+            elif is_operand or self._is_stage_input(node) or extent not in (None, domain, Extent.TENSOR):
                 reads[node] = self._slot(node)
             else:
                 inside.add(node)

@@ -181,7 +181,7 @@ class StagedUpdate:
             examples=stages[0].key.examples,
             blocked=tuple([new[value] for value in self.key.blocked if value in new]),
         )
-        return Run(_first_like(key), tuple(operands))
+        return Run(_interned(key), tuple(operands))
 
 
 @dataclass(frozen=True)
@@ -206,7 +206,7 @@ def aligned(stack: Tensor, rank: int) -> Tensor:
 
 
 @functools.cache
-def _first_like(key: KernelKey) -> KernelKey:
+def _interned(key: KernelKey) -> KernelKey:
     """Each step looks its keys up, which is quick only if equal ones are the same object."""
     return key
 

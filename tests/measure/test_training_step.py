@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import compiled_optim as co
-from compiled_optim.measure import training_contest
+from compiled_optim.measure import training_comparison
 from tests.support.slow import slow
 from tests.support.twins import assert_unchanged, snapshot
 
@@ -114,7 +114,7 @@ def test_a_row_that_trains_differently_is_not_timed(dropout, factor, uncompiled,
     def scaled(fn, optimizer):
         return co.compile_train_step(lambda *data: fn(*data) * factor, optimizer)
 
-    monkeypatch.setattr(training_contest, "compile_train_step", scaled)
+    monkeypatch.setattr(training_comparison, "compile_train_step", scaled)
     model = Net(dropout)
     with pytest.raises(RuntimeError, match=r"'graph mode' is .* away from the eager weights"):
         co.benchmark(torch.optim.SGD(model.parameters(), 0.01), 2, False, fn=model.loss, batch=batch())

@@ -8,7 +8,7 @@ from compiled_optim.frontends.deepspeed.engine import use_in_deepspeed
 from compiled_optim.frontends.method import has_our_step
 
 
-def admit_our_optimizer(trainer: Any) -> None:
+def allow_custom_optimizer(trainer: Any) -> None:
     """Have the config leave the choice of optimizer to the trainer."""
     config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
     if "optimizer" in config:

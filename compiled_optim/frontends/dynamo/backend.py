@@ -10,12 +10,12 @@ from typing import Any
 from torch.fx import GraphModule
 
 from compiled_optim._torch.inductor import LIKE_EAGER, inductor_backend
-from compiled_optim._torch.optimizer_variable import trace_optimizers_faithfully
+from compiled_optim._torch.optimizer_variable import patch_optimizer_tracing
 from compiled_optim.frontends.dynamo import compiled_graph
 from compiled_optim.step.execute import Executor
 from compiled_optim.targets.base import is_disabled
 
-trace_optimizers_faithfully()
+patch_optimizer_tracing()
 
 
 def backend(

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 from compiled_optim._torch.dynamo import hiding_floats
 from compiled_optim._torch.inductor import LIKE_EAGER, inductor_backend, no_autograd_cache
-from compiled_optim._torch.optimizer_variable import trace_optimizers_faithfully
+from compiled_optim._torch.optimizer_variable import patch_optimizer_tracing
 from compiled_optim._torch.tracing import set_grad_enabled, tracing_context
 from compiled_optim.frontends.dynamo.fused_launch import FusedLaunch
 from compiled_optim.frontends.dynamo.graph_inputs import GraphInputs
@@ -80,7 +80,7 @@ def compile_graph(
     host_results = {user for node in ours for user in node.users}
     rest = [node for node in _calls(work) if node not in ours and node not in host_results]
     name = _compile_rest(work, rest, example_inputs, executor, inductor)
-    run = unless_shared(_reading_attributes_of(gm, work))
+    run = unless_shared(_bind_attributes(gm, work))
     return CompiledGraph(run, inputs, GraphReport(reports, len(rest), name), list(launches.values()))
 
 
@@ -88,7 +88,7 @@ class RecordingBackend:
     """The backend for our own uses of torch.compile, which tells `explain` what ran."""
 
     def __init__(self, executor: Executor, inductor_options: dict[str, Any] = LIKE_EAGER) -> None:
-        trace_optimizers_faithfully()
+        patch_optimizer_tracing()
         self.__name__ = "compiled_optim.recording"
         self._executor, self._inductor_options = executor, inductor_options
         self._ran: list[CompiledGraph] = []
@@ -212,7 +212,7 @@ def _returning_no_floats(rest: list[Node], after_rest: Node) -> tuple[list[Node]
     return [*rest, *tensors], [*floats, after_rest][0]
 
 
-def _reading_attributes_of(gm: GraphModule, work: GraphModule) -> Callable[..., Any]:
+def _bind_attributes(gm: GraphModule, work: GraphModule) -> Callable[..., Any]:
     """`work`, taking its weights and state from `gm`, so that they live no longer than Dynamo keeps them."""
     for node in work.graph.find_nodes(op="get_attr"):
         if hasattr(work, node.target):

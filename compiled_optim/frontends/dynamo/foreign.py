@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from compiled_optim._torch.dynamo import compile_apart, complaints, raising_errors, user_lines
-from compiled_optim._torch.optimizer import keep_schedulers_off, mark_stepped
+from compiled_optim._torch.dynamo import compile_isolated, failure_counts, raising_errors, user_lines
+from compiled_optim._torch.optimizer import mark_stepped, prevent_scheduler_wrapping
 from compiled_optim._torch.tensors import version_of
 from compiled_optim.frontends.dynamo.clip_in_place import clipping_first
 from compiled_optim.frontends.dynamo.compiled_graph import RecordingBackend
@@ -43,7 +43,7 @@ def make_step(
         return (plain if is_eager else compiled)(self, *args, **kwargs)
 
     step.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]  # GradScaler reads it.
-    keep_schedulers_off(step)
+    prevent_scheduler_wrapping(step)
     step.uncompiled = original  # type: ignore[attr-defined]
     return step
 
@@ -59,7 +59,7 @@ class _CompiledStep:
     def __init__(self, function: Callable[..., Any], executor: Executor) -> None:
         self._executor = executor
         self._backend = RecordingBackend(executor)
-        self._compiled = compile_apart(function, self._backend)
+        self._compiled = compile_isolated(function, self._backend)
         self._obstacles = executor.graph_breaks
         self._proven = False
         # Once tracing is given up, Dynamo would only cost time in each of the step's frames.
@@ -87,12 +87,12 @@ class _CompiledStep:
             kwargs["closure"] = torch.compiler.disable(kwargs["closure"])
         params = [param for group in optimizer.param_groups for param in group["params"]]
         versions = list(map(version_of, params))
-        before = complaints()
+        before = failure_counts()
         with raising_errors(self._executor.strict), user_lines() as places:
             loss = self._compiled(optimizer, *args, **kwargs)
 
         written = self._backend.publish()
-        new = (text.strip().partition("\n")[0] for text in complaints() - before)
+        new = (text.strip().partition("\n")[0] for text in failure_counts() - before)
         self._obstacles.update(dict.fromkeys(t for t in new if not any(known in t for known in _HARMLESS)))
         if any(
             (version_of(param) != version or (self._obstacles and param.grad is not None))

@@ -86,12 +86,12 @@ def can_trace(optimizer: Any, scaled: bool) -> bool:
 
 
 def _skips_nonfinite(optimizer: Any) -> bool:
-    _ready(optimizer)
+    _make_buffers(optimizer)
     return getattr(optimizer, STEPPER).skip_nonfinite
 
 
 @run_while_tracing
-def _ready(optimizer: Any) -> None:
+def _make_buffers(optimizer: Any) -> None:
     """Runs while tracing, and makes what the trace goes on to read."""
     stepper_of(optimizer).make_buffers(optimizer)
 
@@ -207,7 +207,7 @@ def _constants(part: GroupSlice) -> tuple[Any, ...]:
     return (
         (rule._number, *choices),
         part.params[0].dtype,
-        spec_of(part.optimizer).asked(part.options),
+        spec_of(part.optimizer).storage_options(part.options),
         tuple(part.scalars),
     )
 
@@ -216,7 +216,7 @@ def _constants(part: GroupSlice) -> tuple[Any, ...]:
 def new_trace(optimizer: Any) -> int:
     """Runs while tracing. Returns the trace's number."""
     mark_stepped(optimizer)
-    _ready(optimizer)
+    _make_buffers(optimizer)
     number, trace = next(_numbers), _Trace(stepper_of(optimizer), tracing_backend())
     _traces[number] = trace
     trace.stepper.traces.append(trace)
@@ -226,14 +226,14 @@ def new_trace(optimizer: Any) -> int:
 @run_while_tracing
 def _describe(
     optimizer: Any, number: int, as_op: bool,
-    choices: tuple[Any, ...], dtype: torch.dtype, asked: tuple[Any, ...], names: tuple[str, ...],
+    choices: tuple[Any, ...], dtype: torch.dtype, storage_options: tuple[Any, ...], names: tuple[str, ...],
     indices: tuple[int, ...],
 ) -> None:  # fmt: skip
     """Runs while tracing, and records one slice."""
     spec, trace = spec_of(optimizer), _traces[number]
     rule_type = RULE_TYPES[choices[0]]
     rule = rule_type(**dict(zip(rule_type._choices, choices[1:], strict=True)))
-    state_spec = spec.build_state_spec(rule, dtype, asked)
+    state_spec = spec.build_state_spec(rule, dtype, storage_options)
     if as_op:
         trace.slices.append((state_spec, names, indices))
         return

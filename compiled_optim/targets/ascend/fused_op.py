@@ -34,7 +34,7 @@ def adamw_scalars(key: KernelKey) -> tuple[str, ...]:
     if not hasattr(formula, "spec"):  # A chain that was found in a graph, or a stage.
         return ()
     rule, storage = formula.spec.rule, formula.spec.storage
-    is_plain = not (storage.stochastic or storage.scaled or storage.watching)
+    is_plain = not (storage.stochastic or storage.scaled or storage.tracked)
     is_adamw = rule in [AdamRule(l2_decay=False, decoupled_weight_decay=decays) for decays in (True, False)]
     return formula.scalar_names if is_plain and is_adamw else ()
 

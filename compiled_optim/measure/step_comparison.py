@@ -5,14 +5,14 @@ from typing import Any
 import torch
 
 from compiled_optim.measure.agreement import CHECKED_STEPS, checked_difference, distances, on_host
-from compiled_optim.measure.contest import Contest, Entry, Progress
+from compiled_optim.measure.comparison import Comparison, Entry, Progress
 from compiled_optim.measure.copies import compiled_copy, copy_of, eager_copy, norm_options_of, trained_params
 from compiled_optim.measure.ranks import Ranks
 from compiled_optim.measure.timing import seconds_taken
 from compiled_optim.measure.torch_step import TorchStep
 
 
-def step_contest(optimizer: Any, device: str, ranks: Ranks, progress: Progress) -> Contest:
+def step_comparison(optimizer: Any, device: str, ranks: Ranks, progress: Progress) -> Comparison:
     with ranks.failing_together():
         eager, compiled = eager_copy(optimizer), compiled_copy(optimizer)
         expected = trained_params(eager)
@@ -29,4 +29,4 @@ def step_contest(optimizer: Any, device: str, ranks: Ranks, progress: Progress) 
     with ranks.failing_together():
         stock = TorchStep(copy_of(optimizer), norm_options_of(optimizer))
     entries.append(checked(stock.name, stock, None if stock.lacks else stock.params, stock.description))
-    return Contest(entries, compiled, ranks)
+    return Comparison(entries, compiled, ranks)

@@ -15,7 +15,7 @@ class Entry(NamedTuple):
     note: str = ""
 
 
-class Contest(NamedTuple):
+class Comparison(NamedTuple):
     # The first is the baseline.
     entries: list[Entry]
     # The optimizer that `explain` reports on.

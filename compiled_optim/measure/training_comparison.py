@@ -17,7 +17,7 @@ from compiled_optim.frontends.compile_step import executor_of, explain
 from compiled_optim.frontends.train_step import compile_train_step
 from compiled_optim.frontends.training.outputs import loss_in
 from compiled_optim.measure.agreement import CHECKED_STEPS, checked_difference, distances, on_host
-from compiled_optim.measure.contest import Contest, Entry, Progress
+from compiled_optim.measure.comparison import Comparison, Entry, Progress
 from compiled_optim.measure.copies import compiled_copy, copy_of, eager_copy, norm_options_of
 from compiled_optim.measure.ranks import Ranks
 from compiled_optim.measure.snapshot import Snapshot
@@ -52,7 +52,7 @@ class Training:
         self._expected: list[Tensor] = []
         self._noise = 0.0
 
-    def contest(self, progress: Progress) -> Contest:
+    def comparison(self, progress: Progress) -> Comparison:
         progress.advance(f"checking {EAGER}")
         self._watch_one_call()
         stock = self._made(self._torch_step)
@@ -71,7 +71,7 @@ class Training:
         train = functools.partial(compile_train_step(self._fn, compiled), *self._batch)
         entries.append(self._checked(GRAPH_MODE, train)._replace(note="; ".join(explain(compiled).fallbacks)))
         # Hundreds of steps on one batch could end in gradients that underflow, which a CPU takes longer for.
-        return Contest(entries, compiled, self._ranks, self._snapshot.restore_weights)
+        return Comparison(entries, compiled, self._ranks, self._snapshot.restore_weights)
 
     def _watch_one_call(self) -> None:
         snapshot = self._snapshot
