@@ -18,7 +18,8 @@ from compiled_optim.step.plan import Plan
 from compiled_optim.step.report import BucketReport, GraphReport, Report, host_threads, merged
 from compiled_optim.step.scaling import GradScaling, ScalingRequest, emit_norm, unscaled
 from compiled_optim.step.selection import GroupSlice
-from compiled_optim.step.stages import StagedLaunches, needs_row_major, spans_params
+from compiled_optim.step.stage_parts import needs_row_major, spans_params
+from compiled_optim.step.stages import StagedLaunches
 from compiled_optim.targets.base import (
     Bucket,
     FallbackWarning,

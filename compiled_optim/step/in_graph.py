@@ -15,7 +15,7 @@ from compiled_optim.ir.whole_ops import spelled_out
 from compiled_optim.step.emit import as_tensor, real_row
 from compiled_optim.step.plan import Plan
 from compiled_optim.step.scaling import GradScaling
-from compiled_optim.step.stages import spans_params
+from compiled_optim.step.stage_parts import spans_params
 from compiled_optim.targets.base import Bucket
 from compiled_optim.targets.coefficients import upload
 

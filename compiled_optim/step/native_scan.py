@@ -34,7 +34,7 @@ from compiled_optim.step.execute import Executor
 from compiled_optim.step.formula import advance_of, kernel_key, needs_whole_tensors
 from compiled_optim.step.plan import Plan, next_numbers
 from compiled_optim.step.scaling import GradScaling
-from compiled_optim.step.stages import is_one_launch, needs_row_major
+from compiled_optim.step.stage_parts import is_one_launch, needs_row_major
 from compiled_optim.step.steady import KeptRun, SteadyStep, scalar_sets
 from compiled_optim.storage.formats import FP8, SHAPES
 from compiled_optim.targets.base import Bucket, TargetError, is_disabled

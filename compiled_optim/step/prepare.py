@@ -27,7 +27,7 @@ from compiled_optim.step.plan import Plan
 from compiled_optim.step.recordable import require_recordable
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.selection import GroupSlice
-from compiled_optim.step.stages import is_one_launch, needs_row_major, spans_params
+from compiled_optim.step.stage_parts import is_one_launch, needs_row_major, spans_params
 from compiled_optim.storage.storage import MASTER
 from compiled_optim.targets.base import Bucket, Target
 from compiled_optim.targets.device_graphs import is_recording

@@ -18,7 +18,7 @@ from compiled_optim.step.plan import Plan
 from compiled_optim.step.prepare import Planner
 from compiled_optim.step.scaling import GradScaling, norm_buffer, skip_counter
 from compiled_optim.step.selection import GroupSlice
-from compiled_optim.step.stages import spans_params
+from compiled_optim.step.stage_parts import spans_params
 
 # The only attribute of ours on an optimizer.
 STEPPER = "_compiled_optim_stepper"
