@@ -66,7 +66,7 @@ def main() -> None:
     trainer.train()
     if not args.stock and trainer.is_world_process_zero():
         print(co.explain(trainer.optimizer))
-    # DDP goes first. If it held the last reference to a gloo process group, torch could deadlock in freeing it.
+    # DDP goes first. If it held a gloo process group's last reference, freeing that could deadlock.
     accelerator = trainer.accelerator
     del trainer
     accelerator.free_memory()

@@ -5,7 +5,6 @@ It also trains the model in bf16, and checks that our low-precision formats lear
 
 import argparse
 import copy
-import math
 from collections import deque
 from functools import partial
 from pathlib import Path
@@ -24,7 +23,7 @@ from bench.shared.command_line import CommandLine
 from bench.shared.devices import multiplies_bf16
 from bench.shared.errors import BenchError
 from bench.shared.machine import describe_machine
-from bench.shared.preflight import at_least, prepare_output_folder
+from bench.shared.preflight import at_least, positive, prepare_output_folder
 from bench.shared.report import write_report
 from bench.shared.rows import require_our_kernel
 from bench.shared.storage import STORAGE
@@ -52,7 +51,7 @@ def build_parser() -> CommandLine:
     add("--steps", type=at_least(3), default=30)
     add("--batch-size", type=at_least(1), default=2)
     add("--length", type=at_least(2), default=64, help="tokens per block")
-    add("--lr", type=float, default=1e-4, help="peak learning rate")
+    add("--lr", type=positive, default=1e-4, help="peak learning rate")
     add("--seed", type=at_least(0), default=0)
     add("--fp32-only", action="store_true", help="leave out the variants with bf16 weights")
     add(
@@ -107,8 +106,6 @@ def train_interleaved(trainings: dict[str, Training], batches: list[torch.Tensor
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if not 0 < arguments.lr < math.inf:
-        raise BenchError(f"--lr must be positive and finite, not {arguments.lr}")
     text = read_text(arguments.text)
     prepare_output_folder(arguments.out)
     model, tokenizer = load_model(arguments.model, arguments.length)

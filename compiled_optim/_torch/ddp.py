@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
@@ -18,12 +19,23 @@ from compiled_optim._torch.sharding import instances_of
 
 def wrappers_of(params: Sequence[Tensor]) -> list[Any]:
     """The wrappers that hold any of these, in the parameters' order, so that ranks agree. It is slow."""
+    # `replicate` keeps one around a list of parameters, and calls its parts from hooks.
+    return [ddp for ddp in _instances_holding(params) if not isinstance(ddp.module, nn.ParameterList)]
+
+
+def replica_groups(params: Sequence[Tensor]) -> list[Any]:
+    """The process groups over which a wrapper or `replicate` averages any of these. It is slow."""
+    return [ddp.process_group for ddp in _instances_holding(params)]
+
+
+def _instances_holding(params: Sequence[Tensor]) -> list[Any]:
+    if not (dist.is_available() and dist.is_initialized()):
+        return []
     gc.collect()  # A wrapper that has been dropped must not count on some ranks only.
     places, found = {id(param): place for place, param in enumerate(params)}, []
     for ddp in instances_of(DistributedDataParallel):
         held = [places[id(p)] for p in vars(ddp).get("_module_parameters", ()) if id(p) in places]
-        # `replicate` keeps one around a list of parameters, and calls its parts from hooks.
-        if held and hasattr(ddp, "reducer") and not isinstance(ddp.module, nn.ParameterList):
+        if held and hasattr(ddp, "reducer"):
             found.append((min(held), ddp))
     return [ddp for _, ddp in sorted(found, key=lambda pair: pair[0])]
 

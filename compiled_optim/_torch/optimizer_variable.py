@@ -10,7 +10,6 @@ import operator
 from typing import Any
 
 import torch
-from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import (
     BuiltinVariable,

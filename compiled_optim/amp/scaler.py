@@ -11,6 +11,7 @@ from torch.amp.grad_scaler import OptState
 from compiled_optim.amp.arguments import resolve
 from compiled_optim.amp.paddle_names import PaddleNames
 from compiled_optim.frontends import method, peers
+from compiled_optim.state.groups import params_of
 from compiled_optim.state.shards import is_sharded, local
 from compiled_optim.state.spec import spec_of
 from compiled_optim.step.stepper import steps_in_backward
@@ -102,7 +103,7 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
         inner = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer's.
         is_ours = hasattr(inner, "_optimizer_spec")
         name = spec_of(inner).grad_name if is_ours else "grad"
-        params = [param for group in optimizer.param_groups for param in group["params"]]
+        params = params_of(optimizer)
         grads = [grad for param in params if (grad := getattr(param, name, None)) is not None]
         spread = peers.spread_for_flag(optimizer)
         # torch looks only at `.grad`, and takes every DTensor to be sharded like the first.

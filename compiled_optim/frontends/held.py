@@ -8,6 +8,7 @@ from torch import Tensor
 
 from compiled_optim.ir import layout
 from compiled_optim.state.copying import clone_if_overwritten, same_memory
+from compiled_optim.state.groups import params_of
 from compiled_optim.state.init import adopt
 from compiled_optim.state.shards import local
 from compiled_optim.state.spec import StateSpec, spec_of
@@ -28,7 +29,7 @@ class HeldTensors:
     @torch.no_grad()
     def __init__(self, optimizer: torch.optim.Optimizer, slices: list[GroupSlice]) -> None:
         self._optimizer, spec, groups = optimizer, spec_of(optimizer), optimizer.param_groups
-        for param in self._all_params():
+        for param in params_of(self._optimizer):
             if param.requires_grad and spec.grad(param) is None:
                 where = describe(groups, param)
                 raise RuntimeError(
@@ -77,7 +78,7 @@ class HeldTensors:
                 raise _changed(f"group {index} now has {len(group['params'])} parameters, not {size}")
         for index in self.params.keys() ^ {index for part in slices for index in part.indices}:
             what = "its gradient has vanished" if index in self.params else "a gradient has appeared"
-            raise _changed(f"{describe(groups, self._all_params()[index])}: {what}")
+            raise _changed(f"{describe(groups, params_of(self._optimizer)[index])}: {what}")
         for part in slices:
             for index, param, grad in zip(part.indices, part.params, part.grads, strict=True):
                 held = self.params[index]
@@ -126,9 +127,6 @@ class HeldTensors:
     def _is_adopted(self, held: Held) -> bool:
         state = self._optimizer.state.get(held.param, {})
         return all(state.get(key) is tensor for key, tensor in held.state.items())
-
-    def _all_params(self) -> list[Tensor]:
-        return [param for group in self._optimizer.param_groups for param in group["params"]]
 
 
 def _hold(part: GroupSlice, param: Tensor, index: int, grad: Tensor, addresses: set[int]) -> Held:

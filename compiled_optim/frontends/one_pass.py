@@ -13,6 +13,7 @@ from compiled_optim.frontends import wrappers
 from compiled_optim.frontends.method import has_our_step
 from compiled_optim.ir import layout
 from compiled_optim.ir.spans import Span, byte_span, overlapping
+from compiled_optim.state.groups import params_in
 from compiled_optim.state.scalars import as_scalar
 from compiled_optim.state.shards import is_sharded, local
 from compiled_optim.state.spec import spec_of
@@ -74,7 +75,7 @@ def _check_copies(optimizer: Any, copies: Mapping[Tensor, Tensor]) -> None:
     if not isinstance(copies, Mapping):
         raise TypeError(f"copies must map weights to buffers, but is a {type(copies).__name__}")
     groups = optimizer.param_groups
-    params = {param for group in groups for param in group["params"]}
+    params = set(params_in(groups))
     for weight, buffer in copies.items():
         if weight not in params:
             raise ValueError("A key of copies is not one of the optimizer's parameters")

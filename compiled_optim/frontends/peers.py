@@ -15,6 +15,7 @@ from compiled_optim.frontends.replaced import refuse_replaced
 from compiled_optim.rules.lars import LarsRule
 from compiled_optim.rules.prodigy import ProdigyRule
 from compiled_optim.rules.terms import CautiousRule
+from compiled_optim.state.groups import params_of
 from compiled_optim.state.shards import FLAT_PARTS, FlatPart, is_sharded
 from compiled_optim.state.spec import StateSpec, spec_of
 from compiled_optim.state.spread import Cut, Spread, cut_of, reduced
@@ -123,7 +124,7 @@ class _RankLayout:
 
     def __init__(self, optimizer: Any, needs_norm: bool, has_rule: bool) -> None:
         self._optimizer, self._needs_norm = optimizer, needs_norm
-        self.params = [param for group in optimizer.param_groups for param in group["params"]]
+        self.params = params_of(optimizer)
         self._others: list[Any] = []
         self._flat_parts: dict[int, FlatPart] = {}
         self.beyond_meshes: str | None = None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim._torch.sharding import any_in_a_module, sharded_shapes
+from compiled_optim.state.groups import params_of
 
 _cleared: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -17,7 +18,7 @@ def refuse_replaced(optimizer: Any, grad_of: Callable[[Tensor], Any]) -> None:
     """The signs: no gradient at all, and parameters that no module holds, with the shapes of FSDP's."""
     if "torch.distributed.fsdp" not in sys.modules or optimizer in _cleared:
         return
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = params_of(optimizer)
     are_plain = all(type(param) is torch.nn.Parameter for param in params)
     if params and are_plain and all(grad_of(param) is None for param in params):
         shapes = sharded_shapes()

@@ -11,6 +11,7 @@ from compiled_optim.frontends.compile_step import compile_step, executor_of
 from compiled_optim.frontends.training.accumulation import Accumulation
 from compiled_optim.frontends.training.call import Call
 from compiled_optim.frontends.training.runner import Runner
+from compiled_optim.state.groups import params_of
 from compiled_optim.step.stepper import steps_in_backward
 
 
@@ -55,7 +56,7 @@ def compile_train_step(
     if any(getattr(each, "use_decoupled_grad", False) for each in given):
         raise ValueError("compile_train_step makes .grad, which use_decoupled_grad=True does not read")
     uncompiled = [each for each in given if executor_of(each) is None]
-    held = [{param for group in each.param_groups for param in group["params"]} for each in given]
+    held = [set(params_of(each)) for each in given]
     if sum(map(len, held)) != len(set().union(*held)):
         raise ValueError("A parameter belongs to more than one of the optimizers")
     if (gradient_state := wrappers.accumulation_of(given[0])) is not None:

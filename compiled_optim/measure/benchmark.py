@@ -10,19 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiled_optim._torch.ddp import replica_groups
 from compiled_optim._torch.modules import modules_holding
 from compiled_optim._torch.sharding import is_flattened
 from compiled_optim.frontends import wrappers
 from compiled_optim.frontends.compile_step import executor_of, explain
 from compiled_optim.measure import memory
 from compiled_optim.measure.comparison import Comparison, Progress
-from compiled_optim.measure.copies import norm_group_of, params_of, trained_params
+from compiled_optim.measure.copies import norm_group_of, trained_params
 from compiled_optim.measure.ranks import Ranks
 from compiled_optim.measure.snapshot import Snapshot
 from compiled_optim.measure.step_comparison import step_comparison
 from compiled_optim.measure.table import align, format_ms, format_quartiles
 from compiled_optim.measure.timing import Timing, time_interleaved
-from compiled_optim.measure.training_comparison import Training, replica_groups
+from compiled_optim.measure.training_comparison import Training
+from compiled_optim.state.groups import params_of
 from compiled_optim.state.shards import local
 from compiled_optim.state.spread import cut_of
 from compiled_optim.step.stepper import steps_in_backward
@@ -115,7 +117,8 @@ def benchmark(
     params = trained_params(optimizer)
     holders = [] if fn is None else modules_holding(params)
     meshes = dict.fromkeys(axis for param in params_of(optimizer) for axis, _ in cut_of(param))
-    groups = norm_group_of(optimizer), getattr(optimizer, "process_group", None), *replica_groups(holders)
+    replicas = [] if fn is None else replica_groups(params)
+    groups = norm_group_of(optimizer), getattr(optimizer, "process_group", None), *replicas
     ranks = Ranks([*meshes, *groups])
     with ranks.failing_together():
         _check_arguments(optimizer, rounds, fn, batch)

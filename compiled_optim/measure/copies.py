@@ -9,6 +9,7 @@ from torch import Tensor
 
 from compiled_optim.frontends import method
 from compiled_optim.frontends.compile_step import compile_step, settings_of
+from compiled_optim.state.groups import params_of
 from compiled_optim.state.shards import is_sharded, local, spread_like
 from compiled_optim.step.stepper import (
     NO_NORM_OPTIONS,
@@ -17,10 +18,6 @@ from compiled_optim.step.stepper import (
     Stepper,
     constructor_norm_options,
 )
-
-
-def params_of(optimizer: Any) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def trained_params(optimizer: Any) -> list[Tensor]:

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from compiled_optim.measure.copies import norm_group_of, params_of
+from compiled_optim.measure.copies import norm_group_of
 from compiled_optim.optim.fused_adam import FusedAdam
 from compiled_optim.optim.fused_sgd import FusedSGD
 from compiled_optim.optim.layerwise import Lars
 from compiled_optim.rules.rule import Group
+from compiled_optim.state.groups import params_of
 from compiled_optim.state.refresh import read_weight
 from compiled_optim.state.shards import local, spread_like
 from compiled_optim.state.spec import spec_of

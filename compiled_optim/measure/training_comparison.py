@@ -4,14 +4,14 @@ The function holds the user's model, so all rows train that one. Each has a copy
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
+from compiled_optim._torch.ddp import replica_groups
 from compiled_optim._torch.dynamo import private_copy
 from compiled_optim.frontends.compile_step import executor_of, explain
 from compiled_optim.frontends.train_step import compile_train_step
@@ -31,10 +31,6 @@ _DEVICE_ROUNDING = 2.0**-10
 _MOST_ROUNDING = torch.finfo(torch.bfloat16).eps
 
 _Step = Callable[[], object]
-
-
-def replica_groups(modules: Iterable[nn.Module]) -> list[Any]:
-    return [module.process_group for module in modules if isinstance(module, DistributedDataParallel)]
 
 
 def _loss(fn: Callable[..., Any], batch: tuple[Any, ...]) -> Tensor:
@@ -81,7 +77,9 @@ class Training:
             loss.backward()
         grads = ((param, param.grad) for param in snapshot.params)
         self._sparse_grads = {param: grad for param, grad in grads if grad is not None and grad.is_sparse}
-        axes = [*self._ranks.axes, *replica_groups(snapshot.modules.values())]
+        # The call may have run a wrapper around a model that another optimizer trains.
+        used = [param for module in snapshot.modules.values() for param in module.parameters(recurse=False)]
+        axes = [*self._ranks.axes, *replica_groups(used)]
         self._ranks = Ranks(axes or ([dist.group.WORLD] if snapshot.communicates else []))
 
     def _torch_step(self) -> TorchStep:

@@ -18,6 +18,7 @@ from compiled_optim.optim.megatron import refuse_lossy_offload
 from compiled_optim.rules.rule import Rule
 from compiled_optim.state.casts import note_loaded
 from compiled_optim.state.checkpoint import load_checked
+from compiled_optim.state.groups import first_param
 from compiled_optim.state.named_group import NamedGroup
 from compiled_optim.state.refresh import refresh_master
 from compiled_optim.state.saving import unscale_checkpoint
@@ -245,7 +246,7 @@ class RuleOptimizer(WithOurStep):
             },
         )
         self._set_norm_options(max_grad_norm, skip_nonfinite, norm_group)
-        first = next((param for group in self.param_groups for param in group["params"]), torch.empty(0))
+        first = first_param(self)
         try:
             rule.for_group({**self.defaults, **rule.param_choices(first)}).scalars(self.defaults)
         except KeyError as error:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from compiled_optim.optim.rewriting import owner_among_ranks, require_model_weights, rewriting
+from compiled_optim.state.groups import params_in
 from compiled_optim.state.shards import local
 from compiled_optim.step.stepper import stepper_of
 from compiled_optim.storage.storage import EMA
@@ -17,7 +18,7 @@ def averaged_weights(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     if not groups:
         raise RuntimeError("ema_weights needs an optimizer that was given ema_decay")
     # Those without an average too: under FSDP, another rank may have one for its part.
-    listed = [param for group in groups for param in group["params"]]
+    listed = params_in(groups)
     owner = owner_among_ranks(optimizer)
     require_model_weights("ema_weights", listed, owner, '. Their averages are in state["ema"]')
     stepper, saved = stepper_of(optimizer), {}

@@ -15,6 +15,7 @@ from compiled_optim.optim.fused_adam_spec import FusedAdamSpec
 from compiled_optim.optim.fused_base import FusedBase
 from compiled_optim.rules.adam import AdamRule
 from compiled_optim.rules.rule import Group
+from compiled_optim.state.groups import first_param, params_of
 from compiled_optim.state.init import State, adopt, init_or_convert_state
 from compiled_optim.state.saving import true_value
 from compiled_optim.state.shards import is_sharded, local, spread_like
@@ -108,7 +109,7 @@ class FusedAdam(FusedBase):
         super().add_param_group(param_group)
         if self.capturable:
             # An empty group takes its device from the others.
-            first = next((param for group in self.param_groups for param in group["params"]), torch.empty(0))
+            first = first_param(self)
             for group in (g for g in self.param_groups if g is param_group or not g["params"]):
                 device = next(iter(group["params"]), first).device
                 group["lr"] = torch.as_tensor(group["lr"]).to(device, torch.float32, copy=True)
@@ -196,7 +197,7 @@ class FusedAdam(FusedBase):
 
     def _with_usable_placeholders(self: Any, checkpoint: StateDict) -> StateDict:
         states = dict(checkpoint["state"])
-        params = (param for group in self.param_groups for param in group["params"])
+        params = params_of(self)
         indices = (index for group in checkpoint["param_groups"] for index in group["params"])
         for param, index in zip(params, indices, strict=False):
             if index in states:

@@ -17,6 +17,7 @@ from compiled_optim._torch.dynamo import is_being_traced
 from compiled_optim.frontends.peers import spread_of_shards
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.bookkeeping import Bookkeeping, GradOf
+from compiled_optim.state.groups import params_in, params_of
 from compiled_optim.state.shards import local
 from compiled_optim.state.spec import OptimizerSpec
 from compiled_optim.step.emit import as_tensor
@@ -99,7 +100,7 @@ class FusedAdamBookkeeping(Bookkeeping):
         is_real = not self._are_new_parameters(has_blank_state) or any(
             local(grad).any() for grad in self._spec.grads(groups)
         )
-        spread = spread_of_shards([param for group in groups for param in group["params"]])
+        spread = spread_of_shards(params_in(groups))
         return bool(spread.flag(torch.tensor(float(is_real), device="cpu")))
 
     def only_makes_state_flag(self, norm: Callable[[list[Tensor]], Tensor]) -> Tensor | None:
@@ -119,7 +120,7 @@ class FusedAdamBookkeeping(Bookkeeping):
         return all(not isinstance(lr, Tensor) or lr.device.type == "cpu" for lr in rates)
 
     def _are_new_parameters(self, has_blank_state: bool = False) -> bool:
-        params = [param for group in self._optimizer.param_groups for param in group["params"]]
+        params = params_of(self._optimizer)
         # A real warm-up may start with zero gradients on one rank's slice of a flat buffer.
         if not all(isinstance(param, torch.nn.Parameter) for param in params):
             return False

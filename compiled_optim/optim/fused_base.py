@@ -4,6 +4,7 @@ import warnings
 from typing import Any, ClassVar
 
 from compiled_optim.optim.base import WithOurStep
+from compiled_optim.state.groups import params_of
 from compiled_optim.storage.options import DEFAULTS
 
 
@@ -35,7 +36,8 @@ class FusedBase(WithOurStep):
         drops = next((choice for choice in (set_to_none, self.set_grad_none) if choice is not None), True)
         if not self.use_decoupled_grad:
             return super().zero_grad(set_to_none=drops)
-        for param in (param for group in self.param_groups for param in group["params"]):
+        param: Any
+        for param in params_of(self):
             if drops:
                 param.decoupled_grad = None
             elif getattr(param, "decoupled_grad", None) is not None:

@@ -18,6 +18,7 @@ from compiled_optim.rules.rule import Group
 from compiled_optim.rules.terms import python_max
 from compiled_optim.state.bookkeeping import Bookkeeping
 from compiled_optim.state.empty_master import holds_master
+from compiled_optim.state.groups import params_in
 from compiled_optim.state.init import adopt, init_or_convert_state
 from compiled_optim.state.refresh import read_weight
 from compiled_optim.state.shards import is_sharded, local
@@ -157,7 +158,7 @@ def _check_groups(optimizer: Any) -> None:
     if any(group["slice_p"] != 1 and any(map(is_sharded, group["params"])) for group in groups):
         raise RuntimeError("slice_p would gather every DTensor whole. Leave it at 1, which shards all state")
     if groups[0]["fsdp_in_use"] and torch.distributed.get_world_size() > 1:
-        params = [param for group in groups for param in group["params"]]
+        params = params_in(groups)
         if not any(is_sharded(param) or is_flattened(param) for param in params):
             raise RuntimeError(
                 "fsdp_in_use is set, but Prodigy finds no shards of torch's FSDP. Use fully_shard"

@@ -12,6 +12,7 @@ from compiled_optim.optim.rewriting import owner_among_ranks, require_model_weig
 from compiled_optim.optim.schedule_free_spec import ScheduleFreeSpec
 from compiled_optim.rules.schedule_free import AdamWScheduleFreeRule
 from compiled_optim.state.empty_master import holds_master
+from compiled_optim.state.groups import params_in
 from compiled_optim.state.refresh import read_weight, round_trip, write_weight
 from compiled_optim.state.shards import local
 from compiled_optim.state.signals import uninterrupted
@@ -96,7 +97,7 @@ def _switch(optimizer: Any, trains: bool) -> None:
     if stepper.has_ema_weights:
         raise RuntimeError(f"{call}() cannot change the mode inside ema_weights(). Call it before")
     groups = [group for group in optimizer.param_groups if group["train_mode"] != trains]
-    params, owner = [param for group in groups for param in group["params"]], owner_among_ranks(optimizer)
+    params, owner = params_in(groups), owner_among_ranks(optimizer)
     require_model_weights(f"{type(optimizer).__name__}.{call}", params, owner)
     # Until a step has moved them, the weights are their own average.
     moved = [group for group in groups if optimizer.state and group["lr_max"] > 0]

@@ -13,6 +13,7 @@ from torch import Tensor
 from compiled_optim._torch.tensors import version_of
 from compiled_optim.rules.rule import Group
 from compiled_optim.state.bookkeeping import Bookkeeping
+from compiled_optim.state.groups import params_of
 from compiled_optim.state.shards import local
 from compiled_optim.storage.storage import EMA
 
@@ -29,7 +30,7 @@ class EarlyAverages:
             skip,
             [
                 (weakref.ref(param), weakref.ref(state[EMA]), version_of(state[EMA]))
-                for param in (param for group in optimizer.param_groups for param in group["params"])
+                for param in params_of(optimizer)
                 if EMA in (state := optimizer.state.get(param, {})) and not state[EMA].is_inference()
             ],
         )

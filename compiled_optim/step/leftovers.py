@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from compiled_optim.rules.rule import Group
+from compiled_optim.state.groups import params_in
 from compiled_optim.state.stock import RULES, run_stock_step, stock_class
 from compiled_optim.step.emit import emit
 from compiled_optim.step.scaling import GradScaling
@@ -46,7 +47,7 @@ def run_torch_step(optimizer: Any, groups: list[Group], scaling: GradScaling) ->
     """Run torch's own code on `groups`. It takes no factor, so it gets scaled copies of the gradients."""
     if scaling.skip is not None and scaling.skip.item():
         return
-    grads = {p: p.grad for group in groups for p in group["params"] if p.grad is not None}
+    grads = {p: p.grad for p in params_in(groups) if p.grad is not None}
     try:
         if scaling.grad_factor is not None:
             for param, grad in grads.items():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from compiled_optim.ir import layout
+from compiled_optim.state.groups import first_param
 from compiled_optim.state.scalars import as_scalars
 from compiled_optim.state.spread import Spread, norm_over
 from compiled_optim.step.norm import GradNorm
@@ -144,7 +145,7 @@ def checked_skip(value: Any) -> bool:
 
 def skip_counter(optimizer: Any) -> Tensor:
     """`optimizer.skipped_steps`: one integer, on the parameters' device."""
-    first = next((param for group in optimizer.param_groups for param in group["params"]), torch.empty(0))
+    first = first_param(optimizer)
     counter = getattr(optimizer, "skipped_steps", None)
     if not isinstance(counter, Tensor):
         optimizer.skipped_steps = torch.zeros((), dtype=torch.int32, device=first.device)
@@ -155,7 +156,7 @@ def skip_counter(optimizer: Any) -> Tensor:
 
 def norm_buffer(optimizer: Any) -> Tensor:
     """`optimizer.grad_norm`: one tensor, on the parameters' device, that every step overwrites."""
-    first = next((param for group in optimizer.param_groups for param in group["params"]), torch.empty(0))
+    first = first_param(optimizer)
     dtype = torch.float64 if layout.real_dtype(first) == torch.float64 else torch.float32
     buffer = getattr(optimizer, "grad_norm", None)
     if not isinstance(buffer, Tensor) or (buffer.device, buffer.dtype) != (first.device, dtype):

@@ -140,7 +140,6 @@ def test_a_nan_loss_never_agrees():
         (["--text", "short.txt"], "too few for a batch"),
         (["--model", "./empty"], "cannot load --model"),
         (["--length", "2000"], "1024 positions"),
-        (["--lr", "0"], "--lr must be positive"),
     ],
 )
 def test_bad_arguments_are_explained(arguments, message, small_model, monkeypatch, tmp_path, capsys):
@@ -150,6 +149,13 @@ def test_bad_arguments_are_explained(arguments, message, small_model, monkeypatc
 
     assert finetune.main(["--model", small_model, *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lr", ["0", "inf", "nan"])
+def test_a_bad_learning_rate_is_refused(lr, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        finetune.main(["--lr", lr])
+    assert "--lr: must be positive" in capsys.readouterr().err
 
 
 def test_default_text_repeats_no_paragraph():

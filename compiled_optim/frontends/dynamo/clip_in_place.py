@@ -9,6 +9,7 @@ from torch import Tensor
 
 from compiled_optim._torch.dynamo import untraced
 from compiled_optim.frontends import peers
+from compiled_optim.state.groups import params_of
 from compiled_optim.state.shards import local
 from compiled_optim.state.spread import Spread, norm_over, spread_over_meshes
 from compiled_optim.step.scaling import norm_buffer, skip_counter
@@ -51,7 +52,7 @@ def _clip(optimizer: torch.optim.Optimizer, max_norm: float | None, skips: bool)
         return _clip_over(peers.spread_for_clipping(optimizer), optimizer, max_norm, skips)
     if peers.needs_python(optimizer, True, False):
         return _clip_outside_dynamo(optimizer, max_norm, skips)
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = params_of(optimizer)
     return _clip_over(spread_over_meshes(params, lambda param: param.grad), optimizer, max_norm, skips)
 
 
@@ -73,7 +74,7 @@ def _total_norm(grads: list[Tensor]) -> Tensor:
 def _clip_over(
     spread: Spread | None, optimizer: torch.optim.Optimizer, max_norm: float | None, skips: bool
 ) -> bool:
-    grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    grads = [p.grad for p in params_of(optimizer) if p.grad is not None]
     total = norm_over(spread, grads, _total_norm, 2)
     # A scaler leaves the unscaling to a fused optimizer.
     if (scale := getattr(optimizer, "grad_scale", None)) is not None:

@@ -12,6 +12,7 @@ from compiled_optim._torch.tensors import version_of
 from compiled_optim.frontends.dynamo.clip_in_place import clipping_first
 from compiled_optim.frontends.dynamo.compiled_graph import RecordingBackend
 from compiled_optim.frontends.dynamo.undo import checkpoint
+from compiled_optim.state.groups import params_of
 from compiled_optim.state.shards import local
 from compiled_optim.state.stock import LEFT_TO_TORCH, without_hooks
 from compiled_optim.step.execute import Executor
@@ -85,7 +86,7 @@ class _CompiledStep:
         ]
         if callable(kwargs.get("closure")):
             kwargs["closure"] = torch.compiler.disable(kwargs["closure"])
-        params = [param for group in optimizer.param_groups for param in group["params"]]
+        params = params_of(optimizer)
         versions = list(map(version_of, params))
         before = failure_counts()
         with raising_errors(self._executor.strict), user_lines() as places:

@@ -22,6 +22,7 @@ from compiled_optim.ir import layout
 from compiled_optim.ir.cann_ops import COPY_AFTER
 from compiled_optim.rules.rule import RULE_TYPES
 from compiled_optim.state import shards
+from compiled_optim.state.groups import params_of
 from compiled_optim.state.init import adopt, same_entries
 from compiled_optim.state.spec import StateSpec, is_capturable, spec_of
 from compiled_optim.state.spread import norm_over, spread_over_meshes
@@ -69,7 +70,7 @@ def calls_our_kernels(optimizer: Any) -> bool:
             and not target_for(param.device).joins_graphs
         )
 
-    return all(fits(param) for group in optimizer.param_groups for param in group["params"])
+    return all(map(fits, params_of(optimizer)))
 
 
 def can_trace(optimizer: Any, scaled: bool) -> bool:
@@ -121,7 +122,7 @@ def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | No
     number, as_op = new_trace(optimizer), calls_our_kernels(optimizer)
     begun = begin(optimizer)
     slices = begun.select()
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = params_of(optimizer)
     begun.spread = spread_over_meshes(params, begun.spec.grad)
 
     def norm(grads: list[Tensor], order: float, inverse_scale: Any) -> Tensor:
@@ -237,7 +238,7 @@ def _describe(
     if as_op:
         trace.slices.append((state_spec, names, indices))
         return
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = params_of(optimizer)
     key = kernel_key(
         state_spec, names, (dtype, dtype, *[fmt.dtype_for(dtype) for fmt in state_spec.storage.formats])
     )
