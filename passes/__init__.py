@@ -1,4 +1,4 @@
-"""FX graph in, FX graph out. docs/passes.md shows each pass."""
+"""FX graph in, FX graph out. docs/architecture.md lists the passes."""
 
 from compiled_optim.passes.ascend.decompose_for_torchair import decompose_for_torchair
 from compiled_optim.passes.ascend.order_writes import order_writes

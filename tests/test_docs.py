@@ -9,21 +9,11 @@ import torch
 
 import compiled_optim as co
 from tests.distributed.frameworks.recipes import recipe
-from tests.support.documented import (
-    ASCEND_PAGES,
-    FRAMEWORK_PAGE,
-    OFFLOAD_PAGE,
-    PAGES,
-    ROOT,
-    examples,
-    run_examples,
-)
+from tests.support.documented import ASCEND_PAGES, PAGES, ROOT, examples, run_examples
 from tests.support.twins import Twins
 
-RUN_ELSEWHERE = (*ASCEND_PAGES, FRAMEWORK_PAGE, OFFLOAD_PAGE)
 
-
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in RUN_ELSEWHERE and examples(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in ASCEND_PAGES and examples(page)])
 def test_examples_run(page):
     run_examples(page)
 

@@ -30,7 +30,6 @@ from tests.distributed.training import (
     train_alone,
     whole,
 )
-from tests.support.documented import OFFLOAD_PAGE
 from tests.support.slow import slowly
 
 ACCELERATOR = torch.device("xpu")
@@ -139,7 +138,7 @@ def test_the_gradient_norm_goes_through_the_meshs_device():
 
 def under_the_policy(seed=0, **options):
     """By the manual's recipe. Pinning needs an accelerator."""
-    model, shard = network(seed=seed), recipe("CPUOffloadPolicy", OFFLOAD_PAGE).shard
+    model, shard = network(seed=seed), recipe("CPUOffloadPolicy").shard
     return model, shard(model, [model[0], model[2]], mesh(), pin_memory=False, **ADAM, **options)
 
 

@@ -8,9 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import compiled_optim as co
-from tests.distributed.frameworks.recipes import recipe
 from tests.support.configurations import FP8, WITH_A_RULE, build
-from tests.support.documented import OFFLOAD_PAGE
 from tests.support.slow import slow_if
 from tests.support.twins import Twins, assert_unchanged, clones, give_gradients, parameters, snapshot
 
@@ -150,7 +148,3 @@ def test_a_bad_buffer_is_refused(copies_of, message):
 def test_a_step_that_would_miss_the_factor_is_refused():
     with pytest.raises(TypeError, match="call compile_step"):
         co.step_and_copy(torch.optim.AdamW(parameters()), {}, FACTOR)
-
-
-def test_the_manuals_example():
-    assert recipe("step_and_copy", OFFLOAD_PAGE).master.eq(-0.5).all()

@@ -9,8 +9,9 @@ ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 # These need torchair, so they run with its cases.
 ASCEND_PAGES = ["docs/ascend.md"]
-# These need Megatron, DeepSpeed and torchtitan, whose tests are built on their examples.
-FRAMEWORK_PAGE, OFFLOAD_PAGE = "docs/large-scale.md", "docs/offload.md"
+RECIPE_PAGE = "docs/distributed.md"
+# Examples that import one of these run in that framework's tests, which are built on them.
+_FRAMEWORK = re.compile(r"^(import|from) (deepspeed|megatron|torchtitan)\b", re.MULTILINE)
 
 
 def examples(page):
@@ -23,4 +24,5 @@ def run_examples(page):
     name = re.sub(r"\W", "_", page)
     module = sys.modules[name] = types.ModuleType(name)
     for example in examples(page):
-        exec(compile(example, page, "exec"), vars(module))
+        if not _FRAMEWORK.search(example):
+            exec(compile(example, page, "exec"), vars(module))

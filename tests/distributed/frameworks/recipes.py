@@ -5,15 +5,15 @@ import re
 import sys
 import types
 
-from tests.support.documented import FRAMEWORK_PAGE, examples
+from tests.support.documented import RECIPE_PAGE, examples
 
 
 @functools.cache
-def recipe(package, page=FRAMEWORK_PAGE):
-    """A page's first example that imports `package`, as a module."""
-    source = next(example for example in examples(page) if package in example)
+def recipe(word):
+    """The one example that contains `word`, as a module."""
+    (source,) = (example for example in examples(RECIPE_PAGE) if word in example)
     # Dataclasses look their module up by name.
-    name = re.sub(r"\W", "_", f"{package} in {page}")
+    name = re.sub(r"\W", "_", f"{word} in {RECIPE_PAGE}")
     module = sys.modules[name] = types.ModuleType(name)
-    exec(compile(source, page, "exec"), vars(module))
+    exec(compile(source, RECIPE_PAGE, "exec"), vars(module))
     return module

@@ -55,7 +55,7 @@ def build(stage, cls, compiled=True, seed=0, bf16=False, **options):
         "zero_optimization": {**STAGES[stage], **BUCKETS},
     }
     if compiled:
-        return recipe("deepspeed").build_engine(model, optimizer, config)
+        return recipe("engine.optimizer.optimizer").build_engine(model, optimizer, config)
     config["zero_allow_untested_optimizer"] = True
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 

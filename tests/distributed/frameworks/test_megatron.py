@@ -67,7 +67,7 @@ class Run:
         (self.inner,) = [part.optimizer for part in self.opt.chained_optimizers]
 
     def build(self, config):
-        return recipe("megatron").build_optimizer(config, [self.model])
+        return recipe("build_optimizer").build_optimizer(config, [self.model])
 
     @property
     def shards(self):

@@ -11,14 +11,13 @@ from tests.distributed.frameworks.recipes import recipe
 from tests.distributed.frameworks.test_megatron import FORMATS, MOMENT_ERROR, Run
 from tests.distributed.ranks import on_two_ranks
 from tests.distributed.training import assert_equal, assert_ran_on, assert_same_on_all_ranks
-from tests.support.documented import OFFLOAD_PAGE
 
 
 def host_class():
     start_megatrons_offload()
     # Without Transformer Engine, this is the device's optimizer, which a checkpoint names too.
     torch.serialization.add_safe_globals([torch.optim.AdamW])
-    return recipe("megatron", OFFLOAD_PAGE).HostAdamW
+    return recipe("HostAdamW").HostAdamW
 
 
 class Offloaded(Run):

@@ -10,7 +10,6 @@ from tests.distributed.frameworks.on_cpu import start_deepspeed
 from tests.distributed.frameworks.recipes import recipe
 from tests.distributed.frameworks.test_deepspeed import BUCKETS
 from tests.distributed.training import assert_equal, batch
-from tests.support.documented import OFFLOAD_PAGE
 
 STAGES = {
     "1": {"stage": 1},
@@ -65,7 +64,7 @@ def parts(stage, cls=co.AdamW, precision="bf16", seed=0, config=(), **options):
 
 def ours(*arguments, **options):
     model, optimizer, config = parts(*arguments, **options)
-    return recipe("deepspeed", OFFLOAD_PAGE).build_engine(model, optimizer, config)
+    return recipe("use_in_deepspeed").build_engine(model, optimizer, config)
 
 
 def plain(*arguments, **options):
