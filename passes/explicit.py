@@ -27,7 +27,7 @@ class ExplicitArithmetic(Interpreter):
         self.exact_scalars = exact_scalars
         self._widens = exact_scalars and stands_for_floats(gm.graph.nodes)
         self.ops = {node: op for node in gm.graph.nodes if (op := elementwise(node))}
-        # Worked out now: comparing symbolic shapes while a trace is running would be traced too.
+        # Computed here, since comparing symbolic shapes during a trace would be traced too.
         self._same_as = {n: renamed_tensor(n, op) for n, op in self.ops.items() if op.written is None}
 
     def run_node(self, n: Node) -> Any:
@@ -85,7 +85,7 @@ def evaluate(
         and not (name in ("alpha", "value") and op.name != "masked_fill" and _is_one(value))
     }
     if op.name == "mul" and _is_one(arguments["other"]):
-        # Older releases of Dynamo write `add_(x, alpha=1)` as `add_(x * 1)`.
+        # Dynamo in torch 2.7 writes `add_(x, alpha=1)` as `add_(x * 1)`.
         return operands["input"].to(result_dtype)
     result = FORMULAS[op.name](**operands)
     return (result if result.dtype == torch.bool else result.to(common)).to(result_dtype)

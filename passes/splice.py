@@ -25,7 +25,7 @@ def trace(function: Callable[..., Any], inputs: Sequence[Any], functionalise: bo
         gm = make_fx(call)(*fakes)
     for node in gm.graph.find_nodes(op="get_attr"):
         if isinstance(constant := getattr(gm, node.target, None), torch.Tensor):
-            node.meta.setdefault("val", constant)  # Older releases leave it out.
+            node.meta.setdefault("val", constant)  # torch 2.7 does not set it.
     return gm
 
 
@@ -88,7 +88,7 @@ def replace_with_call(
 
 
 def substitute(new: dict[Node, Node], users: Iterable[Node]) -> None:
-    """Swap arguments of `users`. FX would go through all of a user's arguments once for each that changes."""
+    """Replace nodes among the arguments of `users` in one pass. FX would take a pass for each replacement."""
     for user in dict.fromkeys(users):
         user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda node: new.get(node, node))
 
@@ -164,7 +164,7 @@ def ancestors(nodes: Iterable[Node], stop: Iterable[Node] = ()) -> set[Node]:
 def depth_first(
     roots: Iterable[Node], among: set[Node], resolve: Callable[[Node], Node] = lambda node: node
 ) -> list[Node]:
-    """Each root in turn, after whatever it still needs from `among`. It depends on structure alone."""
+    """Order the nodes of `among` depth first from `roots`, so that equal structures get equal orders."""
     ordered: dict[Node, None] = {}
     pending = list(roots)[::-1]
     while pending:

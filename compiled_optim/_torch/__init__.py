@@ -1,1 +1,1 @@
-"""The only home of torch's private APIs. It probes for features, and never compares versions."""
+"""All uses of torch's private APIs. They probe for features, and never compare versions."""

@@ -1,4 +1,4 @@
-"""Lets traced code make a call in plain Python after its graph, by a graph break or as its last act."""
+"""Lets traced code run a plain Python call after its graph: at a graph break, or just before it returns."""
 
 import inspect
 from collections.abc import Callable
@@ -24,14 +24,14 @@ def _innermost() -> Any:
 
 @torch.compiler.assume_constant_result
 def may_break_graph() -> bool:
-    """False with `fullgraph=True`, and wherever else the caller has made a graph break an error."""
+    """Whether a graph break is allowed here. It is not with `fullgraph=True` or `error_on_graph_break`."""
     frame = _innermost()
     return not (frame.one_graph or getattr(frame, "error_on_graph_break", False))
 
 
 @torch.compiler.assume_constant_result
 def ends_the_trace() -> bool:
-    """Whether the trace does nothing more once the function that asks has returned.
+    """Whether the trace ends as soon as the calling function returns.
 
     Its callers may only leave `no_grad` or `enable_grad`, and return values that they already hold.
     """
@@ -49,7 +49,7 @@ def ends_the_trace() -> bool:
 
 
 def _callees() -> dict[int, Any]:
-    """What each traced frame is calling, by the frame's `id`. Dynamo keeps that only on its Python stack."""
+    """Maps each traced frame's `id` to the function that it is calling, read from Dynamo's Python stack."""
     callees, frame = {}, inspect.currentframe()
     while frame is not None:
         if frame.f_code is InstructionTranslatorBase.call_function.__code__:
@@ -59,6 +59,7 @@ def _callees() -> dict[int, Any]:
 
 
 def _only_returns(frame: Any) -> bool:
+    """Whether the rest of a frame's bytecode only leaves grad-mode contexts and returns."""
     # Each `with` block makes one call on the way out, so any call beyond these is something else.
     exits = sum(
         type(value) is symbolic_convert.WithExitFunctionVariable and type(value.ctx) is GradModeVariable
@@ -93,7 +94,7 @@ def _append_call() -> None:
 
     def replay_and_call(code: Any, *args: Any, **kwargs: Any) -> None:
         nonlocal is_appended
-        # Loaded first, since a side effect may rebind the name that an argument is found by.
+        # Load the arguments before the side effects, which may rebind the names that they are found by.
         code.add_push_null(lambda: code(function))
         code.foreach(arguments)
         replay(code, *args, **kwargs)
@@ -104,6 +105,6 @@ def _append_call() -> None:
         if output.should_exit and not is_appended:
             raise RuntimeError(f"torch {torch.__version__} dropped a step. Compile without fullgraph=True")
 
-    # Both are replaced for this trace only. Dynamo has a shortcut for a frame without side effects.
+    # These patches last for this trace only. Dynamo skips the first method if `is_empty()` is true.
     effects.codegen_update_mutated, effects.is_empty = replay_and_call, lambda: False
     output.add_cleanup_hook(require_appended)

@@ -8,13 +8,13 @@ import torch
 from torch.nn.utils import clip_grad
 
 _watchers: list[Callable[[list[torch.Tensor]], None]] = []
-# `clip_grad_norm_` looks the first up on each call, so it does not matter how the user has imported that.
+# `clip_grad_norm_` looks `_clip_grads_with_norm_` up on each call, so any import of it sees the patch.
 _PLACES = ((clip_grad, "_clip_grads_with_norm_"), (torch.nn.utils, "clip_grads_with_norm_"))
 _ORIGINAL = clip_grad._clip_grads_with_norm_
 
 
 def watch_clipping(watcher: Callable[[list[torch.Tensor]], None]) -> Callable[[], None]:
-    """Have `watcher` see the parameters before they are clipped, until the result is called."""
+    """Call `watcher` with the parameters before each clipping. Returns a function that stops this."""
 
     def stop() -> None:
         _watchers.remove(watcher)

@@ -1,6 +1,6 @@
-"""Makes `emulate_precision_casts` work in the CPU code of older releases of Inductor.
+"""Makes `emulate_precision_casts` work in Inductor's CPU code, in torch 2.12 and older.
 
-Nothing changes while that option is off. The corrections are lasting, since a backward graph is compiled
+Nothing changes while that option is off. The patches are never undone, since a backward graph is compiled
 after the backend has returned.
 """
 
@@ -20,7 +20,8 @@ def patch_precision_casts() -> None:
     if not (vectors and kernel and inspect.isfunction(convert) and remember):
         return
 
-    # A misspelt keyword makes every vectorised cast raise: https://github.com/pytorch/pytorch/pull/168125
+    # Up to torch 2.10, a misspelt keyword makes every vectorised cast raise:
+    # https://github.com/pytorch/pytorch/pull/168125
     if "use_compute_dtypes" in inspect.signature(convert).parameters:
 
         def to_dtype(x: Any, dtype: Any, src_dtype: Any = None, use_compute_types: bool = True) -> Any:
@@ -28,7 +29,7 @@ def patch_precision_casts() -> None:
 
         vectors.to_dtype = staticmethod(to_dtype)
 
-    # A cast to 16 bits and back is answered with the value before it, which drops the rounding.
+    # Up to torch 2.12, a cast to 16 bits and back reuses the original value, which drops the rounding.
     if "emulate_precision_casts" not in convert.__code__.co_names:
 
         def cache_dtype_convert(*args: Any) -> None:

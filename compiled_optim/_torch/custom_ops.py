@@ -12,7 +12,7 @@ _library = torch.library.Library("compiled_optim", "FRAGMENT")
 
 
 def define_host_op(schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """An op whose Python body must run on every call, so that it is never recorded in a CUDA graph."""
+    """Define an op whose Python body runs on every call. It is never recorded in a CUDA graph."""
     tags = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
     name = _library.define(schema, tags=tags)
     _library.impl(name, functools.partial(_as_plain_python, function), "CompositeExplicitAutograd")
@@ -21,9 +21,10 @@ def define_host_op(schema: str, function: Callable[..., Any], fake: Callable[...
 
 
 def _as_plain_python(function: Callable[..., Any], *args: Any) -> Any:
-    """Under a dispatch mode, such as Inductor's on a graph's first run, all keys above Python's are off.
+    """Call `function` with the default dispatch keys.
 
-    `vmap` is among them, and would then fail halfway through a step.
+    A dispatch mode, such as Inductor's on a graph's first run, switches off all keys above Python's. `vmap`
+    needs one of them, and would fail halfway through a step.
     """
     if not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.FuncTorchBatched):
         return function(*args)

@@ -1,4 +1,4 @@
-"""What DistributedDataParallel knows and does not publish, and its forward pass without its reducer."""
+"""Reads DistributedDataParallel's private attributes, and runs its forward pass without its reducer."""
 
 import contextlib
 import functools
@@ -18,20 +18,20 @@ from compiled_optim._torch.sharding import instances_of
 
 
 def wrappers_of(params: Sequence[Tensor]) -> list[Any]:
-    """The wrappers that hold any of these, in the parameters' order, so that ranks agree. It is slow."""
+    """The DDP wrappers around any of `params`, sorted so that all ranks agree. It walks the heap."""
     # `replicate` keeps one around a list of parameters, and calls its parts from hooks.
     return [ddp for ddp in _instances_holding(params) if not isinstance(ddp.module, nn.ParameterList)]
 
 
 def replica_groups(params: Sequence[Tensor]) -> list[Any]:
-    """The process groups over which a wrapper or `replicate` averages any of these. It is slow."""
+    """The process groups over which DDP or `replicate` averages any of `params`. It walks the heap."""
     return [ddp.process_group for ddp in _instances_holding(params)]
 
 
 def _instances_holding(params: Sequence[Tensor]) -> list[Any]:
     if not (dist.is_available() and dist.is_initialized()):
         return []
-    gc.collect()  # A wrapper that has been dropped must not count on some ranks only.
+    gc.collect()  # Otherwise a dropped wrapper could be found on some ranks only.
     places, found = {id(param): place for place, param in enumerate(params)}, []
     for ddp in instances_of(DistributedDataParallel):
         held = [places[id(p)] for p in vars(ddp).get("_module_parameters", ()) if id(p) in places]
@@ -67,7 +67,7 @@ def is_joinable(ddp: Any) -> bool:
 
 
 def what_needs_reducer(ddp: Any) -> str | None:
-    """A feature in use that only the wrapper's own forward pass and reducer provide."""
+    """The name of a feature in use that needs DDP's forward pass and reducer, or None."""
     features = {
         "a communication hook": ddp._get_ddp_logging_data().get("comm_hook") or hasattr(ddp, "buffer_hook"),
         "join": is_joinable(ddp),
@@ -82,7 +82,7 @@ def what_needs_reducer(ddp: Any) -> str | None:
 
 @contextlib.contextmanager
 def without_reducer(ddp: Any) -> Iterator[None]:
-    """A context in which calling the wrapper only calls its module. Buffers are broadcast as it would."""
+    """A context in which the wrapper only broadcasts its buffers and calls its module."""
     if ddp.will_sync_module_buffers():
         ddp._sync_buffers()
     syncs, active = ddp.require_backward_grad_sync, DistributedDataParallel._active_ddp_module
@@ -110,7 +110,7 @@ def _forward_on(device: torch.device | None) -> Any:
 
 
 def run_reducer(ddp: Any) -> None:
-    """Send the gradients that were kept under `no_sync` through the reducer, by a backward pass of zeros."""
+    """All-reduce the gradients accumulated under `no_sync`, by running a backward pass of zeros."""
     used = [param for param in replicated_params(ddp) if param.requires_grad and param.grad is not None]
     with torch.enable_grad():
         ddp._pre_forward(None)

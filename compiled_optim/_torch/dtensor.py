@@ -1,4 +1,4 @@
-"""A DTensor's own shard, and a collective that can be traced."""
+"""Access to a DTensor's local shard, and an all-reduce that can be traced."""
 
 from operator import attrgetter
 from typing import Any
@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-# For DTensors only. Those with an equal spread have shards that line up.
+# For DTensors only. If two have an equal `spread_of`, their shards line up.
 spread_of = attrgetter("_spec.placements", "_spec.mesh", "_spec.tensor_meta.shape")
 shard_of = attrgetter("_local_tensor")
 
 
 def is_sharded(tensor: Any) -> bool:
-    """Whether it is a DTensor. Asked without importing torch.distributed.tensor, which takes a second."""
+    """Whether it is a DTensor. This avoids importing torch.distributed.tensor, which takes a second."""
     return type(tensor) not in _PLAIN and hasattr(tensor, "_local_tensor")
 
 
@@ -22,7 +22,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def local_columns(columns: list[list[Any]]) -> list[list[Tensor]] | None:
-    """The local parts, if all are DTensors and each row has one mesh, placement and shape. It is quick."""
+    """The local shards, or None unless all are DTensors and each row shares a mesh, placement and shape."""
     if not is_sharded(columns[0][0]) or any(
         set(map(type, column)) != {type(columns[0][0])} for column in columns
     ):
@@ -34,7 +34,7 @@ def local_columns(columns: list[list[Any]]) -> list[list[Tensor]] | None:
 
 
 def dtensor_like(model: Any, part: Tensor) -> Tensor:
-    """A DTensor like `model`, around `part` on whatever device that is."""
+    """A DTensor placed like `model`, whose local shard is `part`. The shard stays on its device."""
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 

@@ -55,9 +55,12 @@ def untraced(reason: str) -> Callable[[Any], Any]:
 
 
 def run_while_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`assume_constant_result` for a function of one object, which Dynamo guards, and then constants."""
+    """Decorate `function(obj, *constants)` to run at trace time, like `assume_constant_result`.
 
-    # Older releases pass only constants. An `id` is one, and the object is alive while it is traced.
+    Dynamo guards on the identity of `obj`.
+    """
+
+    # torch 2.11 and older pass only constants. An `id` is one, and the object is alive during the trace.
     @torch.compiler.assume_constant_result
     def by_address(address: int, *constants: Any) -> Any:
         return function(ctypes.cast(address, ctypes.py_object).value, *constants)
@@ -66,13 +69,13 @@ def run_while_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def specialised(value: Any) -> Any:
-    """The same value. Under Dynamo it becomes a guarded constant, as a dict's key must be."""
+    """Return `value`. Under Dynamo, using it as a dict key makes it a guarded constant."""
     (constant,) = {value: None}
     return constant
 
 
 def is_being_traced() -> bool:
-    """Whether make_fx or fake tensors are active, which see only torch's own ops."""
+    """Whether make_fx or a fake tensor mode is active. Both see only torch ops, not our kernels."""
     if not (torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()):
         return False
     return get_proxy_mode() is not None or torch._guards.active_fake_mode() is not None
@@ -109,13 +112,13 @@ def is_torch_optimizer_file(text: str) -> bool:
 
 
 def compile_isolated(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
-    """`torch.compile`, with a count of recompilations of its own where torch can keep one."""
+    """`torch.compile`, with a separate recompile limit where torch supports that (from 2.13)."""
     options: dict[str, Any] = {"isolate_recompiles": True} if ISOLATED_RECOMPILES.present else {}
     return torch.compile(function, backend=backend, **options)
 
 
 def raising_errors(raises: bool) -> Any:
-    """A context in which Dynamo raises when it fails or reaches its limit, or else runs the frame eagerly."""
+    """A context that sets whether Dynamo raises or runs eagerly, on a failure or at its recompile limit."""
     return torch._dynamo.config.patch(suppress_errors=not raises, fail_on_recompile_limit_hit=raises)
 
 
@@ -153,7 +156,7 @@ def _side_effects_in_checkpoints() -> Any:
 
 
 def deferred_writes() -> tuple[set[int], set[str]]:
-    """What the trace that Dynamo is compiling changes in Python, which it does only after the graph has run.
+    """The Python side effects of the current trace, which Dynamo applies only after the graph has run.
 
     Returns the `id` of each object, and the names of the attributes that are set on tensors.
     """
@@ -168,7 +171,7 @@ def deferred_writes() -> tuple[set[int], set[str]]:
 
 
 def failure_counts() -> collections.Counter[str]:
-    """Why Dynamo has broken graphs, given up on frames or failed, in this process."""
+    """Counts of the reasons for Dynamo's graph breaks, skipped frames and failures in this process."""
     counters = torch._dynamo.utils.counters
     failures = [m.fail_reason for m in torch._dynamo.utils.get_compilation_metrics() if m.fail_reason]
     return counters["graph_break"] + counters["unimplemented"] + collections.Counter(failures)
@@ -195,7 +198,11 @@ def hiding_floats(examples: Iterable[Any]) -> Iterator[None]:
 
 
 def user_line(stack: Iterable[traceback.FrameSummary] | None) -> str | None:
-    """The innermost frame that is neither torch's nor ours, and then the innermost outside any package."""
+    """Describe where a stack is in the user's code, or return None.
+
+    That is its innermost frame outside torch and this library, and then the innermost outside any installed
+    package.
+    """
     frames = [frame for frame in stack or () if not frame.filename.startswith(_LIBRARIES)]
     unpackaged = [frame for frame in frames if "-packages" not in frame.filename]
     chosen = dict.fromkeys(
@@ -216,7 +223,7 @@ def failing_line(error: Exception) -> str | None:
 
 @contextlib.contextmanager
 def user_lines() -> Iterator[list[str]]:
-    """A list that afterwards has the place of each graph break inside the context."""
+    """Yields a list. On exit, it holds the `user_line` of each graph break inside the context."""
     places, reasons = list[str](), torch._dynamo.utils.graph_break_reasons
     known = len(reasons)
     yield places

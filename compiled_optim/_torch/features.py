@@ -1,4 +1,4 @@
-"""What only newer releases of torch have, and what happens without it."""
+"""Features that only some supported releases of torch have, and what happens without each."""
 
 import inspect
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""FSDP2's groups of parameters, and the whole gradients that they keep while told not to reduce."""
+"""FSDP2's parameter groups, and the unsharded gradients that they hold while gradient sync is off."""
 
 import contextlib
 import sys
@@ -14,7 +14,7 @@ def _states() -> dict[Any, Any]:
 
 
 def _groups_of(state: Any) -> list[Any]:
-    # Older releases have one group for a module.
+    # torch 2.11 and older have one group for each module.
     groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
     return list(filter(None, groups))
 
@@ -29,20 +29,20 @@ def groups_holding(params: Sequence[Tensor]) -> list[Any]:
 
 
 def innermost_modules(groups: Sequence[Any]) -> list[Any]:
-    """Those of the groups' modules that have no sharded module inside."""
+    """The modules of these groups that contain no other sharded module."""
     modules, sharded = dict.fromkeys(module for group in groups for module in group.modules), _states()
     return [module for module in modules if sum(child in sharded for child in module.modules()) == 1]
 
 
 def process_groups(group: Any) -> list[Any]:
-    """Those over which it takes the mean of its gradients."""
+    """The process groups over which a parameter group averages its gradients."""
     names = "shard_process_group", "replicate_process_group"
     return [getattr(group.mesh_info, name) for name in names if hasattr(group.mesh_info, name)]
 
 
 @contextlib.contextmanager
 def without_reducing(groups: Sequence[Any]) -> Iterator[None]:
-    """`set_requires_gradient_sync(False)`, and afterwards what the user had set."""
+    """A context with `set_requires_gradient_sync(False)`. It restores the user's setting on exit."""
     before = [(group.reduce_grads, group.all_reduce_grads) for group in groups]
     for group in groups:
         group.reduce_grads = group.all_reduce_grads = False
@@ -54,7 +54,7 @@ def without_reducing(groups: Sequence[Any]) -> Iterator[None]:
 
 
 def unreduced_gradients(groups: Sequence[Any]) -> dict[Tensor, Tensor]:
-    """By the sharded parameter."""
+    """Maps each sharded parameter to its unsharded gradient, if that has not been reduced yet."""
     found = {}
     for held in (held for group in groups for held in group.fsdp_params):
         grad = held.unsharded_accumulated_grad
@@ -74,7 +74,7 @@ def replace_unreduced_gradients(groups: Sequence[Any], grads: dict[Tensor, Tenso
 
 
 def reduce_gradients(groups: Sequence[Any]) -> None:
-    """Reduce the gradients that are kept into the shards' `.grad`, as the end of a backward pass does."""
+    """Reduce the unsharded gradients into the shards' `.grad`, as the end of a backward pass does."""
     for root in _roots(groups):
         root._lazy_init()  # With gradients from a checkpoint, no forward pass may have run yet.
         for group in (group for state in root._state_ctx.all_states for group in _groups_of(state)):
@@ -96,7 +96,7 @@ def _roots(groups: Sequence[Any]) -> list[Any]:
 
 
 def abandon_iteration(modules: Iterable[Any]) -> None:
-    """Let FSDP2 begin anew after an error inside forward or backward, where the release can."""
+    """Reset FSDP2 after an error inside forward or backward. It does nothing before torch 2.13."""
     for module in modules:
         if hasattr(type(module), "reset_iter_state") and module._get_fsdp_state()._is_root:
             module.reset_iter_state()

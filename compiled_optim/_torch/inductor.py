@@ -33,7 +33,7 @@ def no_autograd_cache() -> Any:
 
 
 def retaining_buffers() -> Any:
-    """A context in which a compiled backward is made to allow `retain_graph=True`."""
+    """A context in which backward graphs are compiled to allow `retain_graph=True`."""
     return torch._functorch.config.patch(donated_buffer=False)
 
 
@@ -45,6 +45,6 @@ def compile_aten_graph(gm: GraphModule, fakes: Sequence[Any], options: dict[str,
     if any(isinstance(fake, torch.Tensor) and fake.device.type == "npu" for fake in fakes):
         # Only `torch.compile` itself would otherwise register Huawei's code generator.
         importlib.import_module("torch_npu._inductor")
-    # Older releases raise on a hit in their cache unless metrics are being collected.
+    # torch 2.7 raises on a cache hit unless metrics are being collected.
     with tracing(TracingContext(detect_fake_mode(fakes))), get_metrics_context():
         return compile_fx(gm, fakes, config_patches=options)  # type: ignore[return-value]

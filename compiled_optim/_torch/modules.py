@@ -1,4 +1,4 @@
-"""Finds the modules around some parameters, and keeps their attributes."""
+"""Finds the modules that hold some parameters, and saves and restores their attributes."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from compiled_optim._torch.sharding import instances_of
 
 
 def modules_holding(params: list[Tensor]) -> list[nn.Module]:
-    """All live ones that have one of `params`, at any depth. It is slow."""
+    """All live modules that contain one of `params`, at any depth. It walks the heap."""
     wanted = set(map(id, params))
     # Some are only partly built, such as one whose constructor has raised.
     built = [module for module in instances_of(nn.Module) if "_modules" in vars(module)]

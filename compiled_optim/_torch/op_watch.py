@@ -1,4 +1,4 @@
-"""Shows a callback each op that runs, with the tensors that it is about to write."""
+"""A dispatch mode that reports each op, and the tensors that it writes, to callbacks."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""An optimizer's hooks, and the marks that torch and its schedulers look for."""
+"""An optimizer's private hooks, and the private attributes that torch and its schedulers read."""
 
 import contextlib
 import inspect
@@ -10,7 +10,7 @@ from torch._C._autograd import _profiler_enabled
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _NO_RANGE = contextlib.nullcontext()
-# What `torch.no_grad` calls. That context takes six calls in Python, which a small step would notice.
+# `torch.no_grad` calls this through six Python calls, which is noticeable in a small step.
 set_grad_mode = torch._C._set_grad_enabled
 
 
@@ -46,7 +46,7 @@ def check_capture(optimizer: Any) -> None:
 
 
 def state_initialiser(cls: Any) -> Callable[..., Any]:
-    """The method by which a class of torch.optim makes its state, without the wrapper that Dynamo adds."""
+    """The `_init_group` method of a torch.optim class, without the wrapper that Dynamo adds."""
     return inspect.unwrap(cls._init_group)
 
 
@@ -61,7 +61,7 @@ def named_range(name: str) -> Any:
 
 
 def backward_pass_id() -> int:
-    """A number for the backward pass that is running, which no other has."""
+    """A unique id of the backward pass that is running."""
     return torch._C._current_graph_task_id()
 
 

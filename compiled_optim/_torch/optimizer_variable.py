@@ -28,7 +28,7 @@ from compiled_optim._torch.scalar_writes import keep_scalar_writes
 
 class _PatchedOptimizerVariable(OptimizerVariable):
     def _set_capturable(self, tx: Any) -> None:
-        # torch's own steps need this to avoid `.item()`. Each is a graph of its own and changes no group.
+        # torch's steps need this to avoid `.item()`. Each is a separate graph, and changes no group.
         if is_torch_optimizer_file(tx.f_code.co_filename):
             super()._set_capturable(tx)
 
@@ -41,10 +41,10 @@ class _PatchedOptimizerVariable(OptimizerVariable):
 
     def var_getattr(self, tx: Any, name: str) -> Any:
         if name == "state":
-            # A weight first met as a key of `state` would have its gradient guarded by identity. Code that
-            # reads only the groups, as a scheduler does, need not pay for meeting each weight.
+            # Visit the groups first: a weight first seen as a key of `state` has its gradient guarded by
+            # identity. Doing it only here spares code that reads just the groups, such as a scheduler.
             LazyVariableTracker.realize_all(self.var_getattr(tx, "param_groups"))
-        # Some releases take any part of "_init_group", such as `self.t`, for that method.
+        # torch 2.10 to 2.13 mistake any substring of "_init_group", as in `self.t`, for that method.
         owner = OptimizerVariable if name in ("_init_group", "param_groups") else UserDefinedObjectVariable
         return owner.var_getattr(self, tx, name)
 
@@ -75,7 +75,7 @@ def _is_our_trace(output: Any) -> bool:
 
 
 def _power(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-    """`math.pow` of a step count as `**`. Dynamo would read the count's value, and compile for each."""
+    """Trace `math.pow` of a step count as `**`. Otherwise Dynamo recompiles for each value of the count."""
     is_symbolic = len(args) == 2 and any(isinstance(arg.realize(), SymNodeVariable) for arg in args)
     if not is_symbolic or not _is_our_name(tracing_backend()[0]):
         return None  # Dynamo goes on as usual.
@@ -85,7 +85,7 @@ def _power(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
 
 @torch.compiler.disable  # A traced function may make an optimizer.
 def patch_optimizer_tracing() -> None:
-    """A backend cannot do this itself: it never sees a frame such as `self.calls += 1; super().step()`."""
+    """Install the patches. A backend cannot: it never sees a frame like `self.calls += 1; super().step()`."""
     builder.OptimizerVariable = _variable_for  # type: ignore[assignment, misc]
     TorchInGraphFunctionVariable._get_handlers().setdefault(math.pow, _power)
     keep_scalar_writes(_is_our_trace)

@@ -14,7 +14,7 @@ from torch._dynamo.output_graph import OutputGraph
 
 @functools.cache
 def keep_scalar_writes(is_our_trace: Callable[[Any], bool]) -> None:
-    """A backend cannot do this itself: the nodes are gone before it gets the graph."""
+    """Install the patch. A backend cannot: the nodes are gone before it gets the graph."""
     remove_floats: Any = getattr(OutputGraph, "remove_tensorify_specialized_graphargs", None)
     if remove_floats is None:
         return

@@ -1,4 +1,4 @@
-"""What FSDP and ZeroRedundancyOptimizer know about a parameter, and do not publish."""
+"""Reads where FSDP and ZeroRedundancyOptimizer keep a parameter, from their private attributes."""
 
 import contextlib
 import gc
@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from compiled_optim._torch import fsdp2
 
-# From a parameter of FSDP1's to a weak reference to its handle and its place there.
+# Maps an FSDP1 parameter to a weak reference to its handle, and its index in the flat parameter.
 _handles = WeakIdKeyDictionary()
 # Under hybrid sharding, each handle's group of replicas.
 _replicas = WeakIdKeyDictionary()
@@ -24,14 +24,18 @@ class Flattened(NamedTuple):
     # The ranks that hold its other parts, and those that hold copies of this part. Either may be None.
     split: Any
     copied: Any
-    # Its name, the place of this rank's first element and its whole size. None for a flat parameter.
+    # The original weight's name, the offset of this rank's first element, and the weight's size. None for a
+    # flat parameter.
     original: tuple[str, int, int] | None
-    # Whether tensor parallelism had cut it before.
+    # Whether tensor parallelism had already sharded it.
     was_cut: bool
 
 
 def instances_of(*classes: type) -> list[Any]:
-    """All live ones, subclasses' included, but for those that `gc.freeze` hides. It is slow."""
+    """All live instances of these classes or their subclasses.
+
+    It walks the heap, less what `gc.freeze` hid.
+    """
     wanted, left = set(), list(classes)
     while left:
         wanted.add(cls := left.pop())
@@ -44,7 +48,7 @@ def is_flattened(param: Tensor) -> bool:
 
 
 def flattened(param: Tensor) -> Flattened | None:
-    """None if the wrapper that holds this parameter of FSDP1's cannot be found."""
+    """How FSDP1 holds this parameter, or None if its wrapper cannot be found."""
     handle, place = _handle_of(param)
     if handle is None:
         return None
@@ -93,7 +97,7 @@ def drop_gathered_weights(params: Iterable[Tensor]) -> None:
 
 
 def sharded_shapes() -> set[Size]:
-    """Those that the parameters which FSDP has replaced had."""
+    """The shapes of the parameters that FSDP has replaced."""
     shapes = {held.sharded_param.shape for group in fsdp2.all_groups() for held in group.fsdp_params}
     for wrapper in instances_of(sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel):
         if (handle := vars(wrapper).get("_handle")) is not None and handle.flat_param._params is None:
@@ -108,7 +112,7 @@ def any_in_a_module(params: list[Tensor]) -> bool:
 
 
 def broadcast_from_owners(zero_redundancy: Any) -> None:
-    """Give every rank each parameter as the rank that steps it has it."""
+    """Broadcast each parameter from the rank that updates it."""
     zero_redundancy._sync_params()
 
 

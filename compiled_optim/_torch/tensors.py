@@ -1,4 +1,4 @@
-"""What torch knows about a tensor and does not publish."""
+"""Reads a tensor's private properties."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -13,12 +13,15 @@ is_dense: Callable[[torch.Tensor], bool] = getattr(
 
 
 def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A check for these types, dtypes, devices, shapes, strides and dispatch keys. It holds no tensor."""
+    """Dynamo's fast check that tensors match these in type, dtype, device, shape, strides and dispatch keys.
+
+    It keeps no reference to `tensors`.
+    """
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
-    """False for a sparse tensor, and for one that torch.func has wrapped."""
+    """Whether it has a storage. Sparse tensors and torch.func's wrappers have none."""
     return tensor.layout == torch.strided and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
@@ -44,7 +47,7 @@ def impl_offset(sample: torch.Tensor) -> int | None:
     """Where a tensor's Python object holds its `TensorImpl*`, in bytes. None if the layout is unknown."""
     word = ctypes.sizeof(ctypes.c_void_p)
     header = object.__basicsize__ // word
-    # The header ends in the type. Older releases put a flag between it and the pointer.
+    # The header ends with the type. torch 2.7 has a flag between it and the pointer.
     words = list((ctypes.c_void_p * (header + 2)).from_address(id(sample)))
     if words[header - 1] != id(type(sample)) or sample._cdata not in words[header:]:
         return None

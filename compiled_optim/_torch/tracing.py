@@ -33,9 +33,9 @@ _NO_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Shield a trace of ours from the caller's default device, modes, autocast and compiler."""
+    """A context for our traces, free of the caller's default device, modes, autocast and compiler."""
     with (
-        compile_lock,  # Tracing patches globals, so threads take turns, also with Dynamo's own traces.
+        compile_lock,  # Tracing patches globals, so only one thread may trace, Dynamo included.
         # Inside an op's own body, the dispatch keys that tracing needs may be switched off.
         torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), _NO_KEYS),
         tracing_context(None),
@@ -51,14 +51,14 @@ def isolated() -> Iterator[None]:
 
 @functools.cache
 def _default_dispatch_keys() -> tuple[Any, Any]:
-    """The keys that a new thread includes, and those that it excludes, as it does autocast's."""
+    """The dispatch keys that a new thread includes, and those that it excludes, such as autocast's."""
     readers = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(readers[0]).result(), pool.submit(readers[1]).result()
 
 
 def fakes_of(inputs: Sequence[Any], is_static: bool) -> list[Any]:
-    """Fake tensors for a graph's inputs. Unless `is_static`, those of the trace that Dynamo is compiling."""
+    """Fake tensors for a graph's inputs. Unless `is_static`, they belong to Dynamo's current trace."""
     context: Any = None if is_static else TracingContext.get()
     mode = FakeTensorMode(allow_non_fake_inputs=True) if is_static else context.fake_mode
 
@@ -121,7 +121,7 @@ def is_mutating(op: OpOverload) -> bool:
 
 
 def decomposition_of(op: OpOverload) -> Any:
-    """torch's own spelling of an op in other ops, or None."""
+    """torch's decomposition of an op, or None."""
     function = torch._decomp.decomposition_table.get(op)
     # torchair and torch_npu put functions there that give only shapes.
     return function if getattr(function, "__module__", "").startswith("torch.") else None
@@ -138,7 +138,7 @@ def symbolic_size(shapes: ShapeEnv, name: str, example: int) -> Any:
 
 
 def static_example(value: Any) -> Any:
-    """A new tensor or a number like `value`, with each symbol at the value that it was traced with."""
+    """A new tensor or number like `value`, with each symbolic size replaced by its hint."""
     if isinstance(value, torch.Tensor):
         layout = tree_map(static_example, (list(value.shape), list(value.stride())))
         return torch.empty_strided(*layout, dtype=value.dtype, device=value.device)

@@ -17,7 +17,10 @@ _PADDLE_NAMES = {
 
 
 def resolve(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The settings given, by PyTorch's names. The first positional argument tells the order."""
+    """The given settings under PyTorch's names.
+
+    The type of the first argument tells whose order they are in.
+    """
     if args and isinstance(args[0], bool):
         order = tuple(_PADDLE_NAMES)
     elif args and isinstance(args[0], str | torch.device):

@@ -23,7 +23,7 @@ _REQUIREMENTS = {
     "growth_interval": (lambda value: value >= 1, "at least 1"),
     "decr_every_n_nan_or_inf": (lambda value: value >= 1, "at least 1"),
 }
-# What torch's scaler does. A checkpoint names these settings only where they differ.
+# The values that match torch's scaler. A checkpoint holds these settings only if they differ.
 _AS_IN_TORCH = {"decr_every_n_nan_or_inf": 1, "use_dynamic_loss_scaling": True}
 
 
@@ -99,7 +99,7 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
         return method.scaled_step(optimizer, self)
 
     def _unscale_grads_(self, optimizer: Any, inv_scale: Any, found_inf: Any, allow_fp16: bool) -> Any:
-        """torch refuses fp16 gradients, whose weights would have no master. Ours have one."""
+        """As torch's, but it allows fp16 gradients for our optimizers, which keep fp32 masters."""
         inner = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer's.
         is_ours = hasattr(inner, "_optimizer_spec")
         name = spec_of(inner).grad_name if is_ours else "grad"
@@ -123,7 +123,7 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
         self.update()
 
     def _begin_step(self, optimizer: torch.optim.Optimizer) -> tuple[Tensor | None, Tensor | None]:
-        """The factor that unscales the gradients, or, if `unscale_` has done that, what it found."""
+        """Returns (inverse scale, None), or (None, overflow flag) if `unscale_` has already been called."""
         # Dynamo does not trace torch's scaler, so an ordinary step calls none of its code.
         scale = self._check_scale_growth_tracker("step")[0] if self._scale is None else self._scale
         if (state := self._per_optimizer_states.get(id(optimizer))) is not None:
@@ -138,7 +138,7 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
         self._per_optimizer_states[id(optimizer)] = state
 
     def _overflows_of(self, optimizer: torch.optim.Optimizer) -> list[Tensor]:
-        """Between `step` and `update`, a flag for each device."""
+        """The optimizer's overflow flag on each device. Valid between `step` and `update`."""
         return list(self._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values())
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
@@ -156,7 +156,7 @@ class AmpScaler(PaddleNames, torch.amp.GradScaler):
         self._per_optimizer_states.clear()
 
     def _adjustment(self) -> tuple[_Adjustment, tuple[Any, ...]]:
-        """What adjusts the scale, and the tensors that it writes. `compile_train_step` traces it."""
+        """The rule that adjusts the scale, and the tensors that it writes. `compile_train_step` traces it."""
         factors = self._growth_factor, self._backoff_factor
         intervals = self._growth_interval, self._decr_every_n_nan_or_inf
         adjust = _Adjustment(self._use_dynamic_loss_scaling, *factors, *intervals)

@@ -52,5 +52,5 @@ APPLY_ADAM_W = torch.ops.compiled_optim.apply_adam_w.default
 APPLY_MOMENTUM = torch.ops.compiled_optim.apply_momentum.default
 REDUCE_MAX = torch.ops.compiled_optim.reduce_max.default
 COPY_AFTER = torch.ops.compiled_optim.copy_after.default
-# On the device each writes its results over this many of its first operands.
+# How many of each op's first operands it overwrites with its results on the device.
 OVERWRITES = {APPLY_ADAM_W: 3, APPLY_MOMENTUM: 2}

@@ -1,4 +1,4 @@
-"""A kind of update before and after compilation."""
+"""`KernelKey` names an update, and `Kernel` is that update after tracing and the passes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ def positions(like: torch.Tensor, start: int = 0) -> torch.Tensor:
 
 
 def positions_if(is_positioned: bool, tensors: Sequence[torch.Tensor], start: int = 0) -> Row:
-    """What follows a kernel's operands: the positions of the largest, or nothing."""
+    """A kernel's optional last input, as a tuple: the `positions` of its largest operand."""
     return (positions(max(tensors, key=torch.Tensor.numel), start),) if is_positioned else ()
 
 
@@ -46,14 +46,14 @@ class KernelKey:
     writes: tuple[int, ...]
     # Whether the formula takes one more tensor, which the target supplies: see `positions`.
     positioned: bool = False
-    # For trying the kernel out: by position, a value for each scalar that not just any fraction suits.
+    # Values for the first-use check, by position, for scalars that cannot be an arbitrary fraction.
     examples: dict[int, float] = field(default_factory=dict, compare=False)
     # Operands with one value for each block of elements.
     blocked: tuple[int, ...] = ()
-    # Set if the formula is not element-wise, and has to be split into stages. From a weight's shape to one
-    # whose stages serve it too, or to None if the formula depends on the sizes.
+    # Set if the formula is not element-wise, and has to be split into stages. It maps a weight's shape to the
+    # shape on which to trace those stages, or to None if the formula depends on the real sizes.
     stand_in: Callable[[Shape], Shape | None] | None = field(default=None, compare=False)
-    # With a `stand_in`: the operands that have another shape, by index, as functions of the weight's.
+    # With a `stand_in`: each operand that has another shape, as (index, function of the weight's shape).
     small: tuple[tuple[int, Callable[[Shape], Shape]], ...] = field(default=(), compare=False)
 
     @property
@@ -62,12 +62,12 @@ class KernelKey:
 
     @property
     def unlike(self) -> tuple[int, ...]:
-        """The operands that do not have the weight's shape."""
+        """The indices of the operands whose shape is not the weight's."""
         return (*self.blocked, *dict(self.small))
 
     @property
     def keeps_0d(self) -> bool:
-        """Whether the formula can tell a 0-d weight from one with a dimension."""
+        """Whether a 0-d weight must stay 0-d, because the formula treats it differently from a vector."""
         return self.stand_in is not None and not self.stand_in(())
 
     def __post_init__(self) -> None:
@@ -84,7 +84,7 @@ class KernelKey:
 
 @dataclass(frozen=True, eq=False)
 class Advance:
-    """Scalar state that a kernel reads from a device's memory and moves on by one step, such as counts.
+    """How a kernel advances scalar state in a device's memory, such as step counts.
 
     `formula(*scalars)` returns each cell's next value.
     """

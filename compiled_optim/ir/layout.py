@@ -1,4 +1,4 @@
-"""How a row of tensors lies in memory: found once, then confirmed each step by a fast guard."""
+"""Checks how the tensors of a row lie in memory, and copies those that a kernel cannot walk."""
 
 from collections.abc import Container, Iterable
 
@@ -10,12 +10,12 @@ from compiled_optim.ir.ops import FLOATS
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _STORED = (*FLOATS, torch.float8_e4m3fn, torch.int16, torch.int8)
-# A tensor whose storage was freed has its offset for an address. Most real addresses are far above this.
+# The `data_ptr` of a tensor whose storage was freed is just its offset. Real addresses are mostly far larger.
 LARGEST_OFFSET = 1 << 40
 
 
 def why_unreachable(row: Row) -> str | None:
-    """Why a weight, a gradient and then state cannot be treated as plain arrays."""
+    """Why a kernel cannot address a row (weight, gradient, state) as plain arrays, or None if it can."""
     for index, tensor in enumerate(row):
         intercepts = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if intercepts or (type(tensor) not in PLAIN and torch.overrides.has_torch_function((tensor,))):
@@ -58,7 +58,7 @@ def repeats_elements(tensor: torch.Tensor) -> bool:
 def is_uniform(row: Row, unlike: Container[int] = (), row_major: bool = False) -> bool:
     """Whether a target can walk all these tensors as flat arrays, side by side.
 
-    Those in `unlike` have a shape of their own. With `row_major`, the order of the elements matters.
+    Those in `unlike` have another shape. With `row_major`, the order of the elements matters.
     """
     if row[0].is_complex() or (row_major and not row[0].is_contiguous()):
         return False
@@ -77,7 +77,7 @@ def _has_layout_of(tensor: torch.Tensor, model: torch.Tensor) -> bool:
 def make_uniform(
     row: Row, writes: tuple[int, ...], unlike: Container[int] = (), row_major: bool = False
 ) -> tuple[Row, list[tuple[torch.Tensor, torch.Tensor]]]:
-    """A uniform, real row with copies where needed, and the (original, copy) pairs to write back."""
+    """Returns the row as real tensors of one layout, and the (original, copy) pairs to write back."""
     order = torch.contiguous_format if row_major else torch.preserve_format
     first = next(index for index in (*writes, 0) if index not in unlike)
     shared = torch.empty_like(row[first], device="meta", memory_format=order)

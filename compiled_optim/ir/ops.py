@@ -22,14 +22,20 @@ def lerp(input: Tensor, end: Tensor, weight: Tensor) -> Tensor:
 
 
 def portable_lerp(input: Tensor, end: Tensor, weight: Tensor) -> Tensor:
-    """One op when eager, and spelled out for a compiler: torchair cannot lower a tensor weight."""
+    """`torch.lerp` in eager mode, and plain arithmetic when compiling:
+
+    torchair cannot lower a tensor weight.
+    """
     if end.dtype != input.dtype:  # A 0-d value turns fp64 when it meets a hyperparameter.
         end = end.to(input.dtype)
     return (lerp if torch.compiler.is_compiling() else torch.lerp)(input, end, weight.to(input.dtype))
 
 
 def keep_rounding(value: Tensor) -> Tensor:
-    """A 16-bit value, unchanged. Older releases of Inductor skip the cast to it unless its bits are used."""
+    """Return a 16-bit value unchanged. Inductor before torch 2.12 drops the cast unless its bits are used.
+
+    Inductor in torch 2.7 skips a cast to 16 bits unless the bits are used.
+    """
     return (~~value.view(torch.int16)).view(value.dtype)
 
 
@@ -56,7 +62,7 @@ def _copysign(input: Tensor, other: Tensor) -> Tensor:
 
 
 def _atan2(input: Tensor, other: Tensor) -> Tensor:
-    """In arithmetic, which every target has in vectors: a series, for an angle within pi/8 of 0 or pi/4."""
+    """`atan2` in plain arithmetic, which every target vectorises: a series around 0 or pi/4."""
     zero, half, quarter_turn = (_constant(value, input) for value in (0, 0.5, math.pi / 2))
     low, high = torch.minimum(input.abs(), other.abs()), torch.maximum(input.abs(), other.abs())
     is_far = torch.logical_or(
@@ -75,7 +81,7 @@ def _atan2(input: Tensor, other: Tensor) -> Tensor:
 
 
 def _nan_to_num(input: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Tensor:
-    """The caller fills in the defaults, which depend on the dtype before it was widened."""
+    """The caller must fill in the defaults, since they depend on the dtype before widening."""
     finite = torch.where(input == _constant(-math.inf, input), neginf, input)
     return torch.where(input != input, nan, torch.where(input == _constant(math.inf, input), posinf, finite))
 

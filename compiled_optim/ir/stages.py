@@ -1,4 +1,4 @@
-"""How stages see a tensor, and the values that are smaller than it."""
+"""The grid on which stages see a tensor, and the values that they pass to each other."""
 
 import enum
 import math
@@ -13,7 +13,10 @@ StateShape = str | Callable[[Shape], Sequence[int]]
 
 
 class Extent(enum.IntEnum):
-    """What a value has one number for. It can be broadcast only to a later extent."""
+    """Whether a value has one number per tensor, matrix, row, column or element.
+
+    A value can be broadcast only to a later extent.
+    """
 
     TENSOR = 0
     MATRIX = 1
@@ -47,14 +50,14 @@ class Grid(NamedTuple):
 
 
 class Value(NamedTuple):
-    """What stages read or write for each tensor: an operand of the update, or something worked out."""
+    """An operand of the update or an intermediate result, which stages read or write for each tensor."""
 
     extent: Extent
     dtype: torch.dtype
 
 
 class Result(NamedTuple):
-    """Where a tensor that a stage returns goes."""
+    """How an output of a stage is reduced, and the index of the value that receives it."""
 
     # "sum", "max", or "store" to keep it as it is.
     op: str
@@ -66,11 +69,11 @@ class Result(NamedTuple):
 
 
 def any_vector(shape: Shape) -> Shape | None:
-    """The stand-in for an update that reduces only over whole tensors, whose shapes make no difference."""
+    """The stand-in shape of an update that only reduces whole tensors: one vector serves all shapes."""
     return stand_in_shape(1)
 
 
 def stand_in_shape(rank: int, variant: int = 0) -> Shape | None:
-    """Sizes that are prime, so that no op can take one dimension for another. None for too high a rank."""
+    """A shape of distinct primes, so that dimensions cannot be confused. None if the rank is too high."""
     primes = (101, 103, 107, 109, 113, 127, 131, 137, 139)
     return primes[variant : variant + rank] if rank < len(primes) else None

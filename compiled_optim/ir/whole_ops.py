@@ -1,4 +1,4 @@
-"""Functions of several torch ops that our own traces keep as one node. Any other tracer sees the ops."""
+"""Functions of several torch ops that our traces keep as one node. Other tracers see the separate ops."""
 
 import contextlib
 import copy
@@ -22,6 +22,7 @@ _keeping: list[None] = []
 
 @contextlib.contextmanager
 def kept_whole() -> Iterator[None]:
+    """A context in which each of these functions calls its custom op, and so is traced as one node."""
     _keeping.append(None)
     try:
         yield
@@ -30,7 +31,10 @@ def kept_whole() -> Iterator[None]:
 
 
 def whole_op(fake: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Any]:
-    """A decorator. The result has the attributes `op`, `definition` (of that op) and `function`."""
+    """Decorate a function to be such an op.
+
+    The result has the attributes `op`, `definition` and `function`.
+    """
 
     def define(function: Callable[..., Tensor]) -> Any:
         name = function.__name__
@@ -51,7 +55,7 @@ def whole_op(fake: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], A
 
 @functools.cache
 def spelled_out(gm: GraphModule) -> GraphModule:
-    """The same module, calling the functions in place of their ops."""
+    """A copy of the module in which each of these ops is replaced by its Python function."""
     if not any(node.target in _functions for node in gm.graph.nodes):
         return gm
     graph = copy.deepcopy(gm.graph)
@@ -84,14 +88,14 @@ def spread_blocks(per_block: Tensor, like: Tensor) -> Tensor:
 
 @whole_op(lambda values, dims: values.new_empty((), dtype=torch.float64))
 def element_count(values: Tensor, dims: list[int]) -> Tensor:
-    """How many elements a reduction over `dims` joins. Stages take it as a scalar, and so serve any shape."""
+    """The number of elements reduced over `dims`. Stages take it as a scalar, so they serve any shape."""
     count = math.prod(values.shape[dim] for dim in dims if values.dim())
     return torch.full((), count, dtype=torch.float64, device=values.device)
 
 
 @whole_op(lambda term: torch.empty_like(term))
 def sum_over_params(term: Tensor) -> Tensor:
-    """The sum of a 0-d term over all parameters of a step. Only stages can work it out."""
+    """The sum of a 0-d term over all parameters of a step. Only stages can compute it."""
     raise RuntimeError("Rule.total needs all parameters at once, and here they are updated one by one")
 
 
@@ -99,7 +103,7 @@ def sum_over_params(term: Tensor) -> Tensor:
 def reconciled(master: Tensor, weight: Tensor) -> Tensor:
     """The fp32 master where it rounds to the weight, and the weight elsewhere."""
     info, wide = torch.finfo(weight.dtype), weight.float()
-    # No cast says this, because Inductor drops a round trip through 16 bits.
+    # Not written as a cast, because Inductor drops a round trip through 16 bits.
     power_below = (master.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
     half_spacing = power_below.clamp(min=info.tiny) * (info.eps / 2)
     return torch.where((master - wide).abs() <= half_spacing, master, wide)

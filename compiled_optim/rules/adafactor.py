@@ -31,7 +31,7 @@ class AdafactorRule(DecoupledDecayRule):
 
     def scalars(self, group: Group) -> dict[str, Any]:
         eps1, eps2 = group["eps"]
-        if eps1 is None:  # A 16-bit dtype's would drown ordinary gradients.
+        if eps1 is None:  # The eps of a 16-bit dtype would be larger than ordinary gradients.
             is_widened = group.get(WIDENED) and self.weight_dtype != torch.float64
             eps1 = torch.finfo(torch.float32 if is_widened else self.weight_dtype).eps
         return super().scalars({**group, "eps1": eps1, "eps2": eps2})

@@ -53,5 +53,5 @@ class AdamRule(WeightDecayRule, CautiousRule, DecoupledDecayRule):
         ), *state
 
     def change(self, lr: Tensor, exp_avg: Tensor, root: Tensor, eps: Tensor) -> Tensor:
-        """What is taken off the weight. `lr` and `root` include the bias corrections."""
+        """The amount to subtract from the weight. `lr` and `root` include the bias corrections."""
         return lr * exp_avg / (root + eps)

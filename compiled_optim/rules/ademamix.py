@@ -17,7 +17,7 @@ from compiled_optim.rules.terms import (
 
 
 def _half_life(beta: Tensor) -> Tensor:
-    """Up to a factor and a term that cancel in the schedule."""
+    """An average's half-life, less a factor and an offset that cancel in the schedule."""
     return beta.log().reciprocal()
 
 

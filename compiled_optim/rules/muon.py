@@ -23,7 +23,8 @@ class MuonRule(DecoupledDecayRule):
     rounds: tuple[float, ...]
     eps: float
     adjust_lr_fn: str | None
-    # Whether all dimensions after the first make one. If not, leading ones stack matrices. None: from 4 on.
+    # True flattens all dimensions after the first. False treats leading dimensions as a stack of matrices.
+    # None flattens only weights of 4 or more dimensions.
     flatten: bool | None = None
     # Blocks of rows that count as separate matrices: how many equal ones, or each one's size.
     split: int | tuple[int, ...] | None = None
@@ -66,7 +67,7 @@ class MuonRule(DecoupledDecayRule):
         return self.apply_update(param, decayed_weight(param, lr, weight_decay), change), buffer
 
     def with_momentum(self, buffer: Tensor, grad: Tensor, momentum: Tensor) -> tuple[Tensor, Tensor]:
-        """The new buffer, and what is to be orthogonalised."""
+        """Returns the new momentum buffer, and the update to orthogonalise."""
         buffer = portable_lerp(buffer, grad, 1 - momentum)
         return buffer, portable_lerp(grad, buffer, momentum) if self.nesterov else buffer
 
@@ -82,7 +83,7 @@ class MuonRule(DecoupledDecayRule):
         return math.sqrt(ratio if self.adjust_lr_fn == "spectral_unclamped" else max(1, ratio))
 
     def blocks(self, values: Tensor) -> list[Tensor]:
-        """Stacks of the matrices that are orthogonalised apart."""
+        """Split a tensor into the stacks of matrices that are orthogonalised separately."""
         matrices = values.flatten(1) if is_flattened(self.flatten, values.dim()) else values
         if self.split is None:
             return [matrices]

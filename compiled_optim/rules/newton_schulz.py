@@ -21,10 +21,10 @@ _PER_GRAM = {
     torch.float16: (2, 35),
     torch.bfloat16: (1, 0),
 }
-# On a CPU, a symmetric product is made in strips that leave one triangle out: at least four, of the first of
-# these widths that allows it. In bf16, copying the strips costs more than they save.
+# On a CPU, a symmetric product is computed in strips, which skips one triangle. The width is the first of
+# these that gives at least four strips. In bf16, copying the strips costs more than it saves.
 _STRIPS = (192, 96)
-# The elements that a CPU takes at a time. Larger temporaries would come from the system, page by page.
+# How many elements a CPU takes at a time. malloc would fault larger temporaries in page by page.
 _CPU_PIECE = 1 << 21
 
 
@@ -36,7 +36,7 @@ def _cpu_multiplies_bf16() -> bool:
 
 @torch.compiler.assume_constant_result
 def product_dtype(device_type: str) -> torch.dtype:
-    """Accelerators are as fast in fp16 as in bf16, and its three more bits allow the Gram form."""
+    """The dtype of the matrix products. On accelerators, fp16 is as fast as bf16 and allows the Gram form."""
     if device_type != "cpu":
         return torch.float16
     return torch.bfloat16 if _cpu_multiplies_bf16() else torch.float32
@@ -62,7 +62,7 @@ def orthogonalise(matrices: Tensor, coefficients: list[float], eps: float, gain:
 
 
 def _runs_on_cpu(tensor: Tensor) -> bool:
-    """Pieces and strips would only lengthen a graph."""
+    """Whether this is eager code on a CPU. In a trace, pieces and strips would only lengthen the graph."""
     return tensor.is_cpu and not (torch.compiler.is_compiling() or is_being_traced())
 
 
@@ -97,7 +97,10 @@ def _runs(rounds: list[list[float]], most: int, growth: float) -> list[list[list
 
 
 def _apply_rounds(x: Tensor, gram: Tensor, rounds: list[list[float]], is_tall: bool) -> Tensor:
-    """Products are kept as `scale * I + rest`, since a sum would round away most of a small `rest`."""
+    """Apply rounds that share one Gram matrix to `x`.
+
+    Their product is kept as `scale * I + rest`, since adding the two would round away most of a small `rest`.
+    """
     scale, rest = 1.0, gram
     for index, (a, b, c) in enumerate(rounds):
         step = _symmetric(gram, gram, gram, b, c)

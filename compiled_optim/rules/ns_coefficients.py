@@ -17,7 +17,7 @@ NAMED = {"polar_express": _POLAR_EXPRESS}
 
 
 def for_each_round(coefficients: Any, steps: int) -> tuple[float, ...]:
-    """Three numbers a round, in one tuple: from a name, from the three of all rounds, or from a list."""
+    """Flatten `ns_coefficients` (a name, one triple or a list of triples) into three numbers per round."""
     if isinstance(coefficients, str) and coefficients in NAMED:
         named = NAMED[coefficients]
         coefficients = [named[min(index, len(named) - 1)] for index in range(steps)]

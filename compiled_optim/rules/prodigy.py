@@ -28,7 +28,10 @@ class _SampleShape:
 
 
 class ProdigyRule(WeightDecayRule, DecoupledDecayRule):
-    """`top_lr` is the largest of all groups. One whose `lr` is 0 keeps its state, and has no say in `d`."""
+    """`top_lr` is the largest `lr` of all groups.
+
+    A group with `lr` 0 keeps its state and does not affect `d`.
+    """
 
     has_momentum: bool = True
     has_beta3: bool = False
@@ -38,7 +41,7 @@ class ProdigyRule(WeightDecayRule, DecoupledDecayRule):
 
     group_keys = ("d", "d_max", "d_numerator", "d_denom", "d_hat", "k")
     second_moments = ("exp_avg_sq",)
-    wide_keys = ("s", "p0")  # One moves by 5e-4 a step, and the other is a copy of the weights.
+    wide_keys = ("s", "p0")  # `s` moves by only 5e-4 a step, and `p0` is a copy of the weights.
 
     @classmethod
     def choices(cls, group: Group) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class RMSpropRule(WeightDecayRule):
 
     @property
     def wide_keys(self) -> tuple[str, ...]:
-        """Rounded, the two could give a negative variance."""
+        """If both averages were rounded, the centered variance could be negative."""
         return ("square_avg", "grad_avg") if self.centered else ()
 
     def update(

@@ -1,4 +1,4 @@
-"""What a rule provides."""
+"""`Rule`: the base class for an optimizer's state and formula."""
 
 import dataclasses
 import inspect
@@ -14,7 +14,7 @@ from compiled_optim.ir.stages import StateShape
 from compiled_optim.ir.whole_ops import sum_over_params
 
 Group = dict[str, Any]
-# Set in the group that `Rule.scalars` sees if a precision option makes up for a 16-bit weight's rounding.
+# A key that is set in the group passed to `Rule.scalars` if a precision option widens a 16-bit weight.
 WIDENED = "_is_widened"
 RULE_TYPES: list[type["Rule"]] = []
 
@@ -42,7 +42,7 @@ class Rule:
     advance: ClassVar[Callable[..., tuple[Tensor, ...]]]
     _keywords: ClassVar[dict[str, tuple[str, ...]]]
     _choices: ClassVar[tuple[str, ...]]
-    # Whether `param_choices` is overridden. An empty answer for one parameter says nothing of another.
+    # Whether `param_choices` is overridden, and so has to be called for every parameter.
     _asks_params: ClassVar[bool]
     # For each keyword such as `beta3`, its index in `betas`.
     _betas: ClassVar[dict[str, int]]
@@ -87,7 +87,7 @@ class Rule:
 
     @property
     def group_keys(self) -> tuple[str, ...]:
-        """Options that are state, one number for a group. `update` returns their next values last."""
+        """Group options that the rule updates, each one number. `update` returns their next values last."""
         return ()
 
     @staticmethod
@@ -117,7 +117,7 @@ class Rule:
 
     @property
     def needs_exact_count(self) -> bool:
-        """False if state that comes without its count may be taken to have had one step."""
+        """Whether state without a `step` is an error. If False, such state counts as having had one step."""
         return self.counts_steps
 
     def initial(self, group: Group) -> dict[str, Any]:

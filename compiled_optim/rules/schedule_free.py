@@ -23,7 +23,10 @@ from compiled_optim.rules.terms import (
 def averaging(
     *, lr: Any, warmup_steps: Any, r: Any, weight_lr_power: Any, lr_max: Any, step: Any
 ) -> tuple[Any, Any, Any]:
-    """This step's learning rate, the largest so far, and its weight in the average. Numbers or tensors."""
+    """Returns this step's lr, the largest lr so far, and the step's weight in the average.
+
+    It takes numbers or tensors.
+    """
     lr = lr * (step / where(step - 1 < warmup_steps, warmup_steps, step))
     lr_max = python_max(lr_max, lr)
     return lr, lr_max, step**r * lr_max**weight_lr_power
@@ -44,7 +47,7 @@ class AdamWScheduleFreeRule(DecoupledDecayRule):
         *, lr: Tensor, beta1: Tensor, beta2: Tensor, eps: Tensor, weight_decay: Tensor, warmup_steps: Tensor,
         r: Tensor, weight_lr_power: Tensor, lr_max: Tensor, weight_sum: Tensor, step: Tensor,
     ) -> tuple[Tensor, ...]:  # fmt: skip
-        # Until a step has moved them, the weights may still be loaded, after their state was made.
+        # Before the first real step, `z` follows the weights, which may be loaded after the state is made.
         z = torch.where(lr_max > 0, z, y)
         lr, _, weight = averaging(
             lr=lr, warmup_steps=warmup_steps, r=r, weight_lr_power=weight_lr_power, lr_max=lr_max, step=step

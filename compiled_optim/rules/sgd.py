@@ -29,7 +29,10 @@ class SGDRule(WeightDecayRule, DecoupledDecayRule):
 
     @property
     def counts_steps(self) -> bool:
-        """A capturable buffer can exist before any step was taken, and the first is not dampened."""
+        """The first step is not dampened.
+
+        A capturable buffer can exist before it, so only a count can tell.
+        """
         return self.dampened and self.capturable
 
     @property
@@ -49,7 +52,7 @@ class SGDRule(WeightDecayRule, DecoupledDecayRule):
         decayed = decayed_weight(param, lr, weight_decay) if self.decoupled_weight_decay else param
         if buffer is None:
             return (self.apply_update(param, decayed, lr * grad),)
-        # The buffer starts as the first gradient: zeros plus an undampened one, by the same kernel.
+        # The first step must set the buffer to the gradient. It starts at zero, so that step is not dampened.
         buffer = momentum * buffer + ((1 - dampening * (step - 1).sign()) * grad if self.dampened else grad)
         change = lr * (grad + momentum * buffer if self.nesterov else buffer)
         return self.apply_update(param, decayed, change), buffer

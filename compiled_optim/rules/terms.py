@@ -9,19 +9,19 @@ from compiled_optim.rules.rule import Group, Rule
 
 
 def as_bool(condition: Any) -> bool:
-    """`bool(condition)`, which older releases of Dynamo cannot trace once a hyperparameter has changed."""
+    """`bool(condition)`, which Dynamo in torch 2.7 cannot trace once a hyperparameter has changed."""
     return True if condition else False  # noqa: SIM210
 
 
 def where(condition: Any, chosen: Any, other: Any) -> Any:
-    """`torch.where`, for a formula that the host also works out on plain numbers."""
+    """`torch.where` that also takes plain numbers."""
     if isinstance(condition, Tensor):
         return torch.where(condition, chosen, other)
     return chosen if condition else other
 
 
 def python_max(value: Any, other: Any) -> Any:
-    """As Python's `max`, which ignores a NaN in second place."""
+    """The larger value. Like Python's `max`, it ignores a NaN in second place."""
     return where(other > value, other, value)
 
 
@@ -30,7 +30,7 @@ def mean_square(average: Tensor, value: Tensor, beta: Tensor) -> Tensor:
 
 
 def bias_correction(beta: Tensor, step: Tensor) -> Tensor:
-    """`1 - beta**step`, in a form that cancels nothing, so that an NPU can work it out in fp32."""
+    """`1 - beta**step`, written without cancellation, so that an NPU can compute it in fp32."""
     return -(step * beta.log()).expm1()
 
 
@@ -50,7 +50,7 @@ class CautiousRule(Rule):
     cautious: bool = False
 
     def apply_caution(self, update: Tensor, grad: Tensor) -> Tensor:
-        """Without the elements that go against the gradient, and with the others scaled up to make up."""
+        """Zero the elements whose sign differs from the gradient's, and scale the rest up to compensate."""
         if not self.cautious:
             return update
         agrees = (update * grad > 0).to(update.dtype)
@@ -63,16 +63,16 @@ class DecoupledDecayRule(Rule):
     cautious_weight_decay: bool = False
 
     def where_decayed(self, param: Tensor, change: Tensor, decayed: Tensor, spared: Tensor) -> Tensor:
-        """Cautious decay spares the elements that the step moves away from zero, by taking `change` off."""
+        """`decayed`, but under cautious decay `spared` where `-change` moves a weight away from zero."""
         return torch.where(change * param >= 0, decayed, spared) if self.cautious_weight_decay else decayed
 
     def apply_update(self, param: Tensor, decayed: Tensor, change: Tensor) -> Tensor:
-        """The next weight, from the weight before and after its decay."""
+        """The new weight: `decayed - change`, or `param - change` where cautious decay spares it."""
         return self.where_decayed(param, change, decayed, param) - change
 
 
 class WeightDecayRule(Rule):
-    """A rule with `weight_decay`, which joins the gradient unless the group asks for it to be decoupled."""
+    """A rule with `weight_decay`: added to the gradient, unless the group has `decoupled_weight_decay`."""
 
     l2_decay: bool
 

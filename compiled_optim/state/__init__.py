@@ -1,1 +1,1 @@
-"""What an optimizer keeps for each parameter: making it, checking it, converting it."""
+"""An optimizer's per-parameter state: making, checking, converting, saving and loading it."""

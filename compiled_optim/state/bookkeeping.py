@@ -11,20 +11,22 @@ GradOf = Callable[[Tensor], Tensor | None]
 
 
 class Bookkeeping:
-    """One step's. This base does nothing, since torch's way keeps a count in each parameter's state.
+    """The group counts and idle state of one step.
+
+    This base has none: torch counts in each parameter's state.
 
     A subclass reads the optimizer when it is made, and only `count` writes. Dynamo traces all methods but
     `only_makes_state`.
     """
 
     def steps_taken(self, group: Group) -> Any:
-        """The count that all of a group's parameters share, or None if their state tells."""
+        """The step count that a group's parameters share, or None if each has a count in its state."""
         return None
 
     def idle_state(self, grad_of: GradOf, is_steady: bool = False) -> list[Any]:
         """The arguments of `adopt` for parameters that get state although they have no gradient.
 
-        `is_steady` says that those with a gradient all have state, which may spare a search.
+        `is_steady` promises that every parameter with a gradient has state, which may spare a search.
         """
         return []
 
@@ -39,7 +41,10 @@ class Bookkeeping:
         return False
 
     def only_makes_state_flag(self, norm: Callable[[list[Tensor]], Tensor]) -> Tensor | None:
-        """`only_makes_state` as a tensor, for a graph. None if it is false whatever the tensors hold."""
+        """`only_makes_state` as a tensor, for a graph.
+
+        None if it is known to be false without reading tensors.
+        """
         return None
 
 

@@ -1,4 +1,7 @@
-"""Tells a weight that has been cast from bf16 from one whose state was made bf16 on purpose."""
+"""Remembers which weights have been bf16.
+
+If one is wider now, the model was cast, so its state is widened.
+"""
 
 import weakref
 from typing import Any
@@ -18,7 +21,7 @@ def note_loaded(optimizer: Any) -> None:
 
 @run_while_tracing
 def has_been_bf16(optimizer: Any, index: int, dtype: torch.dtype) -> bool:
-    """Notes the dtype that the weight in this place has now, and says whether it is or was bf16."""
+    """Record the current dtype of the weight at `index`, and return whether it is or was bf16."""
     places = _bf16.setdefault(optimizer, set())
     if dtype == torch.bfloat16:
         places.add(index)

@@ -23,7 +23,7 @@ from compiled_optim.storage.storage import MASTER, REMAINDER, REMAINDER_DTYPES, 
 
 
 def load_checked(optimizer: Any, state_dict: StateDict, torch_load: Callable[[StateDict], None]) -> None:
-    """torch's load runs the hooks and restores the groups. The parameters' state goes around it."""
+    """Load a checkpoint. `torch_load` runs the hooks and restores the groups, but never sees the state."""
     if not isinstance(state_dict, dict):
         raise TypeError(f"Expected an optimizer's state_dict, but got {type(state_dict).__name__}")
     before = optimizer.param_groups, optimizer.state
@@ -80,13 +80,13 @@ def _install(optimizer: Any, checkpoint: StateDict, old_groups: list[Group], old
 
 
 class _StateError(Exception):
-    """The type of error to raise, and the cause."""
+    """Saved state does not fit. Its arguments are the type of error to raise, and the cause."""
 
 
 def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Group, index: int) -> None:
-    """How state is kept is the optimizer's choice, where it has made one. All else is the checkpoint's."""
+    """Complete and check a loaded group. The optimizer's storage options win, and the checkpoint's others."""
     group.update(with_dtypes(group))
-    # A decay is a hyperparameter, which a schedule may have changed.
+    # `ema_decay` is a hyperparameter, which a schedule may have changed, so the saved value wins.
     unchanged = [name for name in DEFAULTS if name != "ema_decay" or group.get(name) is None]
     group.update({name: old[name] for name in unchanged if old.get(name) is not None})
     group.update(
@@ -135,7 +135,8 @@ def _loaded(spec: OptimizerSpec, group: Group, param: Tensor, saved: Any, old: A
             state[key] = tree_map_only(Tensor, lambda tensor: tensor.to(param.device), value)
     for key in state_spec.storage.keys:
         if getattr(state.get(key), "dtype", None) == torch.float16:
-            state.pop(scale_key(key), None)  # torch.optim has cast the true values, and carried this along.
+            # torch.optim cast the true values to fp16 and kept a stale scale.
+            state.pop(scale_key(key), None)
     if any(state.get(key) is not None for key in state_spec.keys):
         is_narrow = isinstance(old, dict) and any(map(is_bf16, old.values()))
         # A missing master or EMA is made at the next step, since the weights may be loaded after this.
@@ -161,7 +162,7 @@ def _refuse_foreign_formats(state_spec: StateSpec, state: State) -> None:
 
 @torch.no_grad()
 def _keep_addresses(optimizer: Any, old_groups: list[Group], old_state: Any) -> None:
-    """Move what was loaded into a capturable group's old tensors, which a captured graph holds."""
+    """Copy loaded values into a capturable group's old tensors, whose addresses a captured graph holds."""
     spec, pairs = spec_of(optimizer), []
     for group, old in zip(optimizer.param_groups, old_groups, strict=True):
         if spec.options(old).get("capturable"):
@@ -169,7 +170,7 @@ def _keep_addresses(optimizer: Any, old_groups: list[Group], old_state: Any) -> 
             pairs += [(group, old), *((optimizer.state[p], old_state.get(p, {})) for p in params)]
     if not pairs:
         return
-    # The checkpoint may be made of those very tensors, in any order.
+    # The checkpoint may consist of the old tensors themselves, in any order.
     entries = [(new, key, old[key]) for new, old in pairs for key in old.keys() & new.keys()]
     targets = [old for new, key, old in entries if isinstance(old, Tensor) and old is not new[key]]
     loaded = [(state, key) for state in optimizer.state.values() if isinstance(state, dict) for key in state]

@@ -1,4 +1,4 @@
-"""Collectives for tensors that may lie where their group cannot reach, as offloaded shards do under NCCL."""
+"""Collectives that first move a tensor to a device that the group supports, as NCCL needs under offload."""
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,7 @@ def device_of(group: "ProcessGroup") -> torch.device:
 
 
 def all_reduce(values: Tensor, op: str, group: "ProcessGroup") -> None:
-    """In place, by "sum" or "max"."""
+    """All-reduce in place. `op` is "sum" or "max"."""
     sent = _on_group_device(values, group)
     dist.all_reduce(sent, op=dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, group=group)
     if sent is not values:

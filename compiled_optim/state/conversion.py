@@ -1,4 +1,4 @@
-"""Whole tensors into and out of a scaled format, a piece at a time so that temporaries stay small."""
+"""Converts whole tensors to and from scaled and int8 formats, in pieces so that temporaries stay small."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +22,10 @@ def decoded(fmt: Format, stored: Tensor, scale: Tensor | None, dtype: torch.dtyp
 
 
 def encoded(fmt: Format, values: Tensor, saved_scale: Any = None) -> tuple[Tensor, Tensor]:
-    """The stored tensor and its scale. `saved_scale` is kept if it loses nothing: shards differ in theirs."""
+    """Returns the stored tensor and its scale.
+
+    `saved_scale` is reused if it encodes the values exactly. It may not, since shards have different scales.
+    """
     assert fmt.dtype is not None
     source = local(values)
     stored = torch.empty_like(source, dtype=fmt.dtype)
@@ -72,7 +75,7 @@ def encoded_blocks(fmt: Format, values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def zero_offsets(param: Tensor) -> Tensor:
-    """They belong to this rank's part alone, and are never saved."""
+    """Zero block offsets for this rank's part of a parameter. Offsets are never saved."""
     return torch.zeros(block_count(local(param).numel()), dtype=torch.int16, device=param.device)
 
 

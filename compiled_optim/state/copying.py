@@ -1,4 +1,4 @@
-"""Copies values into tensors whose addresses must stay, where a value may itself be one of those tensors."""
+"""Helps to copy into tensors whose addresses must not change, from sources that may alias them."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ def same_memory(tensor: Tensor, other: Tensor) -> bool:
 
 
 def clone_if_overwritten(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]:
-    """`sources`, with a clone in place of each that a write to one of `targets` could change."""
+    """`sources`, with a clone in place of each that shares a storage with one of `targets`."""
     written = set(map(_storage, targets))
     return [source.clone() if _storage(source) in written else source for source in sources]
 

@@ -1,4 +1,4 @@
-"""Moving averages that were made before the first real step, and so have to start again from its weights.
+"""Restarts moving averages that were made before the first real step, from the weights of that step.
 
 State can be made early: by Adagrad's constructor, by `capture`, by a step that is skipped, or by the step at
 a learning rate of zero that torch's checkpointing takes. Weights are often loaded only after that.
@@ -20,9 +20,10 @@ from compiled_optim.storage.storage import EMA
 
 class EarlyAverages:
     def __init__(self) -> None:
-        # A weight, its average, and that tensor's version. Once someone else writes it, it is theirs.
+        # Weak references to a weight and its average, and the average's version. If that changes, the user
+        # has written the average, and it is left alone.
         self.marks: list[tuple[Any, Any, int]] = []
-        # If it turns out to be 0, the step that made the marks was real.
+        # The skip flag of the step that made the marks. If it is 0, that step was real.
         self._skip: Tensor | None = None
 
     def mark(self, optimizer: Any, skip: Tensor | None = None) -> None:
@@ -52,7 +53,7 @@ class EarlyAverages:
 
 
 class BeforeFirstRealStep(Bookkeeping):
-    """The bookkeeping of a step that keeps averages, while no step has moved a weight."""
+    """Wraps a step's bookkeeping. It marks the averages as early for as long as no step moves a weight."""
 
     def __init__(self, optimizer: Any, averages: EarlyAverages, counts: Bookkeeping) -> None:
         self._optimizer, self._averages, self._counts = optimizer, averages, counts

@@ -1,4 +1,4 @@
-"""The empty tensor that an optimizer may list as the master of a weight that needs none."""
+"""The empty placeholder that Megatron expects as the master of a weight that needs none."""
 
 from typing import Any
 

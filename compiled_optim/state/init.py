@@ -1,4 +1,4 @@
-"""A parameter's state in the form that its spec asks for: made anew, or converted from what is there."""
+"""Makes a parameter's state, or converts existing state to the formats of its `StateSpec`."""
 
 from typing import Any
 
@@ -27,8 +27,9 @@ def init_or_convert_state(
     make_master: bool = True,
     widen: bool = False,
 ) -> State:
-    """`state` itself if it fits. Otherwise a new dict, with the tensors that did fit and any foreign keys.
+    """Returns `state` itself if it fits the spec, and otherwise a new dict that does.
 
+    The new dict reuses the tensors that fit, and any keys that are not the spec's.
     As in torch's fused Adam, `fused=True` lets an fp32 weight have bf16 state, unless `widen` is set.
     """
     storage, new = spec.storage, dict(state)
@@ -65,7 +66,7 @@ def is_bf16(value: Any) -> bool:
 
 
 def same_entries(new: State, old: State) -> bool:
-    """Stands in for `new is old`, which older releases of Dynamo cannot trace."""
+    """Whether both dicts hold the same objects. Dynamo in torch 2.7 cannot trace `new is old`."""
     return len(new) == len(old) and all(value is old.get(key) for key, value in new.items())
 
 
@@ -81,7 +82,7 @@ def adopt(states: Any, param: Tensor, state: State) -> State:
 
 
 def found_format(key: str, fmt: Format, state: State) -> tuple[Format, Tensor | None]:
-    """How a tensor in `state` is kept now, and its scale. Checkpoints have a scale beside true values."""
+    """The format that `state[key]` is in now, and its scale. A scale beside a wider dtype is ignored."""
     dtype, scale = state[key].dtype, state.get(scale_key(key))
     if dtype in (torch.float16, FP8) and scale is not None:
         return Format(dtype, second_moment=fmt.second_moment), torch.as_tensor(scale).reshape(())
@@ -118,7 +119,7 @@ def _entry(key: str, fmt: Format, param: Tensor, state: State, initial: Any) -> 
 
 def _first_entry(fmt: Format, param: Tensor, value: Any) -> tuple[Tensor, Tensor | None]:
     dtype = fmt.dtype_for(param.dtype)
-    if fmt.shape is not None:  # Every rank keeps all of it.
+    if fmt.shape is not None:  # State with another shape is not sharded.
         tensor = torch.zeros(fmt.shape_for(param.shape), dtype=dtype, device=param.device)
         return tensor if value is None else tensor.add_(
             value.full_tensor() if is_sharded(value) else value

@@ -22,7 +22,7 @@ def refresh_master(param: Tensor, state: State) -> None:
 
 
 def read_weight(param: Tensor, state: State) -> Tensor:
-    """A new tensor with this rank's part of the weight, in all the precision that is kept, or in fp32."""
+    """A copy of this rank's part of the weight, with its master's precision, in at least fp32."""
     weight = local(param).detach()
     if not _has_master(param, state):
         return weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
@@ -44,7 +44,7 @@ def round_trip(param: Tensor, state: State, values: Tensor) -> Tensor:
 
 
 def _has_master(param: Tensor, state: State) -> bool:
-    """Beside a weight that has been cast to another dtype, the next step drops the master."""
+    """Whether the state has a usable master. A remainder is stale once its weight is no longer bf16."""
     if not holds_master(state, param) or state[MASTER] is None:
         return False
     return param.dtype == torch.bfloat16 or state[MASTER].dtype not in REMAINDER_DTYPES
@@ -58,7 +58,7 @@ def _decoded(weight: Tensor, master: Tensor, scale: Tensor | None) -> Tensor:
 
 
 def _encoded(param: Tensor, state: State, values: Tensor) -> tuple[Tensor, Any, Any]:
-    """The weight, its master and that one's scale, as far as it has them."""
+    """Encode `values` as (weight, master, master's scale), with None for those that do not exist."""
     if not _has_master(param, state):
         return values.to(param.dtype), None, None
     if state[MASTER].dtype in REMAINDER_DTYPES:

@@ -1,4 +1,4 @@
-"""A checkpoint holds true values, so that torch.optim can load it and shards can be cut anew."""
+"""Decodes state for a checkpoint, so that torch.optim can load it and it can be resharded."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from compiled_optim.storage.storage import MASTER, offsets_key
 
 
 def true_value(state_spec: StateSpec, state: State, key: str, in_fp32: bool) -> torch.Tensor:
-    """Exactly what `state[key]` stands for. A remainder stays as it is, and so does what needs no change."""
+    """The exact decoded value of `state[key]`. Remainders and unscaled tensors are not decoded."""
     found, scale = found_format(key, Format(second_moment=key in state_spec.rule.second_moments), state)
     tensor = state[key]
     if tensor.dtype == torch.int8:
@@ -32,7 +32,7 @@ def true_value(state_spec: StateSpec, state: State, key: str, in_fp32: bool) -> 
 
 
 def _plain(value: Any) -> Any:
-    """Without the types of config libraries and numpy."""
+    """Convert the types of config libraries and numpy to Python's."""
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
@@ -41,7 +41,7 @@ def _plain(value: Any) -> Any:
 
 
 def unscale_checkpoint(optimizer: Any, checkpoint: StateDict) -> None:
-    """A state-dict hook."""
+    """A `state_dict` hook that replaces scaled and int8 state by its true values."""
     spec, states = spec_of(optimizer), checkpoint["state"]
     # Frameworks that are written for Transformer Engine expect its dtypes.
     is_sent = torch.distributed.is_available() and torch.distributed.is_initialized() and not spec.saves_fp32

@@ -17,7 +17,7 @@ _CELLS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: 
 
 
 def cell_type(number: Tensor) -> Any:
-    """The C type through which a number can be reached at its address, or None."""
+    """The ctypes type for reading a one-element CPU tensor at its address, or None if there is none."""
     reachable = type(number) is Tensor and number.is_cpu and not number.is_neg() and number.data_ptr()
     return _CELLS.get(number.dtype) if reachable else None
 
@@ -54,7 +54,10 @@ def as_scalars(values: dict[str, Any]) -> dict[str, Scalar]:
 
 
 class ScalarState:
-    """On the host, numbers are reached by address: a torch op on each costs more than a small update."""
+    """One key of scalar state for many parameters.
+
+    On the host it is read and written by address, since a torch op on each costs more than a small update.
+    """
 
     def __init__(self, tensors: list[Tensor], cell_types: set[Any]) -> None:
         self._tensors = tensors

@@ -33,7 +33,10 @@ def placed_like(param: Any, tensor: Any) -> bool:
 
 
 def aligned(param: Any, grad: Any) -> Tensor:
-    """The gradient placed as its parameter is. Under tensor parallelism it can be a sum still to be made."""
+    """The gradient, redistributed to its parameter's placements.
+
+    Under tensor parallelism it may be Partial.
+    """
     if is_sharded(param) and is_sharded(grad) and grad.placements != param.placements:
         return grad.redistribute(param.device_mesh, param.placements)
     return grad
@@ -44,7 +47,7 @@ def local_row(row: Sequence[Any]) -> tuple[Any, ...]:
     if not is_sharded(row[0]):
         return tuple(row)
     param, *rest = row[0], aligned(row[0], row[1]), *row[2:]
-    # State with a shape of its own is a plain tensor.
+    # State with another shape is a plain tensor.
     shared = [rest[0], *[tensor for tensor in rest[1:] if is_sharded(tensor)]]
     if not all(placed_like(param, tensor) and tensor.shape == param.shape for tensor in shared):
         return tuple(row)
@@ -52,7 +55,7 @@ def local_row(row: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def spread_like(model: Any, part: Tensor) -> Tensor:
-    """The inverse of `local`."""
+    """The inverse of `local`: wrap `part` in a DTensor like `model`, if `model` is one."""
     if not is_sharded(model):
         return part
     if part.device.type != model.device_mesh.device_type:  # `from_local` would move an offloaded shard.

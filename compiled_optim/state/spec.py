@@ -23,13 +23,13 @@ class StateSpec:
 
     rule: Rule
     storage: Storage
-    # Whether the parameter has a `step` of its own.
+    # Whether the parameter's state has a `step`.
     counted: bool
     # State that is one number, and reaches a kernel as a scalar.
     number_keys: tuple[str, ...] = field(compare=False)
     # The scalars that can differ between the parameters of a group.
     row_scalars: tuple[str, ...] = field(compare=False)
-    # The storage's, which each step reads.
+    # A copy of `storage.rounds_as_torch`, since every step reads it.
     rounds_as_torch: bool = field(compare=False)
     # The storage's `tensor_keys`, and then `number_keys`.
     keys: tuple[str, ...] = field(compare=False)
@@ -43,7 +43,7 @@ class StateSpec:
         """Whether `step` and the rule's scalar state are kept on the weight's device."""
         if options.get("fused") or options.get("capturable"):
             return True
-        # On the host, state that is worked out from a device's lr would have to wait for it on every step.
+        # Scalar state that depends on an lr on a device is kept there, or every step would synchronise.
         lr = options.get("lr") if advance_reads(self.rule, "lr") else None
         return isinstance(lr, Tensor) and lr.device.type != "cpu"
 
@@ -57,7 +57,7 @@ class OptimizerSpec:
     fixed: dict[str, Any] = field(default_factory=dict)
     # Whether fp16 weights get fp32 state and a master unless told otherwise.
     widens_fp16: bool = False
-    # The only keys of a group that are read, if any are named. Groups get passed on between optimizers.
+    # If not empty, only these keys of a group are read. Groups may carry another optimizer's keys.
     known: tuple[str, ...] = ()
 
     # The rest is for a subclass to change.
@@ -70,14 +70,14 @@ class OptimizerSpec:
 
     @property
     def state_dtypes(self) -> tuple[torch.dtype, ...]:
-        """A dtype for each of the rule's keys, in place of `state_dtype`, if any are named."""
+        """The dtype of each of the rule's state keys. If not empty, it overrides `state_dtype`."""
         return ()
 
     def check_step(self, optimizer: Any) -> None:
         """Raise if the optimizer cannot take a step now. `begin` calls it."""
 
     def holders(self, optimizer: Any, group: Group) -> list[Group]:
-        """The groups that receive the `group_keys` which this group's parameters work out."""
+        """The groups that receive the new values of the rule's `group_keys`, when this group is updated."""
         return [group]
 
     def bookkeeping(self, optimizer: Any) -> Bookkeeping:
@@ -118,7 +118,7 @@ class OptimizerSpec:
 
     def storage_options(self, options: Group) -> tuple[Any, ...]:
         """The values of the options that choose the storage."""
-        # The value of `ema_decay` is a scalar.
+        # Only whether `ema_decay` is set affects the storage. Its value is a scalar of the kernel.
         return tuple(
             [options.get(n) is not None if n == "ema_decay" else options.get(n) for n in _STORAGE_OPTIONS]
         )
@@ -173,20 +173,20 @@ _stock_specs: dict[tuple[type, bool], OptimizerSpec] = {}
 
 
 def spec_of(optimizer: Any) -> OptimizerSpec:
-    """Our classes state their own. A stock class keeps torch's storage, whatever a checkpoint says."""
+    """The optimizer's spec. One of torch's classes always has torch's storage, whatever its groups say."""
     if hasattr(optimizer, "_optimizer_spec"):
         return optimizer._optimizer_spec()
     return stock_spec(optimizer, is_ours=False)
 
 
 def stock_spec(optimizer: Any, is_ours: bool) -> OptimizerSpec:
-    """For one of torch's classes, or for our subclass of it."""
+    """The spec of one of torch's classes, or of our subclass of it."""
     may_keep = not torch.compiler.is_dynamo_compiling()
     if may_keep and (known := _stock_specs.get((type(optimizer), is_ours))):
         return known
     cls, fixed = stock_class(optimizer), {} if is_ours else {**DEFAULTS, **dict.fromkeys(CAUTIONS, False)}
     assert cls is not None
-    if cls is torch.optim.Adagrad:  # It ignores a group's own value.
+    if cls is torch.optim.Adagrad:  # torch's Adagrad ignores a group's value for this.
         fixed = {**fixed, "initial_accumulator_value": optimizer.defaults["initial_accumulator_value"]}
     spec = OptimizerSpec(RULES[cls], fixed, is_ours, known=(*OPTIONS[cls], *DEFAULTS, *CAUTIONS))
     if may_keep and cls is not torch.optim.Adagrad and issubclass(type(optimizer), cls):

@@ -18,12 +18,12 @@ from compiled_optim.state.shards import aligned, is_sharded, local
 
 # A process group, or a device mesh and one of its dimensions.
 Axis = Any
-# The axes along which ranks hold a parameter, each with whether they hold other parts and not copies.
+# How a parameter is distributed: pairs of an axis and True if it is sharded there, or False if replicated.
 Cut = tuple[tuple[Axis, bool], ...]
 
 
 def cut_of(param: Any) -> Cut:
-    """That of a DTensor. A plain tensor has none."""
+    """How a DTensor is distributed. Empty for a plain tensor."""
     if not is_sharded(param) or param.device_mesh.get_coordinate() is None:
         return ()
     return tuple([((param.device_mesh, i), not p.is_replicate()) for i, p in enumerate(param.placements)])
@@ -44,7 +44,7 @@ def reduced(value: Tensor, op: str, axes: Sequence[Axis]) -> Tensor:
 
 
 class Spread:
-    """An optimizer's parameters, with this rank's gradients or None, and where the rest of them is."""
+    """An optimizer's parameters and this rank's gradients (or None), with how each is distributed."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Spread:
     def norm(self, local_norm: Callable[[list[Tensor]], Tensor], order: float) -> Tensor:
         """`local_norm` over all ranks, with each replica counted once. For `inf` it is an upper bound."""
         device = self.params[0].device if self.params else torch.device("cpu")
-        # Lists, since older releases of Dynamo cannot hash a mesh.
+        # Lists and no dicts, since Dynamo in torch 2.7 cannot hash a mesh.
         left = [
             (cut, None if grad is None else local(aligned(param, grad)))
             for cut, param, grad in zip(self.cuts, self.params, self.grads, strict=True)
@@ -90,7 +90,7 @@ class Spread:
 def norm_over(
     spread: Spread | None, grads: list[Tensor], local_norm: Callable[[list[Tensor]], Tensor], order: float
 ) -> Tensor:
-    """The norm of all that `spread` spans. Without one, that of `grads`."""
+    """The norm over all ranks of `spread`. If that is None, the local norm of `grads`."""
     if spread is None and any(is_sharded(grad) for grad in grads):
         raise RuntimeError("A gradient is a DTensor, but its parameter is not")
     if spread is not None:
@@ -105,7 +105,7 @@ def spread_over_meshes(params: list[Tensor], grad_of: Callable[[Tensor], Any]) -
 
 
 def _precision(axes: list[Axis], part: Tensor) -> torch.dtype:
-    """Ranks may have summed in different precisions, and not every device can reduce fp64."""
+    """The dtype in which to all-reduce a norm. All ranks must agree on it, and not every device has fp64."""
     if not axes:
         return torch.float64 if part.is_cpu else part.dtype
     on_host = part.is_cpu and all(device_along(axis).type == "cpu" for axis in axes)
@@ -113,6 +113,6 @@ def _precision(axes: list[Axis], part: Tensor) -> torch.dtype:
 
 
 def _holders(cut: Cut, groups: tuple[Axis, ...]) -> int:
-    """How many ranks of these groups come to the same sum for a tensor that is cut so."""
+    """How many ranks of `groups` hold the same sum for a tensor that is distributed as `cut`."""
     shared = [set(ranks_along(axis)) & set(ranks_along(group)) for axis, _ in cut for group in groups]
     return math.prod(map(len, shared))

@@ -34,7 +34,7 @@ RULES: dict[type[torch.optim.Optimizer], type[Rule]] = {
 }
 # The keys of a group that each class reads. `fused` and `capturable` say only where and how a step runs.
 OPTIONS = {cls: (*inspect.signature(cls).parameters, "fused", "capturable") for cls in RULES}
-# Why no compiler is tried on these.
+# Classes that are never compiled, each with the reason.
 LEFT_TO_TORCH: dict[type[torch.optim.Optimizer], str] = {
     torch.optim.LBFGS: "its line search branches on the loss",
     torch.optim.SparseAdam: "its gradients are sparse",
@@ -42,13 +42,13 @@ LEFT_TO_TORCH: dict[type[torch.optim.Optimizer], str] = {
 
 
 def without_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
-    """torch wraps a class's `step` in its hook runner when the first instance is made."""
+    """Unwrap `step` from the hook runner, which torch adds when a class's first instance is made."""
     return inspect.unwrap(step, stop=lambda function: not hasattr(function, "hooked"))
 
 
 def stock_class(optimizer: torch.optim.Optimizer) -> type[torch.optim.Optimizer] | None:
     found = [cls for cls in RULES if isinstance(optimizer, cls)]
-    return found[0] if found else None  # Older releases of Dynamo cannot trace `next` with a default.
+    return found[0] if found else None  # Dynamo in torch 2.7 cannot trace `next` with a default.
 
 
 def run_stock_step(optimizer: torch.optim.Optimizer, groups: list[Group]) -> None:

@@ -1,4 +1,4 @@
-"""What makes a parameter's gradient or state unusable, in words."""
+"""Checks a parameter's gradient and state, and says in words what is wrong."""
 
 import numbers
 from typing import Any
@@ -48,7 +48,7 @@ def why_no_step(
 
 
 def why_state_is_invalid(spec: StateSpec, param: Tensor, state: Any) -> str | None:
-    """Faults that no conversion mends."""
+    """Why the state cannot be used, even after a conversion, or None."""
     if not isinstance(state, dict):
         return f"its state is a {type(state).__name__}, not a dict"
     rule = spec.rule

@@ -1,4 +1,4 @@
-"""An fp32 value's bits. Nothing here overflows on a number: devices disagree on what that gives."""
+"""Operations on the bits of fp32 values. None overflows an integer, since devices disagree on the result."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ def float_of(bits: Tensor) -> Tensor:
 
 
 def truncated(bits: Tensor, count: int) -> Tensor:
-    """With the lowest `count` bits cleared."""
+    """Clear the lowest `count` bits."""
     return bits & -(1 << count)
 
 

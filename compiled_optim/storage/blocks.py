@@ -20,7 +20,7 @@ _SIGN = 0x80
 
 
 def _not_finite(signed: bool) -> int:
-    """The largest code. It reads as NaN, or in a second moment as infinity."""
+    """The code for a value that is not finite. It decodes to NaN, or in a second moment to infinity."""
     return 0x7F if signed else 0xFF
 
 
@@ -43,7 +43,7 @@ def encode(value: Tensor, signed: bool, noise: Tensor | None) -> tuple[Tensor, T
     raised = size + (1 << _DROPPED - 1 if noise is None else noise)
     highest = bits_of(block_max(float_of(raised))) >> _DROPPED
     base = torch.maximum(highest - (top - 1), _integer(_LOWEST, size))
-    # Beside a first moment that is not zero, a second moment of zero would make the next update explode.
+    # A second moment must not round to zero, or the next update would divide by eps alone.
     least = _integer(0, size) if signed else torch.minimum(size, _integer(1, size))
     code = torch.where(is_finite, torch.maximum((raised >> _DROPPED) - spread_blocks(base, size), least), top)
     if signed:

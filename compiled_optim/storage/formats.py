@@ -1,4 +1,4 @@
-"""One value in one tensor: widened on load, and rounded once on store."""
+"""`Format`: how one tensor is stored. It is widened on load, and rounded once on store."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -37,7 +37,7 @@ class Format:
 
     @property
     def blocked(self) -> bool:
-        """With an offset for each block, which takes the place of the scale. See blocks.py."""
+        """Whether it is int8, with an offset for each block in place of a scale. See blocks.py."""
         return self.dtype == torch.int8
 
     def shape_for(self, weight: Sequence[int]) -> tuple[int, ...]:
@@ -54,12 +54,12 @@ class Format:
 
     @property
     def scaled(self) -> bool:
-        """By a power of two per tensor, so that a change of scale rounds nothing that is still in range."""
+        """Whether each tensor has a scale. That is a power of two, so changing it rounds nothing in range."""
         return self.dtype in _LIMITS
 
     @property
     def keeps_root(self) -> bool:
-        """fp8 has too little range for a square."""
+        """Whether the square root is stored. fp8 has too little range for a second moment itself."""
         return self.second_moment and self.dtype == FP8
 
     def dtype_for(self, weight: torch.dtype, found: torch.dtype | None = None) -> torch.dtype:
@@ -80,7 +80,7 @@ class Format:
         if scale is not None:
             value = (value.sqrt() if self.keeps_root else value).float() * scale.reciprocal()
             if self.second_moment:
-                # Beside a first moment that is not zero, a zero here would make the next update explode.
+                # A second moment must not round to zero, or the next update would divide by eps alone.
                 smallest = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
                 value = torch.where((value > 0) & (value < smallest), smallest, value)
         if self.stochastic and noise is not None and dtype in _NARROW:
@@ -89,7 +89,7 @@ class Format:
         return (value.clamp(max=_FP8_INFINITY) if self.keeps_root else value).to(dtype)
 
     def scale_for(self, amax: Tensor) -> Tensor:
-        """`amax` is the largest of a tensor's `magnitudes`."""
+        """The scale for a tensor whose largest `magnitudes` is `amax`."""
         assert self.dtype is not None
         # Any smaller, and the least stored value would decode to a subnormal.
         least = 2.0**-50 if self.keeps_root else 2.0**-100
@@ -102,6 +102,6 @@ class Format:
 
 
 def magnitudes(value: Tensor) -> Tensor:
-    """Finite ones only, so that one NaN does not take the rest of its tensor along."""
+    """Absolute values, with 0 for inf and NaN, so that one of those cannot ruin the tensor's scale."""
     value = value.float()
     return torch.where(value.abs() < math.inf, value, 0.0).abs()

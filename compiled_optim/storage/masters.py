@@ -1,6 +1,6 @@
 """An fp32 value behind a 16-bit weight: as a copy, or as the bits that the weight lacks.
 
-The weight stays the truth. A master only adds precision to it, so weights that were loaded since count.
+A master only adds precision. If the weight is overwritten, as by loading, the new weight wins.
 """
 
 import torch
@@ -24,6 +24,6 @@ def split(value: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def remainder_beside_cast(master: Tensor) -> Tensor:
-    """For a weight that was cast from `master`. Where that broke a tie towards zero, this is one bit off."""
+    """The remainder for a weight cast from `master`. It is one bit off where a tie went towards zero."""
     weight, remainder = split(master)
     return torch.where(weight == master.to(torch.bfloat16), remainder, 0x7FFF)

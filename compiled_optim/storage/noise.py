@@ -47,11 +47,11 @@ class Noise:
         self._shuffled = (self._spread * self._odd_factor(self._step_key)) & 0xFFFF
 
     def independent(self) -> Tensor:
-        """Unrelated to an element's other numbers, in this step or any other."""
+        """Noise that is independent of the element's other noise, in this step and all others."""
         return _offset(self._shuffled, self._draw(self._step_key, BITS))
 
     def even(self) -> Tensor:
-        """Spread evenly over consecutive steps, so that the errors of a steady drift cancel."""
+        """Noise spread evenly over consecutive steps, so that the rounding errors of a drift cancel."""
         turns = self._steps_taken * _GOLDEN + self._tensor_key / float(_PRIME)
         return _offset(self._spread, ((turns - turns.floor()) * 2.0**BITS).floor().to(torch.float32))
 
@@ -68,7 +68,10 @@ class Noise:
         return (self._draw(key, 13) * 2 + (2**14 + 1)).int()
 
     def _draw(self, key: Tensor, bits: int) -> Tensor:
-        """One number for the whole tensor. Draws are not chained: Inductor takes exponential time on that."""
+        """A new number for the whole tensor.
+
+        It does not use earlier draws, or Inductor takes exponential time.
+        """
         self._draws += 1
         drawn = _modulo(key * (key + float(7654321**self._draws % _PRIME)))
         return (drawn * (2**bits / _PRIME)).floor().to(torch.float32)

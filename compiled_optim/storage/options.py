@@ -1,4 +1,4 @@
-"""From the keywords that say what is kept, and how, to a `Storage`."""
+"""Checks the precision keywords, and turns them into a `Storage`."""
 
 import numbers
 from typing import Any
@@ -30,7 +30,7 @@ _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in _ALLOWED["state
 
 
 def with_dtypes(options: dict[str, Any]) -> dict[str, Any]:
-    """A copy in which a storage keyword that names a dtype, as `"bfloat16"` does, has that dtype."""
+    """A copy of the options, with dtype names such as `"bfloat16"` replaced by dtypes."""
     return {**options, **{name: _parsed(options[name]) for name in DEFAULTS if name in options}}
 
 
@@ -68,7 +68,10 @@ def storage_for(
     shapes: dict[str, StateShape],
     widens_fp16: bool,
 ) -> Storage:
-    """`dtypes` has what was asked for each key of the rule's state. None leaves it to the weight."""
+    """The storage for one weight.
+
+    `dtypes` has the dtype asked for each state key, or None for the default.
+    """
     wide = torch.float64 if weight == torch.float64 else torch.float32
     tracked = {EMA: Format(wide if weight.is_floating_point else None)} if options.get("ema_decay") else {}
     if options.get("track_norms"):

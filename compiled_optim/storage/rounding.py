@@ -1,4 +1,4 @@
-"""Stochastic rounding of fp32 values. It works out the narrow float's bits, so no cast has to round again."""
+"""Stochastic rounding of fp32 values. It computes the narrow float's bits, so no cast rounds again."""
 
 import math
 from typing import NamedTuple
@@ -24,7 +24,7 @@ _CODES = {
 
 
 def round_stochastically(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
-    """Up or down, so that the mean is `value`."""
+    """Round up or down at random, so that the expected result is `value`."""
     if dtype == torch.bfloat16:  # Its subnormals are fp32's own.
         return bfloat16_of(bits_of(value) + noise, value)
     dropped, magnitude = _dropped_bits(dtype), value.abs()
@@ -35,7 +35,10 @@ def round_stochastically(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Te
 
 
 def round_root_stochastically(root: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
-    """Up or down, so that the mean *square* is right. With the right mean, the square would be too large."""
+    """Round up or down at random, so that the expected *square* is right.
+
+    An unbiased root would inflate it.
+    """
     dropped, lift = _dropped_bits(dtype), _subnormal_lift(root, dtype)
     below = truncated(bits_of(root + lift), dropped)
     above = below + (1 << dropped)
@@ -50,7 +53,7 @@ def _dropped_bits(dtype: torch.dtype) -> int:
 
 
 def _subnormal_lift(magnitude: Tensor, dtype: torch.dtype) -> Tensor:
-    """Subnormals are spaced like the lowest normal numbers, so they are rounded there."""
+    """What to add to a subnormal, to round it among the lowest normal numbers, whose spacing is the same."""
     tiny = torch.finfo(dtype).tiny
     return torch.where(magnitude < tiny, tiny, 0.0).float()
 

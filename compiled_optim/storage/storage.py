@@ -39,7 +39,7 @@ class Storage:
     # The rule's state, and then any of `EMA`, `NORMS` and `MASTER`.
     keys: tuple[str, ...]
     formats: tuple[Format, ...]
-    # Those of `EMA` and `NORMS` that are kept, and are not the rule's own state of that name.
+    # The keys that `ema_decay` and `track_norms` add. A rule's state of the same name is not among them.
     tracked: tuple[str, ...] = ()
 
     @property
@@ -65,7 +65,7 @@ class Storage:
 
     @property
     def operand_formats(self) -> tuple[Format, ...]:
-        """Those of `tensor_keys` up to the offsets."""
+        """The formats of `tensor_keys`, less the block offsets."""
         return (*self.formats, *[Format(torch.float32, shape="tensor")] * len(self.scaled))
 
     @property
@@ -74,13 +74,13 @@ class Storage:
 
     @property
     def rounds_as_torch(self) -> bool:
-        """Whether no option has changed how the weight and the rule's state are kept."""
+        """Whether the weight and the rule's state have torch's dtypes and rounding."""
         formats = [fmt for key, fmt in zip(self.keys, self.formats, strict=True) if key not in self.tracked]
         return not any(fmt.dtype or fmt.stochastic for fmt in (self.weight, *formats))
 
     @property
     def is_plain_torch(self) -> bool:
-        """Whether everything is kept as torch.optim would keep it."""
+        """Whether the state is exactly what torch.optim would keep, with no extra keys."""
         return self.rounds_as_torch and not self.tracked
 
     def load(self, weight: Tensor, stored: Sequence[Tensor]) -> list[Tensor]:

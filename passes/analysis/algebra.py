@@ -27,7 +27,7 @@ _RATIONAL: dict[Any, Callable[..., Any]] = {
 
 
 class Algebra:
-    """Rational arithmetic is expanded; every other node, and each of `cuts`, is a symbol."""
+    """Builds expressions from a graph. Rational arithmetic is expanded, and any other node is a symbol."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -36,7 +36,7 @@ class Algebra:
         self.node_of: dict[Any, Node] = {}
 
     def symbol(self, node: Node) -> Any:
-        """For an rsqrt node, the symbol stands for the root itself."""
+        """The symbol for a node. For an rsqrt node it stands for the square root, not its reciprocal."""
         if node not in self._symbols:
             self._symbols[node] = sympy.Symbol(node.name)
             self.node_of[self._symbols[node]] = node
@@ -103,6 +103,6 @@ class Algebra:
 
 
 def is_one(expression: Any) -> bool:
-    """Allows for `1 - beta` having been rounded to a float before it reached the graph."""
+    """Whether an expression is 1, allowing for a `1 - beta` that was rounded before it reached the graph."""
     excess = sympy.cancel(expression - 1)
     return bool(excess.is_number and abs(excess) < 1e-12)

@@ -1,4 +1,4 @@
-"""Nodes that torchair lowers to no memory of their own."""
+"""Finds nodes that share their argument's memory once torchair has lowered them."""
 
 from typing import Any
 

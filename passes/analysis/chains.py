@@ -69,7 +69,7 @@ class ChainFinder:
             return []
         work = ScalarWork(self.position, self.ops, self.tensor, self.written_by_any, self._can_copy)
         chains = (self._chain(nodes, work) for nodes in self.connected(self._movable(work)))
-        # Work on a graph's own temporaries is better left to the compiler that makes them.
+        # A chain that writes only temporaries is better left to the downstream compiler.
         return [chain for chain in chains if any(map(self._outlives_graph, chain.written))]
 
     def _outlives_graph(self, node: Node) -> bool:
@@ -86,7 +86,7 @@ class ChainFinder:
         return [] if only_reads else node.all_input_nodes
 
     def _movable(self, work: ScalarWork) -> list[Node]:
-        """Walk backwards: a node may move if it need not precede any later node that stays."""
+        """The nodes that can move to the end: those that need not precede any later node that stays."""
         read_later, written_later = RegionSet(), RegionSet()
         needed: set[Node] = set()
         feeds_a_write: set[Node] = set()
@@ -122,7 +122,7 @@ class ChainFinder:
         return not (made_by_autograd or tensor in self.overlapping or read_later.touches(target, here))
 
     def _can_copy(self, scalar: Node) -> bool:
-        """Whether element-wise ops alone make this tensor and write to it."""
+        """Whether a chain can recompute this scalar: only element-wise ops make it and write to it."""
         return scalar in self.ops and not (
             scalar in self.overlapping or self.written_opaquely.touches(scalar, -1)
         )
@@ -168,6 +168,6 @@ class ChainFinder:
         return Chain(ordered, [node for node in inputs if is_scalar(node)], operands, written)
 
     def _scalars_on_demand(self, ordered: list[Node]) -> list[Node]:
-        """Shared scalar work precedes the first chain that uses it, which must not set that one apart."""
+        """Move scalar nodes to their first use, so that chains which share them have the same order."""
         tensor_work = [node for node in ordered if not is_scalar(node)]
         return depth_first(tensor_work, set(ordered), self.tensor.__getitem__)

@@ -1,4 +1,4 @@
-"""Which nodes of an update a kernel can work out, and along which of the weight's dimensions each varies.
+"""Finds which nodes of an update a kernel can compute, and along which weight dimensions each varies.
 
     g: (0,) (1,)      g.sum(1): (0,)      .unsqueeze(1): (0,) ()      g @ g.T: left to torch
 
@@ -29,7 +29,7 @@ GridDims = tuple[range, ...]
 
 
 def is_view(node: Node) -> bool:
-    """Whether it has its operand's elements in their order."""
+    """Whether the node only reshapes its operand, keeping the elements in order."""
     return op_name(node) in _VIEWS and node.target is not aten.view.dtype
 
 
@@ -44,7 +44,11 @@ def shape_of(extent: Extent, shape: Sequence[int], dims: GridDims) -> Shape:
 
 
 class ExtentAnalysis:
-    """Each node is in `scalars` (from the update's scalars alone), in `extent`, or else is left to torch."""
+    """Sorts an update's nodes into three kinds.
+
+    `scalars` depend only on the update's scalars. `extent` maps those that stages can compute to their
+    extents. All others are left to torch.
+    """
 
     def __init__(
         self,
@@ -63,19 +67,22 @@ class ExtentAnalysis:
         rank = len(shape)
         cuts = itertools.combinations_with_replacement(range(rank + 1), 2)
         grids = [(range(i), range(i, j), range(j, rank)) for i, j in cuts]
-        # Of equal ones the first is taken, whose rows are longest.
+        # On a tie `max` takes the first grid, whose rows are longest.
         self.dims: GridDims = max(grids, key=lambda dims: sum(v in self._extents(dims) for v in found))
         self._known = self._extents(self.dims)
         self._follow(self._known)
         self.extent = {node: self._known[_varying(axes)] for node, axes in self.axes.items()}
 
     def extent_of_given(self, node: Node) -> Extent:
-        """The least extent that holds a result of torch's which a kernel reads."""
+        """The smallest extent that can hold a result of torch's ops, for a kernel to read."""
         varying = _varying(self._aligned(value_of(node).shape) or ())
         return min(extent for dims, extent in self._known.items() if varying <= dims)
 
     def _extents(self, dims: GridDims) -> dict[frozenset[int], Extent]:
-        """Where several extents are the same, the first of this order stands for them."""
+        """Maps each set of varying dimensions to its extent.
+
+        If several extents match, the first in `order` wins.
+        """
         order = Extent.ELEMENT, Extent.TENSOR, Extent.ROW, Extent.COLUMN, Extent.MATRIX
         shapes = {extent: shape_of(extent, self._shape, dims) for extent in reversed(order)}
         return {frozenset(d for d, size in enumerate(shape) if size > 1): e for e, shape in shapes.items()}
@@ -93,7 +100,7 @@ class ExtentAnalysis:
                 self.scalars.add(node)
                 continue
             axes = self._aligned(value_of(node).shape) if node.op == "placeholder" else self._axes_of(node)
-            # Every rank holds small state whole, but only a part of a value that is as large as the weight.
+            # Small state is not sharded. If it has the weight's size, it cannot be walked beside a shard.
             is_misfit = (
                 node.op == "placeholder" and axes is not None and _varying(axes) == _varying(self._all)
             )
@@ -136,7 +143,7 @@ class ExtentAnalysis:
         return tuple([(dim,) if size > 1 else () for dim, size in sizes])
 
     def _regrouped(self, axes: Axes, shape: Sequence[int]) -> Axes | None:
-        """None if a view cuts one of the weight's dimensions."""
+        """The axes after a view to `shape`, or None if the view splits one of the weight's dimensions."""
         left, groups = [dim for axis in axes for dim in axis], []
         for size in shape:
             products = [math.prod(self._shape[dim] for dim in left[:count]) for count in range(len(left) + 1)]
@@ -148,7 +155,7 @@ class ExtentAnalysis:
 
 
 def _is_number(node: Node) -> bool:
-    """A total's term is never one, since it has to be among each tensor's values."""
+    """Whether a node can be a shared scalar. A total and its term cannot: they are per-tensor values."""
     is_for_total = any(other.target is sum_over_params.op for other in (node, *node.users))
     return is_scalar(node) and isinstance(value_of(node), Tensor) and not is_for_total
 
@@ -158,7 +165,7 @@ def _varying(axes: Axes) -> frozenset[int]:
 
 
 def _broadcast(operands: list[Axes]) -> Axes | None:
-    """None if different dimensions of the weight meet, as they can in a square, or change their order."""
+    """The axes of an element-wise result. None if it mixes or reorders the weight's dimensions."""
     merged: list[tuple[int, ...]] = []
     for meeting in itertools.zip_longest(*map(reversed, operands), fillvalue=()):
         if len(distinct := set(meeting) - {()}) > 1:

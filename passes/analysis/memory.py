@@ -23,7 +23,7 @@ class Region(NamedTuple):
     end: float
 
 
-# Every pass asks many times for each node, and a fake tensor answers slowly.
+# A cache: every pass asks many times for each node, and fake tensors are slow.
 _known: WeakKeyDictionary[Node, tuple[Any, list[Region]]] = WeakKeyDictionary()
 
 
@@ -67,7 +67,7 @@ def renamed_tensor(node: Node, op: Elementwise | None) -> Node | None:
 
 
 def overlapping_tensors(tensors: Iterable[Node]) -> set[Node]:
-    """Those of these distinct tensors that overlap another of them."""
+    """The subset of these distinct tensors that share memory with another of them."""
     by_storage: dict[Any, list[Span[Node]]] = defaultdict(list)
     for node in tensors:
         for region in regions(node):

@@ -51,7 +51,7 @@ class Elementwise:
 
 
 def value_of(node: Any) -> Any:
-    """The example value that tracing recorded for a node; a constant is its own."""
+    """The example value that tracing recorded for a node. A constant is returned as it is."""
     if not isinstance(node, Node):
         return node
     return node.meta.get("val", node.meta.get("example_value"))
@@ -63,7 +63,7 @@ def is_scalar(node: Node) -> bool:
 
 
 def is_input(node: Node) -> bool:
-    """Dynamo passes an optimizer's weights and state as attributes of the module."""
+    """Whether it is a placeholder or a tensor attribute, which is how Dynamo passes weights and state."""
     return node.op == "placeholder" or (node.op == "get_attr" and isinstance(value_of(node), torch.Tensor))
 
 
@@ -75,7 +75,7 @@ def dtype_of(node: Node) -> torch.dtype | None:
 
 
 def op_name(node: Node) -> str | None:
-    """The name of torch's or Python's own op, and None for a user's function of the same name."""
+    """The name of a torch or Python op. None for a user's function, even one of the same name."""
     target: Any = node.target
     if node.op == "call_method":
         return target
@@ -167,7 +167,7 @@ def _fits(argument: Any, node: Node) -> bool:
 
 
 def _dtypes_fit(name: str, arguments: dict[str, Any], node: Node) -> bool:
-    """Arithmetic on masks means something else (`+` is `or`), so it is not ours."""
+    """Whether `FORMULAS[name]` suits these dtypes. Arithmetic on bools does not: there `+` means `or`."""
     if name in (*LOGICAL, "logical_not"):
         return all(isinstance(a, Node) and dtype_of(a) == torch.bool for a in arguments.values())
     if dtype_of(node) != torch.bool:

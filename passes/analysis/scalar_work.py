@@ -1,4 +1,4 @@
-"""Which scalars a chain works out for itself, and which it reads once the rest of the graph has run."""
+"""Decides which scalars a chain recomputes, and which it reads after the rest of the graph has run."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class _Work(NamedTuple):
 
 
 class ScalarWork:
-    """Settled in one walk over `position`, which has the graph's nodes in order."""
+    """The scalar work behind each element-wise node. `position` has the graph's nodes in order."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class ScalarWork:
         self._ops = {n: op for n, op in ops.items() if is_scalar(n) and can_copy(tensor[n])}
         overwritten = {tensor[node] for node, op in self._ops.items() if op.written}
         self._too_large: set[Node] = set()
-        # A chain cannot both work out an early value of a tensor and read its last one.
+        # A chain cannot both recompute an early value of a tensor and read its final one.
         if (torn := self._walk(set())) and self._walk(torn):
             self._walk(overwritten)
 
@@ -47,7 +47,10 @@ class ScalarWork:
         return None if work is None else work.ops
 
     def _walk(self, uncopied: set[Node]) -> set[Node]:
-        """Returns the tensors of which an early value could be copied, and a later one could not."""
+        """Find each node's work.
+
+        Returns the tensors whose early value can be recomputed, but not a later one.
+        """
         self._read: dict[Node, _Work | None] = {}
         latest: dict[Node, _Work] = {}
         torn = set()

@@ -39,12 +39,15 @@ def _amax(x: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
 
 
 def _max_without_indices(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor]:
-    """torchair makes it ArgMaxWithValue, which finds the indices even if nothing reads them."""
+    """`max(dim)` without indices.
+
+    torchair's ArgMaxWithValue would compute them even if nothing reads them.
+    """
     return (_amax(x, [dim], keepdim),)
 
 
 def _baddbmm(added: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    """torchair multiplies by `alpha` and `beta` without casting them, which suits only fp32 and floats."""
+    """`baddbmm` in separate ops. torchair does not cast `alpha` and `beta`, which is right only for fp32."""
     wide = torch.promote_types(left.dtype, torch.float32)
     result = torch.bmm(left, right).to(wide)
     result = result if alpha == 1 else result * alpha
@@ -70,7 +73,10 @@ def _masked(x: Tensor, mask: int) -> Tensor:
 
 
 def _shifted(x: Tensor, count: int) -> Tensor:
-    """A2 and A3 divide int32 in fp32, which is exact only for multiples with at most 24 significant bits."""
+    """`x >> count` as exact divisions.
+
+    A2 and A3 divide int32 in fp32, which is exact only for multiples with at most 24 significant bits.
+    """
     if count >= 7:
         return torch.div(_masked(x, -(1 << count)), 1 << count, rounding_mode="floor")
     low = torch.div(_masked(x, 0x80 - (1 << count)), 1 << count, rounding_mode="floor")

@@ -3,7 +3,7 @@
     silu_backward(g, x)    ->    s = sigmoid(x); g * s * (1 + x * (1 - s))
 
 Many of torchair's converters only raise, and others raise for some arguments. So no list is kept: each
-distinct call is put to torchair on its own. An op that cannot be mended stays, for torchair to name.
+distinct call is tried on torchair alone. An op without a usable decomposition stays, and torchair reports it.
 """
 
 import math
@@ -57,7 +57,7 @@ def _rolled(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tenso
 
 
 def _put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
-    """The gradient of `x[indices]`, among others. A mask has no static shape, and raises."""
+    """`index_put` as a scatter. It raises for a boolean mask, whose result has no static shape."""
     places = aten.index(torch.arange(x.numel(), device=x.device).view(x.shape), indices)
     scatter = torch.scatter_add if accumulate else torch.scatter
     return scatter(x.reshape(-1), 0, places.reshape(-1), values.expand(places.shape).reshape(-1)).view(
@@ -65,7 +65,8 @@ def _put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate
     )
 
 
-# Where torch's decompositions end in primitives that torchair lacks, or write into slices.
+# Our decompositions, for ops whose torch decomposition needs a primitive that torchair lacks, or writes into
+# slices.
 _OVERRIDES: dict[Any, Callable[..., Tensor]] = {
     prims.broadcast_in_dim.default: _broadcast_in_dim,
     prims.squeeze.default: lambda x, dims: x.reshape(
@@ -86,7 +87,7 @@ def decompose_unconverted(gm: GraphModule, converts: Callable[[Node], bool]) -> 
     known: dict[str, GraphModule | bool] = {}
 
     def mended(node: Node, depth: int) -> GraphModule | bool:
-        """True if the call converts, else a module that does the same and converts, else False."""
+        """Returns True if the call converts, else an equivalent module that converts, else False."""
         if not isinstance(node.target, OpOverload) or not _is_pure(node):
             return True
         if (signature := _signature(node)) not in known:

@@ -25,7 +25,7 @@ class NarrowPrologue(NamedTuple):
 
 @functools.cache
 def narrow_prologue(prologue: GraphModule, on_device: tuple[bool, ...]) -> NarrowPrologue | None:
-    """`on_device` says which inputs are there. None if the prologue needs fp64 for them."""
+    """Split a prologue. `on_device` marks its inputs that are on the device. None if those need fp64."""
     graph = prologue.graph
     inputs = dict(zip(graph.find_nodes(op="placeholder"), on_device, strict=True))
     calls = [node for node in graph.nodes if node.op == "call_function"]

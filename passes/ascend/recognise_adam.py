@@ -90,7 +90,7 @@ def _match_moments(algebra: Algebra, first: Stored, second: Stored) -> tuple[Nod
 
 
 def _lr_and_decay(algebra: Algebra, lr: Node, shrink: Node) -> tuple[Node, Node]:
-    """The op shrinks weights by `lr * decay`, so a decay that goes on at lr 0 needs a tiny lr instead."""
+    """The op's `lr` and `decay`. It shrinks weights by their product, so decay at lr 0 needs a tiny lr."""
     graph, tiny = lr.graph, algebra.constant(_TINY_LR)
     vanishes = call(graph, aten.lt.Tensor, call(graph, aten.abs.default, lr), tiny)
     divisor = call(graph, aten.where.self, vanishes, tiny, lr)

@@ -2,8 +2,8 @@
 
     reconciled(m, w)    ->    where(m.to(w.dtype) == w, m, w.float())
 
-It differs from the arithmetic form only for a master that lies halfway between two weights: that is kept
-beside the even one alone, which is the one that a step stores.
+It differs from the arithmetic form only for a master halfway between two 16-bit values. The cast keeps such
+a master only if the weight is the even value, which is the one that a step stores.
 """
 
 import torch

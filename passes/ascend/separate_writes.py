@@ -1,4 +1,4 @@
-"""Give each written input a value of its own.
+"""Give each written input a separate value.
 
     copy_(a, x); copy_(b, x)    ->    copy_(a, x); copy_(b, copy_after(x, []))
 

@@ -1,4 +1,4 @@
-"""What the recognisers share: a canonical graph's fp32 state, and swapping a chain for one op."""
+"""Shared by the recognisers: finds a canonical graph's fp32 state, and replaces a chain by one op."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ class Stored(NamedTuple):
 
 
 def weights_with_state(graph: Graph) -> list[tuple[Stored, list[Stored]]]:
-    """Each stored value, with the others whose new values it is computed from."""
+    """Pair each stored value with the other stored values that its new value is computed from."""
     stored = _stored_values(graph)
     feeding = (ancestors([value.new]) for value in stored)
     return [
@@ -38,7 +38,7 @@ def weights_with_state(graph: Graph) -> list[tuple[Stored, list[Stored]]]:
 
 
 def _stored_values(graph: Graph) -> list[Stored]:
-    """Empty unless all writes come last, as they do after `canonicalise`."""
+    """The values that the graph stores. Empty unless all writes come last, as after `canonicalise`."""
     calls: list[Any] = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr", "output")]
     writes: list[Any] = []
     while calls and calls[-1].target is aten.copy_.default:

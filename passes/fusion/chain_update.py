@@ -1,4 +1,4 @@
-"""The `KernelKey` behind a multi-tensor node, which is how a foreign chain reaches the targets."""
+"""Makes the `KernelKey` of a multi-tensor node, so that our targets can run a chain found in a graph."""
 
 import copy
 from dataclasses import dataclass, field

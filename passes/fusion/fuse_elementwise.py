@@ -64,13 +64,13 @@ def _signature(chain: Chain, finder: ChainFinder) -> str:
 
 
 def _may_raise(node: Node) -> bool:
-    """Python refuses `1 / 0.0` and `math.sqrt(-1)`. A kernel would write inf or NaN into the weights."""
+    """Whether Python could raise here, as for `1 / 0.0`. Such a node stays, or a kernel would write NaN."""
     is_partial = op_name(node) in ("truediv", "sqrt", "sym_sqrt", "_sym_sqrt", "log")
     return is_partial and isinstance(value_of(node), torch.SymFloat) and isinstance(node.args[-1], Node)
 
 
 def _erase(moved: set[Node], finder: ChainFinder) -> None:
-    """Drop what moved. Scalar work was copied, so it stays wherever something else needs it."""
+    """Erase the moved nodes. Scalar nodes were only copied, so they stay if anything else reads them."""
     still_read: set[Node] = set()
     seen_through_views = RegionSet()
     gone: dict[Node, Node] = {}

@@ -23,7 +23,7 @@ def fuse_reducing(gm: GraphModule) -> int:
     if not any(map(_is_reduction, gm.graph.nodes)):
         return 0
     finder = ChainFinder(gm.graph)
-    # What is only reduced may be a view of what another part writes.
+    # A tensor that one chain only reduces may be a view of one that another chain writes.
     reduced = {finder.tensor[a] for node in filter(_is_reduction, finder.nodes) for a in node.all_input_nodes}
     named = {finder.tensor[a] for node in finder.ops for a in node.all_input_nodes}
     if finder.reshapes_in_place or overlapping_tensors(reduced | named):
@@ -40,7 +40,7 @@ def fuse_reducing(gm: GraphModule) -> int:
 
 
 def _is_reduction(node: Node) -> bool:
-    """Of a whole tensor, with no option but a norm's order."""
+    """Whether it reduces a whole tensor, with no argument other than a norm's order."""
     if op_name(node) not in _REDUCTIONS or len(node.all_input_nodes) != 1 or node.kwargs.keys() - {"p"}:
         return False
     (tensor,), order = node.all_input_nodes, [*node.args[1:], *node.kwargs.values()]
@@ -49,7 +49,7 @@ def _is_reduction(node: Node) -> bool:
 
 
 def _connected(finder: ChainFinder) -> list[list[Node]]:
-    """Tensor work with the scalars that come of its reductions, by the tensors that it shares."""
+    """Group element-wise nodes, reductions and their derived scalars by the tensors that they share."""
     members: dict[Node, None] = {}
     for node in finder.nodes:
         if node in finder.ops:
@@ -63,7 +63,7 @@ def _connected(finder: ChainFinder) -> list[list[Node]]:
 
 
 def _movable(parts: list[list[Node]], finder: ChainFinder) -> list[list[Node]]:
-    """Those whose values nothing else uses, and that need precede no other node."""
+    """The parts that can move to the end: nothing else reads their values or touches their memory later."""
     owner = {node: index for index, nodes in enumerate(parts) for node in nodes}
     # A tensor that two parts both name is written by neither, or they would be one part.
     read_later, written_later, stays = RegionSet(), RegionSet(), set()

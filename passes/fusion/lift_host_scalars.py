@@ -68,7 +68,7 @@ def _pure_integers(nodes: list[Node]) -> set[Node]:
 
 
 def _copy_integers(lifted: set[Node], integers: set[Node], graph: Graph) -> set[Node]:
-    """Give the lifted work its own copy of the integers that it reads. They may be sizes too."""
+    """Copy the integer nodes that the lifted work reads. The originals stay, since they may also be sizes."""
     read = ancestors(a for node in lifted for a in node.all_input_nodes if a in integers)
     copies: dict[Node, Node] = {}
     for node in [node for node in graph.nodes if node in read and node.op != "placeholder"]:
@@ -102,7 +102,7 @@ def _liftable(finder: ChainFinder, integers: set[Node], staying: set[Node]) -> s
 
 
 def _is_arithmetic(node: Node, finder: ChainFinder) -> bool:
-    """Random numbers and user functions are not moved; nor is arithmetic on sizes, which compilers need."""
+    """Whether a node may be lifted. Random ops, user functions and arithmetic on sizes may not."""
     name = op_name(node)
     counts = name in ("iadd", "add_", "_foreach_add_") and not isinstance(value_of(node), torch.SymInt)
     return node in finder.ops or counts or (name is not None and isinstance(value_of(node), torch.SymFloat))
@@ -120,7 +120,7 @@ def _is_number(node: Node) -> bool:
 
 
 def _takes_any(user: Node, lifted: set[Node], finder: ChainFinder) -> bool:
-    """Whether `user` can do without a float that the compiler sees."""
+    """Whether `user` accepts a 0-d tensor in place of a Python float."""
     is_fused = user.op == "call_module" and str(user.target).startswith("fused_")
     return user in lifted or is_fused or user.op == "output" or (user in finder.ops and not _is_number(user))
 

@@ -2,7 +2,7 @@
 
     eq(h, 0.2)    ->    eq(h, 0.2001953125)
 
-Eager torch rounds it too. Older releases of Inductor do not, so that no bf16 value ever equals 0.2 there.
+Eager torch rounds it too. Inductor in torch 2.10 does not, so that no bf16 value ever equals 0.2 there.
 """
 
 from typing import Any
@@ -38,7 +38,7 @@ def round_compared_scalars(gm: GraphModule) -> int:
 
 
 def _takes_dtype_of(scalar: Node, other: Node) -> bool:
-    """A tensor with dimensions outranks one without, and either outranks a number."""
+    """Whether torch's type promotion rounds `scalar` to the dtype of `other`."""
     is_outranked = not is_scalar(other) or not isinstance(value_of(scalar), torch.Tensor)
     return is_scalar(scalar) and is_outranked and dtype_of(scalar) in set(FLOATS) - {dtype_of(other)}
 

@@ -67,7 +67,7 @@ def _at(value: Any, index: int) -> Any:
 
 
 def _single(node: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
-    """Keeps to the graph's own level: ATen overloads in an ATen graph, else Python's calls."""
+    """Add the op for one tensor: an ATen overload in an ATen graph, and otherwise a Python call."""
     if isinstance(node.target, OpOverload):
         values: Any = torch.fx.node.map_arg((args, kwargs), value_of)
         return node.graph.call_function(overload_for(getattr(torch.ops.aten, name), *values), args, kwargs)

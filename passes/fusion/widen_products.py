@@ -34,7 +34,7 @@ def _sum_of(product: Node) -> Node | None:
         return None
     if op_name(scaled) == "fma":
         return scaled if product.target in (torch.mul, torch.div) else None
-    # Older releases write `x.add_(a * b * s)`, so only the line of source tells.
+    # torch 2.11 and older write `x.add_(a * b * s)`, so only the source line shows the original op.
     total = next(iter(scaled.users), scaled)
     is_spelled_out = re.search(r"addc(mul|div)_", product.stack_trace or "") and len(scaled.users) == 1
     return total if is_spelled_out and scaled.target is operator.mul and op_name(total) == "add_" else None

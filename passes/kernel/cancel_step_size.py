@@ -57,7 +57,7 @@ def _as_quotient(node: Any) -> Any:
 
 
 def _beneath_casts(node: Any, target: Any, private: bool = False) -> Any:
-    """With `private`, only if nothing else reads the node or its casts, since their values will change."""
+    """The call to `target` behind any casts of `node`, or None. With `private`, each must have one reader."""
     while isinstance(node, torch.fx.Node) and not (private and len(node.users) > 1):
         if node.target is not aten._to_copy.default:
             plain = not node.kwargs and all(isinstance(argument, torch.fx.Node) for argument in node.args)

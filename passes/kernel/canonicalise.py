@@ -35,7 +35,7 @@ def canonicalise(gm: GraphModule) -> int:
 
 
 def _drop_copies(gm: GraphModule) -> None:
-    """A copy is needed only to outlive a write to its source, to broadcast, or to be seen from outside."""
+    """Remove copies, except those that outlive a write to their source, broadcast, or leave the graph."""
     for node in list(gm.graph.nodes):
         if (
             node.target in (aten.detach.default, aten.alias.default)
@@ -55,7 +55,7 @@ def _drop_copies(gm: GraphModule) -> None:
 
 
 def _only_stores_a_cast(node: Any) -> bool:
-    """As for int16 and fp8 state, which `elementwise` does not describe."""
+    """Whether a copy only passes a cast on to a write. This covers int16 and fp8, unlike `elementwise`."""
     source = node.args[-1]
     return (
         node.target is aten.copy.default

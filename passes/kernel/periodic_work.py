@@ -3,7 +3,7 @@
     basis = where(step % 10 == 0, qr(...), basis)    ->    basis, on the nine steps between
     basis = where(step == 1, eigh(...), basis)       ->    basis, after the first
 
-Only the time changes: whoever cannot read the count runs the update as it was written.
+Results are the same. If the count is on a device, the update runs as it was written.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,10 @@ from compiled_optim.passes.splice import ancestors, extract
 
 
 def _choices(gm: GraphModule, scalar_count: int) -> list[Any]:
-    """Each `where` on the update's scalars alone that takes a remainder or chooses a factorisation."""
+    """The `where` nodes worth deciding on the host.
+
+    Their conditions read only the update's scalars, and either take a remainder or choose a factorisation.
+    """
     if any(node.target is sum_over_params.op for node in gm.graph.nodes):
         return []  # Parameters with different counts would no longer take the same totals.
     scalars = gm.graph.find_nodes(op="placeholder")[:scalar_count]
@@ -37,7 +40,7 @@ def _choices(gm: GraphModule, scalar_count: int) -> list[Any]:
 
 
 def periodic_conditions(gm: GraphModule, scalar_count: int) -> GraphModule | None:
-    """A function from the scalars to those conditions. None if there is none."""
+    """A module that computes the conditions of `_choices` from the scalars, or None if there are none."""
     conditions = [node.args[0] for node in _choices(gm, scalar_count)]
     scalars = gm.graph.find_nodes(op="placeholder")[:scalar_count]
     work = ancestors(conditions, stop=scalars)
@@ -47,7 +50,7 @@ def periodic_conditions(gm: GraphModule, scalar_count: int) -> GraphModule | Non
 
 
 def take_branches(gm: GraphModule, scalar_count: int, decisions: Sequence[bool]) -> None:
-    """Give the readers of each such `where` the side that it takes, unless it broadcasts or casts that."""
+    """Replace each of `_choices` by its chosen branch, unless the `where` also broadcasts or casts that."""
     for node, is_true in zip(_choices(gm, scalar_count), decisions, strict=True):
         side: Node = node.args[1 if is_true else 2]
         if (value_of(side).shape, value_of(side).dtype) == (value_of(node).shape, value_of(node).dtype):

@@ -25,7 +25,7 @@ def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 
 
 def _widened(x: Tensor, result: torch.dtype) -> Tensor:
-    """As in torch, only the result is rounded to 16 bits."""
+    """`x` in at least fp32. As in torch, only the result of a reduction is rounded to 16 bits."""
     return x.to(torch.promote_types(result, torch.float32))
 
 

@@ -3,7 +3,7 @@
     u = f(p, g); p -= u * (norm(p) / norm(u))
         stage 0:  sum(p * p), sum(u * u)      stage 1:  r = sqrt(.) / sqrt(.), once;  p -= f(p, g) * r
 
-An operand is written only by the last stage that reads it, so each works out again what it needs. Work on
+An operand is written only by the last stage that reads it, so each stage recomputes what it needs. Work on
 rows or columns is a stage over those. An op that is neither element-wise nor a sum or a maximum, such as a
 matrix product, is left to torch. Such an update is split for each shape.
 """
@@ -40,7 +40,7 @@ _FILLS = {"zeros_like": 0, "ones_like": 1}
 
 
 def trace_update(key: KernelKey, shape: Shape) -> GraphModule:
-    """The whole update of one tensor. Call it `isolated`."""
+    """Trace the whole update of one tensor of this shape. Call it inside `isolated()`."""
     shapes = {index: shape_for(shape) for index, shape_for in key.small}
     shapes.update(dict.fromkeys(key.blocked, (block_count(math.prod(shape)),)))
 
@@ -101,7 +101,8 @@ class _Splitter:
         self.level = dict.fromkeys(inputs, 0)
         for node in self.calls:
             self.level[node] = max((self._level_for(node, a) for a in node.all_input_nodes), default=0)
-            if node in self.totals[1:]:  # Every parameter takes them in the rule's order.
+            # Keep totals in the rule's order, which is the same for all parameters.
+            if node in self.totals[1:]:
                 self.level[node] = max(self.level[node], self.level[self.totals[self.totals.index(node) - 1]])
         self.values = [Value(self.extent.get(n, Extent.ELEMENT), value_of(n).dtype) for n in self.operands]
         self.slots: dict[Node, int] = {}
@@ -128,12 +129,15 @@ class _Splitter:
         return node not in self.extent and node not in self.scalars
 
     def _is_reduction(self, node: Any) -> bool:
-        """One over dimensions of size 1 only changes the dtype."""
+        """Whether a stage has to reduce for this node.
+
+        A reduction over dimensions of size 1 is just a cast.
+        """
         is_ours = node.target in (SUM, MAX) and node in self.extent
         return is_ours and self.extent[node] is not self.extent[node.args[0]]
 
     def _is_stage_input(self, node: Node) -> bool:
-        """Whether stages can only read it, and not work it out."""
+        """Whether stages read this node from memory and never recompute it."""
         return self._is_reduction(node) or node.target is sum_over_params.op or self._is_left_to_torch(node)
 
     def _source(self, node: Any) -> Node:
@@ -156,7 +160,7 @@ class _Splitter:
         return Size((), math.prod(value_of(counted).shape[dim] for dim in dims))
 
     def _slot(self, node: Node) -> int:
-        """The index of the value that holds a node. Whatever has to fill it is asked to."""
+        """The index of the value that holds a node. The first call also tells a stage to write that value."""
         node = self._source(node)
         if node not in self.slots:
             extent = self.extent[node] if node in self.extent else self.analysis.extent_of_given(node)
@@ -211,7 +215,7 @@ class _Splitter:
         )
 
     def _stages(self) -> dict[tuple[int, Extent], Stage]:
-        """The weight is written after all has been read, and smaller state after all that is larger."""
+        """Build all stages. The weight is written after its last read, and small state after larger state."""
         writes = [(target, value) for target, value in self.writes.items() if target in self.extent]
         whole = [pair for pair in writes if self.extent[pair[0]] is Extent.ELEMENT]
         levels = [level for level, extent in self.work if extent is Extent.ELEMENT]
@@ -224,14 +228,14 @@ class _Splitter:
                 level = self.level[value]
             self.work[level, extent].writes.append((target, value))
         stages: dict[tuple[int, Extent], Stage] = {}
-        # A stage asks those before it for what it reads.
+        # Last stage first, since building one adds results to the stages before it.
         while waiting := self.work.keys() - stages.keys():
             place = max(waiting)
             stages[place] = self._stage(place[1], self.work[place])
         return stages
 
     def _is_done_before_totals(self, target: Node, value: Node) -> bool:
-        """Whether only totals need this operand. Writing it while it is in cache saves a read."""
+        """Whether only totals read this operand later. It is then written early, while it is in cache."""
         if not self.totals or any(
             map(self._is_left_to_torch, self.calls)
         ):  # torch's ops may fail after the write.
@@ -308,7 +312,8 @@ class _Splitter:
             target, args = target.overloadpacket, (args[0], Place(places[node,]))
         floats = [value_of(a) for a in node.all_input_nodes if value_of(a).is_floating_point()]
         deciding = [tensor.dtype for tensor in [tensor for tensor in floats if tensor.dim()] or floats]
-        promotes = len(floats) > 1 and op_name(node) is not None  # Ours take their operands as stored.
+        # Our custom ops take their operands as stored.
+        promotes = len(floats) > 1 and op_name(node) is not None
         common = functools.reduce(torch.promote_types, deciding) if promotes else None
         is_mixed = any(common is not None and tensor.itemsize < common.itemsize for tensor in floats)
         # The formula runs on the tensors' device, and scalars stay where they are.

@@ -29,7 +29,7 @@ class Op(NamedTuple):
     common: torch.dtype | None
     dtype: torch.dtype | None
     is_0d: bool
-    # Whether it comes of the update's scalars alone.
+    # Whether it depends only on the update's scalars.
     is_shared: bool = False
 
 
@@ -44,11 +44,14 @@ class StageFormula:
     ops: tuple[Op, ...] = field(compare=False)
     writes: tuple[tuple[int, int], ...] = field(compare=False)
     results: tuple[tuple[int, torch.dtype], ...] = field(compare=False)
-    # Whether to leave out the fp64 that a tensor's 0-d values take on from the scalars.
+    # If set, a tensor's 0-d values are not promoted to fp64 when they meet the scalars.
     avoids_fp64: bool = False
 
     def __call__(self, *inputs: Tensor, shared: dict[int, Tensor] | None = None) -> tuple[Tensor, ...] | None:
-        """`shared` keeps what has been worked out from the scalars, for the next call with the same ones."""
+        """Run the ops.
+
+        `shared` caches results that depend only on the scalars, for calls with the same ones.
+        """
         values = list(inputs)
         for op in self.ops:
             if shared is None or not op.is_shared:
@@ -123,14 +126,14 @@ CallStage = Callable[[int, list[Tensor]], Sequence[Tensor] | None]
 
 @dataclass(frozen=True)
 class Stages:
-    """The formula of a key whose rows each have a grid."""
+    """A sequence of stages that a target runs in one launch, as the formula of a `KernelKey`."""
 
     stages: tuple[Stage, ...]
     # The key's operands, and then the values that never leave these stages, which the target keeps.
     values: tuple[Value, ...]
     operand_count: int
-    # Whether the rows are the parts of one tensor. The first stage then sums over them all, and the second,
-    # which is the last, works on that total with the first row's operands.
+    # Whether all rows count as one tensor, as for the gradient norm. There are then two stages: one sums over
+    # all rows, and one uses that sum with the first row's operands.
     is_joined: bool = False
     name: str = ""
 
@@ -138,10 +141,12 @@ class Stages:
         raise TypeError("Stages run only on a target, which knows each row's grid")
 
     def run(self, row: Sequence[Any], call: CallStage, is_ordered: bool = False) -> dict[int, Tensor]:
-        """The reductions as torch ops. Unless `is_ordered`, torchair converts them all.
+        """Run the stages on one row, with torch ops for the reductions.
+
+        torchair converts those unless `is_ordered`.
 
         The row is viewed on its grid. If the stages are flat, it may have any shape. It may have None for a
-        result that needs no memory of its own. All values are returned, by index.
+        result that need not be stored. All values are returned, by index.
         """
         values = dict(enumerate(row))
         for index, stage in enumerate(self.stages):
@@ -160,11 +165,11 @@ class Stages:
         return values
 
     def only_reduces(self, stage: Stage) -> bool:
-        """Whether a stage leaves nothing but numbers for its tensor."""
+        """Whether a stage writes only one number per tensor for each of its results."""
         return all(self.values[value].extent is Extent.TENSOR is not stage.domain for value in stage.writes)
 
     def walks_rows(self, stage: Stage) -> bool:
-        """Whether it matters to a stage where on the grid an element is."""
+        """Whether a stage needs each element's row or column, to broadcast or to reduce."""
         extents = {self.values[index].extent for index in (*stage.operands, *stage.writes)}
         return not extents <= {stage.domain, Extent.TENSOR}
 
@@ -210,7 +215,7 @@ def stages_of(key: KernelKey) -> Stages | None:
 
 
 def ordered_sum(values: Tensor, dims: Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
-    """A sum on the CPU that does not depend on the number of threads, as `Tensor.sum` does."""
+    """A sum on the CPU whose result, unlike `Tensor.sum`'s, is the same for any number of threads."""
     total, dims = values, [dim % values.dim() for dim in dims or range(values.dim()) if values.dim()]
     if values.dim() - 1 in dims and values.shape[-1] >= 2 * _RUN:
         # torch gives each of several sums to one thread, and is faster than `cumsum`.

@@ -38,7 +38,7 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Between:
-    """Ops for torch, such as a matrix product, on one tensor's values."""
+    """Ops that torch runs between stages, such as a matrix product, written for one tensor."""
 
     module: GraphModule
     inputs: list[Node]
@@ -48,7 +48,7 @@ class Between:
 
 
 class Total(NamedTuple):
-    """A sum over all tensors of the optimizer: the indices of two values."""
+    """A sum over all tensors of the optimizer. `term` and `total` are indices of values."""
 
     term: int
     total: int
@@ -63,18 +63,21 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class StagedUpdate:
-    """Its stages take the update's scalars and then `sizes`. Its first `values` are the update's operands."""
+    """An update as a sequence of stages, torch's ops and totals.
+
+    Its stages take the update's scalars and then `sizes`. Its first `values` are the update's operands.
+    """
 
     key: KernelKey
     steps: tuple[Stage | Between | Total, ...]
     values: tuple[Value, ...]
     dims: GridDims
     sizes: tuple[Size, ...]
-    # The rest is for torch's ops. From the scalars to `coefficients`, which are of this dtype.
+    # The remaining fields serve torch's ops. `prologue` computes `coefficients` from the scalars, in `dtype`.
     prologue: GraphModule | None
     coefficients: list[Node]
     dtype: torch.dtype
-    # The nodes that they read from stages, each with the index of its value.
+    # The nodes that torch's ops read from stages, each with the index of its value.
     torch_inputs: dict[Node, int]
     # The operands that no stage takes, by index: each one's node, and that of its new value.
     state: dict[int, tuple[Node, Node | None]]
@@ -84,7 +87,7 @@ class StagedUpdate:
     conditions: GraphModule | None
 
     def decide(self, scalars: Sequence[Scalar]) -> Decisions:
-        """None if that would take a read from a device."""
+        """Evaluate `conditions`. None if there are none, or if they read a scalar that is on a device."""
         if self.conditions is None:
             return None
         pairs = zip(self.conditions.graph.find_nodes(op="placeholder"), scalars, strict=True)
@@ -94,7 +97,7 @@ class StagedUpdate:
         return tuple(map(bool, self.conditions(*torch.tensor(read, dtype=torch.float64, device="cpu"))))
 
     def grid(self, shape: Shape) -> Grid:
-        """Any further dimensions are columns, since stages over whole tensors serve every rank."""
+        """A tensor's grid. Dimensions beyond the traced rank are columns: flat stages serve every rank."""
         first, second = self.dims[1].start, self.dims[2].start
         return Grid(math.prod(shape[:first]), math.prod(shape[first:second]), math.prod(shape[second:]))
 
@@ -108,7 +111,7 @@ class StagedUpdate:
         return self.dtype if is_scalar(node) and dtype == torch.float64 else dtype
 
     def as_node(self, stack: Tensor, node: Node) -> Tensor:
-        """A stack of a kept value, as torch's ops take it."""
+        """View a stack of one of `torch_inputs` in the shape and dtype that torch's ops expect."""
         shape, dtype = self._examples[node]
         return stack.view(stack.shape[0], *shape).to(dtype)
 
@@ -142,7 +145,10 @@ class StagedUpdate:
 
     @functools.cached_property
     def sharded_runs(self) -> tuple[Run | Between | Total, ...]:
-        """A stage over elements is alone in its run, since it sees only this rank's part of the grid."""
+        """`runs` for sharded tensors.
+
+        A stage over elements runs alone, since a collective has to follow it.
+        """
         return self._runs(True)
 
     def _runs(self, is_sharded: bool) -> tuple[Run | Between | Total, ...]:
@@ -201,13 +207,13 @@ class InBatches:
 
 
 def aligned(stack: Tensor, rank: int) -> Tensor:
-    """A stack whose entries have `rank` dimensions, as broadcasting would read them."""
+    """Give a stack's entries `rank` dimensions, by adding leading ones as broadcasting does."""
     return stack.reshape(len(stack), *[*[1] * rank, *stack.shape[1:]][stack.dim() - 1 :])
 
 
 @functools.cache
 def _interned(key: KernelKey) -> KernelKey:
-    """Each step looks its keys up, which is quick only if equal ones are the same object."""
+    """The first key equal to this one. Each step looks keys up, which is faster if they are identical."""
     return key
 
 
