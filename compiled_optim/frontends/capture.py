@@ -96,7 +96,7 @@ class Replay:
         self._held.release()
 
     def _record(self, step: Step, slices: list[GroupSlice], device: torch.device) -> Callable[[], None]:
-        """The recorded step sees only the held tensors, and reads its hyperparameters from a buffer."""
+        """Record the step on the held tensors. It reads its hyperparameters from a buffer."""
         count = sum(len(_inputs(part)) for part in slices)
         self._hyperparameters = torch.zeros(count, dtype=torch.float64, device=device)
         self._inverse_scale = torch.ones((), dtype=torch.float32, device=device)
@@ -106,7 +106,7 @@ class Replay:
         self._load_hyperparameters(slices)
         buffers = iter(self._hyperparameters.unbind())
         slices = [_with_inputs(part, {name: next(buffers) for name in _inputs(part)}) for part in slices]
-        # The recording leaves the rule's `group_keys` here, by the first place of each slice.
+        # Receives the rule's `group_keys` from the recording, by the index of each slice's first parameter.
         self._results: dict[int, Group] = {part.indices[0]: {} for part in slices}
         slices = [dataclasses.replace(part, holders=[self._results[part.indices[0]]]) for part in slices]
         update = self._update(step, slices, self._scaler and self._inverse_scale, self._skip)
@@ -153,7 +153,7 @@ class Replay:
             self._unmoved = Unmoved.after_adopting(step, self._held, slices)
 
     def _take(self, step: Step, slices: list[GroupSlice], unmoved: Unmoved | None) -> bool:
-        """False if the step only makes state."""
+        """Take one replay's step. Returns False if it only made state."""
         optimizer = self._optimizer
         inverse_scale, overflowed = self._scaler._begin_step(optimizer) if self._scaler else (None, None)
         has_blank_state, self._has_blank_state = self._has_blank_state, False

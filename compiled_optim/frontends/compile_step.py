@@ -139,7 +139,7 @@ def explain(optimizer: torch.optim.Optimizer) -> Report:
     if (inner := wrappers.stepped_by(optimizer)) is not None:
         return explain(inner)
     executor = executor_of(optimizer)
-    # A step of the optimizer's own, which `compile_step` traces, may call ours. Its report is the whole.
+    # A custom step that `compile_step` traces may call ours. The report on the custom step then covers both.
     stepper = getattr(optimizer, STEPPER, None)
     if method.is_ours(type(optimizer).step) or (stepper is not None and stepper.chosen is executor):
         stepper = stepper_of(optimizer)
@@ -150,7 +150,7 @@ def explain(optimizer: torch.optim.Optimizer) -> Report:
 
 
 def executor_of(optimizer: torch.optim.Optimizer) -> Executor | None:
-    """None until `compile_step` has been applied."""
+    """The executor that `compile_step` made, or None if it has not been applied."""
     _require_optimizer(optimizer)
     inner = wrappers.inside(optimizer)
     if inner is not None:
@@ -164,7 +164,7 @@ def settings_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 
 def reduce_compiled(self: torch.optim.Optimizer, protocol: Any) -> Any:
-    """A copy or a pickle is compiled like the original: losing `max_grad_norm` would change its training."""
+    """A `__reduce_ex__` that compiles the copy like the original, so that it still clips and skips."""
     if not (settings := settings_of(self)):
         return object.__reduce_ex__(self, protocol)
     state = {
@@ -188,7 +188,7 @@ def _give_our_step(
     stepper = stepper_of(optimizer)
     stepper.chosen, stepper.last, stepper.max_grad_norm = executor, None, max_grad_norm
     stepper.skip_nonfinite = skips
-    # Switched off, a stock optimizer keeps torch's own step, unless it needs what only ours does.
+    # With compiling disabled, a stock optimizer keeps torch's step, unless it needs a feature of ours.
     needs_ours = (
         max_grad_norm is not None or skips or any(g.get("capturable") for g in optimizer.param_groups)
     )
@@ -199,7 +199,7 @@ def _give_our_step(
 
 
 def _warn_of_unread_options(optimizer: torch.optim.Optimizer) -> None:
-    """torch's classes keep any key that a group is given, and its state stays as torch would have it."""
+    """Warn if a stock optimizer's groups have our options. torch keeps any key, but they have no effect."""
     if not hasattr(optimizer, "_optimizer_spec") and stock_class(optimizer):
         names = (*DEFAULTS, *CAUTIONS, "max_grad_norm", "skip_nonfinite")
         if unread := [name for name in names if any(group.get(name) for group in optimizer.param_groups)]:
@@ -232,7 +232,7 @@ def _current_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
 
 
 def _follows_its_rule(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> bool:
-    """False if a subclass or a wrapper changes what the step does; our rule must not replace that."""
+    """Whether our rule may replace the step. Not if a subclass or a wrapper has changed what it does."""
     cls, actual = stock_class(optimizer), type(optimizer)
     if method.is_ours(actual.step):
         return True  # A wrapper on the instance still ends up there.

@@ -1,4 +1,4 @@
-"""The tensors that a recorded step holds, kept in line with what the optimizer has now."""
+"""The tensors that a recorded step reads and writes, kept in sync with the optimizer's."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -102,7 +102,7 @@ class HeldTensors:
 
     @torch.no_grad()
     def adopt(self, slices: list[GroupSlice]) -> None:
-        """The optimizer stays the truth: replaced state and gradients are copied into the held ones."""
+        """Copy any state and gradients that have been replaced into the held tensors."""
         grad_name = spec_of(self._optimizer).grad_name
         copies, states, moved = [], [], []
         for part in slices:
@@ -133,7 +133,7 @@ def _hold(part: GroupSlice, param: Tensor, index: int, grad: Tensor, addresses: 
     part.check(param, grad)
     if problem := layout.why_unreachable((param, grad)):
         raise RuntimeError(f"{part.describe(param)}: {problem}")
-    # Later gradients are copied into this one, so it must not be another's too, as autograd may have it.
+    # Later gradients are copied into this one, so it must not be shared, as autograd's gradients can be.
     if grad.data_ptr() in addresses or layout.repeats_elements(grad):
         grad = torch.empty_like(param, dtype=grad.dtype).copy_(grad)
     addresses.add(grad.data_ptr())

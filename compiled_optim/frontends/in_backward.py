@@ -101,7 +101,7 @@ class InBackward:
         self._waiting_bytes = 0
         # The places of those whose gradient has been taken since the last `step`.
         self._taken: set[tuple[int, int]] = set()
-        # The step that those which wait belong to. `optimizer.step()` ends it.
+        # The step that the waiting parameters belong to. `optimizer.step()` ends it.
         self._step: Step | None = None
         # What has run for it so far, for `explain`.
         self._reports: list[BucketReport] = []
@@ -202,7 +202,8 @@ class InBackward:
     def _end_iteration(self) -> None:
         if not torch.compiler.is_dynamo_compiling():
             executor = stepper_of(self._optimizer).last
-            if isinstance(executor, Executor):  # It has reported only on what the backward pass left.
+            # `step()` reported only the parameters that backward had not updated.
+            if isinstance(executor, Executor):
                 executor.last = [*self._reports, *executor.last]
         used = self._used
         self._forget()

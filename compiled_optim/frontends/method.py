@@ -145,7 +145,7 @@ def _step(optimizer: Any, closure: Closure, executor: Executor, scaled: _Scaled 
 
 
 def _scaled_step(optimizer: Any, scaler: Any, executor: Executor) -> None:
-    """Unless the optimizer is capturable, an overflow is read back, and then no step is taken at all."""
+    """A step under our scaler. Unless the optimizer is capturable, an overflow is read back to skip it."""
     begun = begin_with_peers(optimizer, scaled=True)
     scaling = begun.scaling(executor, *scaler._begin_step(optimizer))
     assert scaling.skip is not None
@@ -182,7 +182,7 @@ def _update(executor: Executor, scaled: _Scaled, optimizer: Any, closure: Closur
 
 
 def _apply_torch_scaler(optimizer: Any) -> bool:
-    """torch's scaler leaves the skip and the unscaling to a stock optimizer with `fused=True`."""
+    """Unscale for torch's scaler, which leaves that to a `fused=True` optimizer. False after an overflow."""
     found_inf, scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
     if found_inf is not None and bool(found_inf):
         return False
@@ -197,9 +197,9 @@ def is_ours(function: object) -> bool:
 
 
 def has_our_step(optimizer: torch.optim.Optimizer) -> bool:
-    """False behind a wrapper, a proxy or a subclass, any of which may look at the gradients."""
+    """Whether `step` is ours. Not behind a wrapper, a proxy or a subclass, which may read the gradients."""
     try:  # Under Dynamo, `hasattr` denies that a method has this attribute.
-        # Older releases of Dynamo never see the function behind a method, so the class is asked too.
+        # Dynamo in torch 2.7 cannot see the function behind a method, so the class is asked too.
         return is_ours(optimizer.step.__func__) or (  # type: ignore[attr-defined]
             "step" not in optimizer.__dict__ and is_ours(type(optimizer).step)
         )

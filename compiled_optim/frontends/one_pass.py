@@ -57,7 +57,7 @@ def step_and_copy(
 
 @contextlib.contextmanager
 def folded(optimizer: Any, copies: Mapping[Tensor, Tensor], grad_factor: Any) -> Iterator[None]:
-    """Have the step that is taken inside apply the factor. The copies are up to date when this ends."""
+    """A context in which the step applies `grad_factor`. On exit, `copies` are up to date."""
     factor = None if grad_factor is None else as_tensor(as_scalar("grad_factor", grad_factor))
     # A hook may change the weights after the kernel has copied them.
     extras, stepper = Folded(factor, {} if has_hooks(optimizer) else dict(copies)), stepper_of(optimizer)
@@ -112,7 +112,7 @@ def _why_no_copy(weight: Tensor, buffer: Any) -> str | None:
 
 
 def _span(tensor: Tensor, device: torch.device, weight: Tensor | None) -> list[Span[Tensor | None]]:
-    """The bytes of a tensor on `device`. That of a weight's buffer is written."""
+    """A tensor's byte range if it is on `device`. It counts as written if it is the buffer of `weight`."""
     tensor = local(tensor)
     if tensor.device != device or (weight is None and tensor.layout != torch.strided):
         return []

@@ -21,7 +21,10 @@ _searched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def owner_of(optimizer: Any, searches: bool = False) -> Any:
-    """The owner among the callers, now or earlier, or None. With `searches`, among all objects."""
+    """The framework object that owns the optimizer, or None.
+
+    It is looked for on the call stack, and remembered. With `searches`, the heap is searched too.
+    """
     if (reference := _known.get(optimizer)) is not None and (owner := reference()) is not None:
         return owner
     attributes = {
@@ -81,7 +84,7 @@ def name_of(owner: Any) -> str:
 
 
 def cuts_tensors(owner: Any, param: Any) -> bool:
-    """Whether it hands over this parameter as something other than one whole weight."""
+    """Whether the owner gives the optimizer a flat or partial tensor in place of this whole weight."""
     if is_a(owner, "DeepSpeedOptimizer"):
         return not is_a(owner, "FP16_UnfusedOptimizer")
     if is_a(owner, "DistributedOptimizer"):
@@ -92,7 +95,7 @@ def cuts_tensors(owner: Any, param: Any) -> bool:
 
 
 def hides_gradients(owner: Any) -> bool:
-    """Whether the model has gradients that no sum over one group of ranks would count exactly once.
+    """Whether a norm over the optimizer's gradients, in any one process group, would not be the model's.
 
     ZeRO steps one group at a time. Megatron repeats some parameters over its ranks, and has other optimizers
     for experts and for offloaded weights.

@@ -1,4 +1,4 @@
-"""Tells a step what the other ranks hold, and refuses one that would take a part for the whole."""
+"""Finds which parameters and gradients other ranks hold, and refuses a step whose norms would miss them."""
 
 import zlib
 from collections.abc import Callable
@@ -44,7 +44,7 @@ def begin_with_peers(optimizer: Any, scaled: bool = False) -> Step:
 
 
 def spread_for_clipping(optimizer: Any) -> Spread | None:
-    """For a step that is not ours. It gets any zeros that stand in for a gradient in `.grad`."""
+    """The spread for clipping a step that is not ours. Gradients that only other ranks have become zeros."""
     if _is_alone(optimizer):
         return None
     ranks = _RankLayout(optimizer, True, has_rule=False)
@@ -57,7 +57,7 @@ def spread_for_clipping(optimizer: Any) -> Spread | None:
 
 
 def spread_for_flag(optimizer: Any) -> Spread | None:
-    """For an overflow check, which needs no stand-ins."""
+    """The spread for an overflow check, which needs no stand-ins."""
     if _is_alone(optimizer):
         return None
     ranks = _RankLayout(optimizer, True, has_rule=False)
@@ -65,19 +65,19 @@ def spread_for_flag(optimizer: Any) -> Spread | None:
 
 
 def spread_of_shards(params: list[Tensor]) -> Spread:
-    """Only over the ranks that hold parts or copies of these same parameters."""
+    """A spread over only the ranks that hold shards or copies of these parameters."""
     return Spread(params, [None] * len(params), list(map(_cut_of, params)))
 
 
 def why_no_graph(optimizer: Any, scaled: bool, has_rule: bool = True) -> str | None:
-    """What keeps the step out of a graph, which knows of no other ranks than those of a DTensor."""
+    """Why the step cannot be in a graph, or None. A graph reaches other ranks only through DTensors."""
     if _is_alone(optimizer):
         return None
     return _RankLayout(optimizer, scaled or _needs_norm(optimizer), has_rule).beyond_meshes
 
 
 def needs_python(optimizer: Any, scaled: bool, has_rule: bool = True) -> bool:
-    """`why_no_graph`, under Dynamo."""
+    """Whether `why_no_graph` gives a reason. Dynamo can trace this form."""
     _give_stepper(optimizer)
     stepper = getattr(optimizer, STEPPER)
     needs_norm = scaled or stepper.max_grad_norm is not None or stepper.skip_nonfinite
@@ -120,7 +120,7 @@ def _cut_of(param: Tensor) -> Cut:
 
 
 class _RankLayout:
-    """Where an optimizer's parameters are, as far as this step needs to know. Making one sends nothing."""
+    """Where an optimizer's parameters are among the ranks. Building it needs no communication."""
 
     def __init__(self, optimizer: Any, needs_norm: bool, has_rule: bool) -> None:
         self._optimizer, self._needs_norm = optimizer, needs_norm
@@ -235,7 +235,7 @@ class _RankLayout:
             self._flat_parts[place] = FlatPart(*held.original, held.split, place)
 
     def _share_flat_parts(self) -> None:
-        """Tell the stages of new parts, once sure that all ranks list the same parameters."""
+        """Register new flat parts for the stages, after checking that all ranks list the same parameters."""
         parts = self._flat_parts
         if all(FLAT_PARTS.get(self.params[place]) == part for place, part in parts.items()):
             return
@@ -277,7 +277,7 @@ def _with_reductions(optimizer: Any) -> dict[int, StateSpec]:
 
 
 def _ignores_shape(spec: StateSpec) -> bool:
-    """Whether a flattened weight gets the same update. Of a user's rule that reduces, that is not known."""
+    """Whether flattening a weight leaves its update the same. False for a user's rule with reductions."""
     return is_elementwise(spec.rule) or (
         isinstance(spec.rule, CautiousRule | LarsRule | ProdigyRule)
         and type(spec.rule).__module__.startswith("compiled_optim.")

@@ -8,7 +8,7 @@ from compiled_optim.targets.device_graphs import GRAPH_TYPES
 
 
 def record(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """`step` runs once beforehand, since nothing may compile or load while a graph is recorded."""
+    """Record `step`, and return its replay. It runs once first, since nothing may compile while recording."""
     if device.type not in GRAPH_TYPES:
         step()
         return step

@@ -15,7 +15,7 @@ _cleared: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def refuse_replaced(optimizer: Any, grad_of: Callable[[Tensor], Any]) -> None:
-    """The signs: no gradient at all, and parameters that no module holds, with the shapes of FSDP's."""
+    """Raise if no parameter has a gradient or a module, and all have shapes that FSDP has sharded."""
     if "torch.distributed.fsdp" not in sys.modules or optimizer in _cleared:
         return
     params = params_of(optimizer)

@@ -43,13 +43,13 @@ def require_plain_loop(trainer: Any) -> None:
 
 
 def _classes_with(trainer: Any, method_name: str) -> list[Any]:
-    """Those that define the method, `Trainer` last."""
+    """The trainer's classes that define this method, with `Trainer` last."""
     classes = [cls for cls in type(trainer).__mro__ if cls.__module__ != __name__]
     return [cls for cls in classes if method_name in vars(cls)]
 
 
 def train_in_graph_mode(trainer: Any, settings: dict[str, Any]) -> None:
-    """Give the trainer a class in which ours stands just above `Trainer`, below any subclass's own step.
+    """Insert our `training_step` into the trainer's class, to override `Trainer`'s but no subclass's.
 
     Args:
         settings: for `compile_step`.
@@ -116,7 +116,10 @@ class _Step:
         return loss
 
     def _takes_the_step(self) -> bool:
-        """Otherwise the gradients are left in `.grad`, which matters where a graph would hold the step."""
+        """Whether `training_step` may also step.
+
+        If not, it leaves the gradients in `.grad` for the Trainer.
+        """
         executor: Any = executor_of(self._optimizer)
         reason = self._who_needs_gradients()
         if reason and executor.target_for(self._trainer.args.device).joins_graphs:
@@ -126,7 +129,7 @@ class _Step:
         return reason is None
 
     def _divisor(self, items: Any) -> int:
-        """1 if the loss is already a share of the whole update's."""
+        """What to divide a batch's loss by: the accumulation steps, or 1 if the loss is already scaled."""
         trainer = self._trainer
         is_share = getattr(trainer, "loss_is_scaled_for_ga", None)
         if is_share is None:
@@ -135,7 +138,7 @@ class _Step:
         return 1 if is_share else getattr(trainer, "current_gradient_accumulation_steps", whole)
 
     def _max_norm(self) -> float:
-        """Without a limit the Trainer still logs the norm."""
+        """The Trainer's clipping limit. `inf` if it has none, since it still logs the norm."""
         limit = self._trainer.args.max_grad_norm
         return limit if limit and limit > 0 else math.inf
 

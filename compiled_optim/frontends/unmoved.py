@@ -16,7 +16,7 @@ from compiled_optim.step.selection import GroupSlice
 
 
 class Unmoved:
-    """Weights and state are where they were when `HeldTensors` last adopted them. Gradients may move."""
+    """Checks that weights and state are where `HeldTensors` last adopted them. Gradients may move."""
 
     def __init__(self, scan: AddressScan, seen: Sighting, held: HeldTensors, parts: list[Any]) -> None:
         self._scan, self._outline, self._parts = scan, seen.outline, parts

@@ -29,7 +29,7 @@ def stepped_by(optimizer: Any) -> Any:
 
 
 def innermost(optimizer: Any) -> Any:
-    """A Trainer wraps its optimizer once more in each run."""
+    """The optimizer inside all wrappers. A Trainer adds one on each run."""
     return optimizer if (inner := inside(optimizer)) is None else innermost(inner)
 
 
@@ -54,7 +54,7 @@ def accumulation_of(wrapper: Any) -> Any:
 
 
 def gradient_watcher(wrapper: Any) -> Callable[[], None] | None:
-    """What calls Lightning's `on_before_optimizer_step`, if the module or a callback has one."""
+    """A function that calls Lightning's `on_before_optimizer_step`, or None if nothing overrides that."""
     if _kind_of(wrapper) != _LIGHTNING or wrapper._strategy is None:
         return None
     module = wrapper._strategy.lightning_module
@@ -65,7 +65,7 @@ def gradient_watcher(wrapper: Any) -> Callable[[], None] | None:
 
 
 def announce_backward(wrapper: Any, loss: Any) -> None:
-    """Under Lightning, backward runs inside DDP's forward, whose reducer must be told to expect it."""
+    """Tell DDP's reducer to expect a backward pass. Lightning runs it inside DDP's forward."""
     if _kind_of(wrapper) == _LIGHTNING and wrapper._strategy is not None:
         wrapper._strategy.pre_backward(loss)
 
@@ -110,7 +110,7 @@ def inside_zero_redundancy(optimizer: Any) -> Any:
 
 
 def notice_new_step(optimizer: Any) -> None:
-    """With a scaler, Accelerate keeps the `step` that it first saw. It looks again when unpickled."""
+    """Make Accelerate's wrapper look `step` up again, as unpickling does. With a scaler, it caches that."""
     module = sys.modules.get("accelerate.optimizer")
     if module is not None and sys.modules["accelerate.state"].is_initialized():
         for wrapper in instances_of(module.AcceleratedOptimizer):

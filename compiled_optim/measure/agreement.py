@@ -1,4 +1,4 @@
-"""Whether two rows of a benchmark take the same steps, without which their times would mean nothing."""
+"""Checks that two rows of a benchmark take the same steps. Otherwise their times cannot be compared."""
 
 import math
 from typing import NamedTuple
@@ -39,9 +39,9 @@ def distances(found: list[Tensor], expected: list[Tensor], start: list[Tensor], 
 
 
 def checked_difference(name: str, found: Distances, noise: float = 0.0) -> float:
-    """The distance relative to the update. It raises if rounding and `noise` do not explain that.
+    """The distance from the eager weights, relative to the update. Raises if it exceeds rounding and `noise`.
 
-    `noise` is how far two eager runs are apart. It can exceed the update, so that one's length counts too.
+    `noise` is how far two eager runs are apart. It can exceed the update, so lengths are compared too.
     """
     apart, update, expected, rounding = found
     is_near = apart <= _TOLERANCE * expected + 2 * (rounding + noise)

@@ -110,7 +110,7 @@ def benchmark(
     Example:
         >>> print(co.benchmark(torch.optim.AdamW(model.parameters()), rounds=20))
     """
-    executor_of(optimizer)  # It refuses anything else than an optimizer.
+    executor_of(optimizer)  # Raises for anything but an optimizer.
     while (inner := wrappers.inside(optimizer)) is not None:
         optimizer = inner
     batch = tuple(batch) if isinstance(batch, tuple | list) else (batch,)

@@ -100,6 +100,9 @@ def _copied_params(optimizer: Any) -> list[Tensor]:
 
 
 def _is_copied(optimizer: Any, name: str, value: Any) -> bool:
-    """Not what belongs to this instance alone, such as a `step` that a scheduler has wrapped."""
+    """Whether a copy gets this attribute.
+
+    It does not get the stepper, or methods replaced on the instance.
+    """
     replaces_method = callable(value) and callable(getattr(type(optimizer), name, None))
     return not (replaces_method or name == STEPPER)

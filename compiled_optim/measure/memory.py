@@ -67,7 +67,7 @@ def require_room(needed: int, device: str, what: str) -> None:
 
 
 def _free_on_host() -> int:
-    """Within any limit on this process's address space, or on its container."""
+    """Free host memory, within any limit on this process's address space or on its container."""
     import resource  # Windows has none, and does not get here.
 
     free, (limit, _) = [_status_bytes("MemAvailable", "meminfo")], resource.getrlimit(resource.RLIMIT_AS)

@@ -1,4 +1,4 @@
-"""The ranks that run a benchmark together. They decide by shared figures, so none is left waiting."""
+"""The ranks that run a benchmark together. All decide from reduced figures, so none is left waiting."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -29,7 +29,10 @@ class Ranks:
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
-        """If the block raises on one rank, it does on all. It must hold no collective."""
+        """A context that raises on all ranks if its block raises on one.
+
+        The block must have no collective.
+        """
         try:
             yield
         except Exception:

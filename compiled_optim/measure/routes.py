@@ -93,7 +93,8 @@ def _measure(case: _Case, target: str, device: str) -> tuple[str, ...]:
         reference.step()
     expected = _weights(reference)
     error = ((_weights(optimizer) - expected).norm() / (expected - start).norm()).item()
-    # Of the update. A narrow weight or moment that rounds the other way is off by about a twentieth of it.
+    # Tolerances are relative to the update. A narrow value that rounds the other way is off by about 5% of
+    # it.
     is_narrow = case.dtype != torch.float32 or "state_dtype" in case.options
     check = _check(error, 1e-2 if is_narrow else 1e-4)
 
@@ -115,7 +116,7 @@ def _npu_fused_adamw(params: list[torch.Tensor], **settings: Any) -> torch.optim
 
 
 class _Peer:
-    """Another library's step, which keeps its error to itself. It has no masters and no narrow state."""
+    """Another library's step, without masters or narrow state. An error is recorded, and not raised."""
 
     def __init__(self, make: Callable[..., torch.optim.Optimizer], case: _Case, device: str) -> None:
         self._params, self._max_norm, self.error = _parameters(case.dtype, device), case.max_grad_norm, ""

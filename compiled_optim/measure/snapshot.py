@@ -1,4 +1,4 @@
-"""All that training on a user's model changes, kept on the host so that it can be put back.
+"""Saves on the host all that training changes in a user's model, so that it can be restored.
 
 A training function is opaque. Its modules, and any other tensor or generator that it changes, are found by
 watching one call.
@@ -27,14 +27,17 @@ from compiled_optim.state.signals import uninterrupted
 
 
 class Snapshot:
-    """As a context, it puts everything back at the end, whatever has happened."""
+    """A context that restores everything on exit, also after an error."""
 
     def __init__(self, params: list[Tensor], holders: list[nn.Module]) -> None:
-        """`holders` have the `params`. A hook would miss one that is called through another method."""
+        """`holders` are the modules that contain `params`.
+
+        A forward hook would miss one that is not called.
+        """
         sharding.drop_gathered_weights(params)
         self.params, self.weights = params, on_host(params)
         self.modules: dict[int, nn.Module] = {}
-        # What a watched call has shown: its coarsest rounding, and whether it reaches other ranks.
+        # From `watching`: the largest eps of any dtype in the call, and whether it has a collective.
         self.rounding, self.communicates = 0.0, False
         self._seen: dict[int, Tensor] = {id(param): param for param in params}
         self._grads: dict[Tensor, tuple[Tensor | None, Tensor | None]] = {}
@@ -54,7 +57,7 @@ class Snapshot:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Keep what the eager forward pass inside it is about to change."""
+        """A context that saves whatever an eager forward pass inside it is about to change."""
         fresh: weakref.WeakSet[Any] = weakref.WeakSet()
 
         def before(namespace: str, arguments: list[Any], written: list[Tensor]) -> None:
@@ -86,9 +89,9 @@ class Snapshot:
         torch.clear_autocast_cache()
 
     def rewind(self, generators: bool = True) -> None:
-        """Put all back for another run, which starts without gradients."""
+        """Restore everything for another run, and clear the gradients."""
         self.restore_weights()
-        # The earliest record of a thing is the one that holds.
+        # In reverse, so that the earliest saved value wins.
         for undo in reversed([*self._undo, *(self._reseed if generators else ())]):
             undo()
         for tensor in self._grads:
@@ -103,7 +106,7 @@ class Snapshot:
                 tensor.grad = grad
 
     def _keep_gradient(self, tensor: Tensor) -> None:
-        """Its value too, since DDP may have made it a view of a bucket."""
+        """Save a tensor's `.grad`, and its value too, since DDP may have made it a view of a bucket."""
         if tensor not in self._grads:
             self._grads[tensor] = tensor.grad, None if tensor.grad is None else on_host([tensor.grad])[0]
 

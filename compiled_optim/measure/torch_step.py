@@ -26,9 +26,9 @@ from compiled_optim.step.stepper import NormOptions
 from compiled_optim.storage.options import CAUTIONS
 from compiled_optim.storage.storage import EMA, MASTER
 
-# They say how a step runs, which is chosen here.
+# Keywords that are not passed on, since this module chooses how a step runs.
 _ROUTES = ("params", "fused", "foreach", "capturable", "differentiable")
-# All that a class takes over from another algorithm, whose learning rate would not suit it.
+# The only options passed to a class for another algorithm. They affect its cost, and its lr would not suit.
 _COSTS = ("momentum", "nesterov", "ns_steps")
 
 
@@ -230,7 +230,7 @@ def _formats(optimizer: Any, group: Group, param: Tensor) -> tuple[bool, list[st
 
 
 def _can_fuse(cls: Any, weight: Tensor) -> bool:
-    """It depends on the release, the device and the dtype, so this tries a step.
+    """Whether `fused=True` works for this class and weight. It depends on the release, so this tries a step.
 
     On a CPU, torch 2.13's fused SGD raises nothing, and leaves most of a 16-bit weight as it was.
     """
@@ -258,7 +258,7 @@ def _route_of(options: Group) -> str:
 
 
 def _as_torch_state(state: dict[str, Any], weight: Tensor) -> dict[str, Any]:
-    """As torch loads it: in the weight's dtype, with an fp32 count."""
+    """The state as torch would load it: in the weight's dtype, with an fp32 count."""
     moments = {key: value for key, value in state.items() if key not in (MASTER, EMA)}
     cast = {key: value.to(weight.dtype) for key, value in moments.items() if getattr(value, "ndim", 0)}
     return {**moments, **cast, "step": torch.tensor(float(state["step"]), dtype=torch.float32)}
@@ -270,7 +270,7 @@ def _keywords(cls: Any) -> tuple[str, ...]:
 
 
 def _plain(value: Any) -> Any:
-    """torch refuses hyperparameters that are tensors on some routes."""
+    """A hyperparameter as Python numbers, since torch refuses tensors on some routes."""
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))
     return value.item() if hasattr(value, "item") else value

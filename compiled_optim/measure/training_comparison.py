@@ -61,7 +61,7 @@ class Training:
         entries.append(self._checked(COMPILED_MODEL, self._loop(loss, self._made(self._torch_step))))
 
         progress.advance(f"checking {GRAPH_MODE}")
-        if stock.lacks:  # Then only the optimizer itself can say where graph mode should arrive.
+        if stock.lacks:  # torch has no equal step, so the reference for graph mode is our uncompiled one.
             uncompiled = functools.partial(eager_copy, self._optimizer, shares_params=True)
             self._reference(self._made(uncompiled), uncompiled)
         train = functools.partial(compile_train_step(self._fn, compiled), *self._batch)
@@ -88,7 +88,7 @@ class Training:
         return TorchStep(copy_of(self._optimizer, shares_params=True), norm_options_of(self._optimizer))
 
     def _made(self, make: Callable[[], Any]) -> Any:
-        """An optimizer that starts from the user's weights."""
+        """Rewind to the user's weights, and call `make` to build an optimizer on them."""
         self._snapshot.rewind()
         with self._ranks.failing_together():
             return make()
@@ -102,7 +102,7 @@ class Training:
         return step
 
     def _eager_loop(self, optimizer: Any) -> _Step:
-        """Also where the user has compiled the model."""
+        """A training step that runs eagerly, even if the user has compiled the model."""
         return torch.compiler.set_stance("force_eager")(self._loop(_loss, optimizer))
 
     def _reference(self, optimizer: Any, make: Callable[[], Any]) -> Entry:
@@ -116,7 +116,10 @@ class Training:
         return Entry(EAGER, step, first, 0.0)
 
     def _distance_of_a_similar_run(self, step: _Step) -> float:
-        """With other random numbers and other roundings, as a compiled model has. Adam can magnify both."""
+        """How far from the reference another eager run ends, with other random numbers and roundings.
+
+        A compiled model differs in the same ways, and Adam can magnify both.
+        """
         snapshot, generator = self._snapshot, torch.Generator().manual_seed(0)
         snapshot.rewind(generators=False)
         rounding = min(
@@ -139,6 +142,6 @@ class Training:
         return Entry(name, step, first, checked_difference(name, found, self._noise))
 
     def _take_steps(self, step: _Step) -> float:
-        """Returns the time of the first."""
+        """Take the checked steps, and return the time of the first."""
         first, *_ = [seconds_taken(step, self._device.type) for _ in range(CHECKED_STEPS)]
         return first

@@ -56,7 +56,8 @@ class WithOurStep(torch.optim.Optimizer):
     # torch sets this for fused=True. With it, Lightning refuses to clip, Accelerate misses skipped
     # steps, and torch_npu's scaler hands the step gradients that are still scaled.
     _step_supports_amp_scaling = _Absent()
-    # Whether a saved group's `max_grad_norm` was in force. torch's classes keep that key unread.
+    # Whether a `max_grad_norm` in a checkpoint's groups is applied. torch's classes save that key but ignore
+    # it.
     _clips_as_saved = False
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -74,7 +75,7 @@ class WithOurStep(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def _check_decay(self, group: dict[str, Any]) -> None:
-        """The rule refuses cautious decay where the decay joins the gradient. Ask before the first step."""
+        """Raise now, and not in the first step, if the group asks for cautious decay with L2 decay."""
         if group.get("cautious_weight_decay"):
             spec = spec_of(self)
             spec.rule_type.for_group(spec.options(group))
@@ -97,7 +98,7 @@ class WithOurStep(torch.optim.Optimizer):
         self._load_timm_clipping()
 
     def _load_timm_clipping(self) -> None:
-        """timm's Lamb saves its limit in the groups. One that this optimizer was given comes first."""
+        """Apply the `max_grad_norm` that timm's Lamb saves in its groups, unless this optimizer has one."""
         stepper, limit = stepper_of(self), self.param_groups[0].get("max_grad_norm")
         is_unset = stepper.max_grad_norm is None and stepper.settings.get("max_grad_norm") is None
         if not limit or not is_unset or "max_grad_norm" in self.defaults:
@@ -111,7 +112,7 @@ class WithOurStep(torch.optim.Optimizer):
             warnings.warn(f"{ignored}. To clip, give it to the constructor.", stacklevel=3)
 
     def _unread_options(self) -> tuple[str, ...]:
-        """Those of our keywords, and of torch's, that would have no effect in a group."""
+        """The keywords, ours or torch's, that this optimizer would ignore in a group."""
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
@@ -174,7 +175,10 @@ class WithOurStep(torch.optim.Optimizer):
 
 
 def non_default(options: dict[str, Any]) -> dict[str, Any]:
-    """Our own options, less those left at their defaults, so that checkpoints are otherwise torch's."""
+    """Our options that are not at their defaults.
+
+    Groups hold only those, so checkpoints stay like torch's.
+    """
     return {name: value for name, value in options.items() if value is not EXTRA_KEYWORDS[name]}
 
 

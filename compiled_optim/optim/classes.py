@@ -29,7 +29,7 @@ Example:
 
 
 def _cautions_lacking(stock: Any, rule: type[Rule] | None = None) -> set[str]:
-    """SGD's rule can decouple its decay for `FusedSGD`, but torch's class cannot ask it to."""
+    """The cautious options that a class lacks. torch's SGD has no decoupled decay, though its rule does."""
     return {*cautions_lacking(rule or RULES[stock]), *["cautious_weight_decay"] * (stock is torch.optim.SGD)}
 
 
@@ -111,7 +111,7 @@ class Adagrad(_TorchSubclass, torch.optim.Adagrad):
     """`torch.optim.Adagrad`, with a step that can be compiled."""
 
     def _apply_options(self, options: dict[str, Any]) -> None:
-        """torch's constructor has already made the state, in its own form."""
+        """Also make the state again where needed, since torch's constructor has made it in torch's format."""
         super()._apply_options(options)
         for group in self.param_groups:
             for param in (param for param in group["params"] if param.is_floating_point()):
@@ -121,7 +121,7 @@ class Adagrad(_TorchSubclass, torch.optim.Adagrad):
         stepper_of(self).early_averages.mark(self)
 
     def state_dict(self) -> StateDict:
-        """If a framework has swapped the parameters, the constructor's state is made anew for them."""
+        """If a framework has replaced the parameters, first replace the constructor's unused state too."""
         groups = {param: group for group in self.param_groups for param in group["params"]}
         gone = [key for key in self.state if isinstance(key, torch.Tensor) and key not in groups]
         if unused := [param for param in gone if param.is_meta or not self.state[param].get("step")]:

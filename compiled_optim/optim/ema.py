@@ -17,7 +17,7 @@ def averaged_weights(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     groups = [group for group in optimizer.param_groups if group.get("ema_decay") is not None]
     if not groups:
         raise RuntimeError("ema_weights needs an optimizer that was given ema_decay")
-    # Those without an average too: under FSDP, another rank may have one for its part.
+    # Include parameters without an average: under FSDP, another rank may have one for its shard.
     listed = params_in(groups)
     owner = owner_among_ranks(optimizer)
     require_model_weights("ema_weights", listed, owner, '. Their averages are in state["ema"]')

@@ -10,13 +10,16 @@ NORM_KEYWORDS = {"max_grad_norm": None, "skip_nonfinite": False, "norm_group": N
 
 
 def refuse_unread(optimizer: Any, group: Group, unread: Iterable[str]) -> None:
-    """A user's class may have an option of the same name, which is then among its defaults."""
+    """Raise if a group sets an option in `unread`, unless a user's class has it among its defaults."""
     for key in (key for key in unread if group.get(key) and key not in optimizer.defaults):
         raise ValueError(f"{type(optimizer).__name__} has no option {key}, so a group cannot set it")
 
 
 def refuse_norm_options(optimizer: Any, group: Group, norm_options: Iterable[Any]) -> None:
-    """A group may only repeat the optimizer's values, as those of a ZeroRedundancyOptimizer do."""
+    """Raise if a group sets one of `NORM_KEYWORDS`.
+
+    It may repeat the optimizer's value, as ZeRO's groups do.
+    """
     for key, value in zip(NORM_KEYWORDS, norm_options, strict=False):
         if group.get(key) and group[key] != value and key not in optimizer.defaults:
             name = type(optimizer).__name__

@@ -51,7 +51,7 @@ class FusedAdam(FusedBase):
     step = method.step_with_scaler
     fp8_exp_avg_sq_storage = "sqrt"
     _SET_FOR_ALL_GROUPS = ("capturable",)
-    # The last group to count for all its parameters at once. They start from that count if they take turns.
+    # The last group that kept one count for all its parameters. Per-parameter counts start from it.
     _counted_group: Group | None = None
     _SETTINGS = (
         *("adam_w_mode", "capturable", "master_weights", "master_weight_dtype", "exp_avg_dtype"),
@@ -183,7 +183,10 @@ class FusedAdam(FusedBase):
 
     @property
     def _scales(self) -> Mapping[Tensor, Mapping[str, Tensor]]:
-        """Read-only. Narrow state without a scale shows 1."""
+        """A read-only view of each parameter's scales, as in Transformer Engine.
+
+        Unscaled narrow state shows 1.
+        """
         scales = {}
         for param, state in self.state.items():
             narrow = [k for k in (*_MOMENTS, MASTER) if k in state and state[k].dtype in _MOMENT_DTYPES[1:]]
@@ -206,12 +209,12 @@ class FusedAdam(FusedBase):
         return {**checkpoint, "state": states}
 
     def _is_remainder(self, master: Tensor, param: Tensor, keeps_remainder: bool) -> bool:
-        """Taken for a true value, a remainder would overwrite the weight."""
+        """Whether a given master is a remainder. One mistaken for a true value would overwrite the weight."""
         widened = (keeps_remainder or self._has_megatron_groups) and megatron.may_be_widened_remainder(
             master, param
         )
         is_remainder = master.dtype == torch.int16 or (widened and self._has_megatron_groups)
-        # Outside Megatron, what bf16 holds exactly, such as zeros and ones, is a true value.
+        # Outside Megatron, values that bf16 holds exactly, such as zeros and ones, are true values.
         if widened and not is_remainder and not torch.equal(local(master).bfloat16().float(), local(master)):
             raise ValueError(
                 "master_param is all whole numbers, and looks like a remainder that was cast to fp32. "
@@ -224,7 +227,10 @@ class FusedAdam(FusedBase):
         return is_remainder
 
     def _state_spec_of(self, param: Tensor, state_name: str = MASTER) -> tuple[StateSpec, Group]:
-        """Storage is the same in every group, and Megatron asks about weights before it lists them."""
+        """A weight's spec and options, from the first group:
+
+        Megatron asks about weights before it lists them.
+        """
         if state_name not in (*_MOMENTS, MASTER):
             raise ValueError(
                 f"state_name must be one of {', '.join((*_MOMENTS, MASTER))}, not {state_name!r}"

@@ -1,7 +1,7 @@
 """FusedAdam's count per group and its idle state, with two allowances for frameworks.
 
 DeepSpeed's ZeRO lists one flat parameter at a time. A group is thus stepped several times in an iteration,
-but a parameter only once, so parameters that take turns each keep a count.
+but a parameter only once, so each parameter then keeps a count.
 
 torch's `get_state_dict` and torchtitan make state by a step with zero gradients at a learning rate of zero.
 torchtitan then resets the counts, but only those of torch's Adam. So that step is not counted.
@@ -25,7 +25,7 @@ from compiled_optim.step.selection import missing_state
 
 
 class FusedAdamBookkeeping(Bookkeeping):
-    """A group counts every step, even one without gradients. A capturable count is a tensor."""
+    """Counts steps per group, even steps without gradients. A capturable count is a tensor."""
 
     def __init__(self, optimizer: Any, spec: OptimizerSpec) -> None:
         self._optimizer, self._spec = optimizer, spec
@@ -34,7 +34,7 @@ class FusedAdamBookkeeping(Bookkeeping):
         self._has_all_state = len(states) >= self._listed and all(states.values())
         # Set once a real update is certain: `step_in_backward` asks again after it has freed the gradients.
         self._is_real = False
-        # If the only listed parameter takes a turn: its group, itself, and the steps that it has taken.
+        # Set when ZeRO lists one of several parameters: its group, the parameter, and its step count.
         self._turn: tuple[Group, Tensor, Any] | None = None
         for group in groups if self._listed == 1 else ():
             for param in group["params"]:
@@ -66,7 +66,7 @@ class FusedAdamBookkeeping(Bookkeeping):
     def _count_turn(self, group: Group, param: Tensor, taken: Any, skip: Tensor | None) -> None:
         optimizer, states = self._optimizer, self._optimizer.state
         if not _have_counts(states):
-            # So far the others have shared a count. ZeRO-2 hides their group while this one steps.
+            # The others have shared a count so far. ZeRO-2 hides their group while this one steps.
             theirs = group if optimizer._counted_group is None else optimizer._counted_group
             for state in states.values():
                 if _is_state(state):
@@ -115,7 +115,7 @@ class FusedAdamBookkeeping(Bookkeeping):
         return flag & (norm(self._spec.grads(groups)) == 0)
 
     def _lrs_are_on_host(self) -> bool:
-        """Reading one from a device would stall every step that meets a new parameter."""
+        """Whether every lr can be read for free. Reading one from a device would stall the step."""
         rates = [group["lr"] for group in self._optimizer.param_groups]
         return all(not isinstance(lr, Tensor) or lr.device.type == "cpu" for lr in rates)
 
@@ -137,7 +137,7 @@ def _advance(group: Group, skip: Tensor | None) -> None:
 
 
 def _have_counts(states: Any) -> bool:
-    """Parameters get their counts all at once, so the first tells."""
+    """Whether the states have per-parameter counts. All get them at once, so the first decides."""
     for state in states.values():
         if _is_state(state):
             return "step" in state

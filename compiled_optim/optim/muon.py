@@ -117,7 +117,7 @@ class Muon(RuleOptimizer, _TorchMuon):
 
 
 def _refuse_normuon(optimizer: Any, checkpoint: StateDict) -> None:
-    """Muon would find all that it needs there, and go on with another formula."""
+    """Refuse a NorMuon checkpoint. It has all of Muon's keys, so it would load and change the formula."""
     if issubclass(optimizer.rule, NorMuonRule):
         return
     if any(

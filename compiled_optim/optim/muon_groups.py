@@ -92,7 +92,7 @@ def _not_matrices(model: nn.Module) -> Iterator[nn.Parameter]:
 
 
 def _output_layers(model: nn.Module) -> list[nn.Module]:
-    """Those that a Hugging Face model names, and those with a head's name. Failing both, the last layer."""
+    """The layers that a Hugging Face model calls its output, or that are named like a head. Else the last."""
     layers = list(_layers(model, ""))
     found = [layer for name, layer in layers if name in _HEADS]
     for module in model.modules():

@@ -9,7 +9,7 @@ from compiled_optim.rules.ns_coefficients import NAMED
 from compiled_optim.rules.rule import Group
 
 _DEFAULT_STEPS = 5
-# A group that was written for dion would otherwise lose these without a word.
+# dion's names for our options. They are refused, since they would otherwise be ignored silently.
 _DION_NAMES = {
     "mu": "momentum",
     "num_heads": "split",
@@ -62,7 +62,7 @@ def _split(given: Any) -> int | tuple[int, ...]:
 
 
 def _items(given: Any) -> list[Any]:
-    """Those of a list, an array or a config library's sequence. Anything else has none."""
+    """The items of a list, an array or a config library's sequence. Empty for anything else."""
     given = given.tolist() if hasattr(given, "tolist") else given
     return list(given) if hasattr(given, "__iter__") and not isinstance(given, str) else []
 

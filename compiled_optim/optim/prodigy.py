@@ -129,7 +129,10 @@ class _ProdigySpec(OptimizerSpec):
         return _RuleCount(self.fixed["k"])
 
     def holders(self, optimizer: Any, group: Group) -> list[Group]:
-        """A step at a rate of 0 changes nothing, so the count can stay on the host for `_reset_p0`."""
+        """All groups, or none at an lr of 0.
+
+        That step changes nothing, so `k` stays on the host for `_reset_p0`.
+        """
         top_lr = self.fixed["top_lr"]
         return [{}] if isinstance(top_lr, float) and top_lr == 0 else optimizer.param_groups
 
@@ -168,7 +171,7 @@ def _check_groups(optimizer: Any) -> None:
 @run_while_tracing
 @torch.no_grad()
 def _reset_p0(optimizer: Any) -> None:
-    """State may be made before the weights or masters are loaded, so `p0` follows them until they move."""
+    """Until the first real step, set `p0` from the weights, which may be loaded after the state is made."""
     count, spec = optimizer.param_groups[0]["k"], spec_of(optimizer)
     if not optimizer.state or not getattr(count, "is_cpu", True) or count != 0:
         return
@@ -190,7 +193,7 @@ def _estimate_as_floats(optimizer: Any, checkpoint: StateDict) -> None:
 
 
 def _from_prodigyopt(optimizer: Any, checkpoint: StateDict) -> StateDict | None:
-    """prodigyopt flattens `s` and `p0`, and keeps a single zero for a `p0` that is all zeros."""
+    """Convert prodigyopt's checkpoint, which has flat `s` and `p0`, and a single 0 for a `p0` of zeros."""
     if not {"state", "param_groups"} <= checkpoint.keys():
         return None
     states = dict(checkpoint["state"])

@@ -1,4 +1,4 @@
-"""Rewrites the weights between steps, for everyone who holds a copy of them."""
+"""Lets `ema_weights` and schedule-free modes overwrite weights of which frameworks hold copies."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ def owner_among_ranks(optimizer: Any) -> Any:
 
 
 def require_model_weights(call: str, params: list[Tensor], owner: Any, advice: str = "") -> None:
-    """`call` names the method that would rewrite the weights."""
+    """Raise unless a write to `params` reaches the model. `call` names the method, for the message."""
     if owners.steps_copies(owner):
         raise RuntimeError(
             f"{call} cannot reach the model: {owners.name_of(owner)} gives the optimizer copies of its "
@@ -36,7 +36,7 @@ def require_model_weights(call: str, params: list[Tensor], owner: Any, advice: s
 
 @contextlib.contextmanager
 def rewriting(params: list[Tensor], owner: Any) -> Iterator[None]:
-    """Inside it, the parameters are this rank's parts. After it, all copies follow what was written."""
+    """A context for writing this rank's parts of the weights. On exit, all copies are brought up to date."""
     sharding.drop_gathered_weights(params)  # First, since FSDP1 may have put them in the parameters.
     yield
     torch.clear_autocast_cache()

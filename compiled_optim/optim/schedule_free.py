@@ -136,7 +136,10 @@ def _to_average(param: Tensor, state: dict[str, Any], beta1: float, saved: dict[
 
 
 def _to_training(param: Tensor, state: dict[str, Any], beta1: float, saved: dict[int, Tensor]) -> None:
-    """Working `y` out from `x` rounds it, so the copy is used wherever it still gives that `x`."""
+    """Restore `y`.
+
+    Computing it from `x` rounds, so the saved copy is used wherever it still gives that `x`.
+    """
     x = read_weight(param, state)
     y = _lerp_to_z(x, state, 1 - beta1)
     if (copy := saved.get(id(param))) is not None and copy.shape == x.shape:
@@ -147,12 +150,12 @@ def _to_training(param: Tensor, state: dict[str, Any], beta1: float, saved: dict
 
 
 def _refuse_other_optimizers(optimizer: Any, checkpoint: StateDict) -> None:
-    """The package's other classes have state of the same names, with another meaning."""
+    """Refuse checkpoints of the package's other classes, where the same keys have other meanings."""
     refusal = f"The checkpoint does not fit {type(optimizer).__name__}"
     for group in checkpoint.get("param_groups", ()):
         if "decay_at_z" in group:
             raise ValueError(f"{refusal}: it is AdamWScheduleFreeReference's")
         for key in ("train_mode", "warmup_steps", "betas", *ScheduleFreeSpec.group_counts):
-            # Older releases of the package do not save the rate, which is only there to be logged.
+            # This rate is only for logging, and not every release of `schedulefree` saves it.
             if key not in group and key != "scheduled_lr":
                 raise ValueError(f"{refusal}: its groups have no {key!r}")

@@ -30,7 +30,7 @@ class ScheduleFreeSpec(OptimizerSpec):
             _refuse_eval_mode(optimizer)
 
     def _only_makes_state(self, optimizer: Any) -> bool:
-        """torch's distributed checkpoints step a new optimizer on zeros, at a learning rate of zero."""
+        """Whether this is how torch's distributed checkpoints make state: a step on zeros at lr 0."""
         groups, grads = optimizer.param_groups, self.grads(optimizer.param_groups)
         is_still = bool(grads) and not optimizer.state and all(group["lr"] == 0 for group in groups)
         return is_still and not any(local(grad).any() for grad in grads)
@@ -39,7 +39,7 @@ class ScheduleFreeSpec(OptimizerSpec):
         return _Averaging(optimizer)
 
     def load_counts(self, group: Group, states: list[dict[str, Any]]) -> None:
-        """A capturable group has them as tensors on its device, and any other as numbers."""
+        """Make the counts tensors on the device for a capturable group, and Python numbers for any other."""
         for name in _COUNTS:
             if group.get("capturable") and group["params"]:
                 count = torch.as_tensor(group[name], dtype=torch.float64)
@@ -54,7 +54,7 @@ def _refuse_eval_mode(optimizer: Any) -> None:
 
 
 class _Averaging(Bookkeeping):
-    """A group counts every step, even one in which it has no gradient."""
+    """Advances each group's count and sums on every step, even one in which it has no gradient."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer

@@ -78,7 +78,7 @@ def use_in_trainer(
 
 
 def _swap_scaler(accelerator: Any) -> None:
-    """Ours takes the place of an fp16 run's scaler, since it can be part of a graph."""
+    """Replace an fp16 run's scaler by ours, which can be part of a graph."""
     if (
         (theirs := accelerator.scaler) is not None
         and theirs.is_enabled()
@@ -131,7 +131,7 @@ def _groups_for_muon(trainer: Any, model: Any, adamw: Group | None = None, **sor
 
 
 def _settings_for(ours: Any, theirs: Any, settings: dict[str, Any], arguments: Any) -> dict[str, Any]:
-    """What holds for our class, of the `settings` that the trainer would give to the class `theirs`."""
+    """The settings that also apply to our class, out of those that the trainer would give to `theirs`."""
     taken = inspect.signature(ours).parameters
     namesakes = [cls for cls in (AdEMAMix, AdamWScheduleFree) if cls.__name__ == theirs.__name__]
     if issubclass(ours, (theirs, *namesakes)):

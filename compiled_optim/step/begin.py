@@ -21,7 +21,7 @@ from compiled_optim.step.stepper import Stepper, stepper_of
 
 
 def begin(optimizer: Any) -> "Step":
-    """Start a step, or refuse it. This changes no result and needs no gradient yet. Dynamo can trace it."""
+    """Start a step, or raise if the optimizer cannot take one. It needs no gradient. Dynamo can trace it."""
     stepper = stepper_of(optimizer)
     if stepper.has_ema_weights:
         _refuse_to_step_averages(optimizer)
@@ -52,11 +52,12 @@ def _restart_averages(optimizer: Any) -> None:
 
 
 class Step:
-    """One step that has begun. It is good until one of its plans commits, and can be dropped before that."""
+    """A step that has begun. It ends when one of its plans commits, and may be dropped before that."""
 
     # Set if other ranks hold some of the gradients.
     spread: Spread | None = None
-    # If the ranks have compared their gradients: zeros for those that this one lacks, by the parameter's id.
+    # Set once the ranks have compared gradients. It maps the id of each parameter whose gradient only other
+    # ranks have to zeros.
     stand_ins: dict[int, Tensor] | None = None
 
     def __init__(self, optimizer: Any, stepper: Stepper) -> None:
@@ -71,9 +72,9 @@ class Step:
     def request(
         self, inverse_scale: Tensor | None = None, overflowed: Tensor | None = None
     ) -> ScalingRequest:
-        """What the optimizer's clipping and overflow check ask for, with what a scaler adds."""
+        """The optimizer's clipping and overflow check, together with a scaler's arguments."""
         optimizer, stepper = self.optimizer, self.stepper
-        if not torch.compiler.is_dynamo_compiling():  # A trace has had them made beforehand.
+        if not torch.compiler.is_dynamo_compiling():  # Under Dynamo, they were made when the trace began.
             stepper.make_buffers(optimizer)
         buffer = None if stepper.max_grad_norm is None else optimizer.grad_norm
         counter = optimizer.skipped_steps if stepper.skip_nonfinite else None
@@ -82,7 +83,10 @@ class Step:
     def scaling(
         self, executor: Executor, inverse_scale: Tensor | None = None, overflowed: Tensor | None = None
     ) -> GradScaling:
-        """Read the gradients once, if clipping or an overflow check needs it."""
+        """The gradient factor and the skip flag.
+
+        It reads the gradients once, if clipping or a check needs to.
+        """
         stepper = self.stepper
         known = None if stepper.folded is None else stepper.folded.grad_factor
         if stepper.max_grad_norm is None and inverse_scale is None and not stepper.skip_nonfinite:
@@ -91,26 +95,30 @@ class Step:
             grads = self.spec.grads(self.optimizer.param_groups)
             if known is None:
                 return executor.resolve(self.request(inverse_scale, overflowed), grads)
-            # It counts towards the norm as a scaler's factor does, but asks for no skip.
+            # The norm includes this factor, as it does a scaler's. Unlike a scaler, it does not ask for a
+            # skip.
             found = executor.resolve(self.request(known), grads)
             return found if stepper.skip_nonfinite else GradScaling(found.grad_factor)
 
     def select(
         self, grad_of: GradOf | None = None, only: dict[int, list[int]] | None = None
     ) -> list[GroupSlice]:
-        """The parameters that have a gradient. `only` limits them to some places in some groups."""
+        """Slices of the parameters that have a gradient.
+
+        `only` maps group numbers to the indices to consider.
+        """
         return select(
             self.optimizer, self.spec, self.bookkeeping.steps_taken, grad_of or self.spec.grad, only
         )
 
     def closing(self, scaling: GradScaling, grad_of: GradOf | None = None, is_steady: bool = False) -> Plan:
-        """A plan without buckets: the idle state and the groups' counts."""
+        """The plan that ends a step: it has no buckets, only the idle state and the groups' counts."""
         idle = self.bookkeeping.idle_state(grad_of or self.spec.grad, is_steady)
         return Plan(scaling, new_state=idle, counts=[self.bookkeeping.count])
 
     @torch.no_grad()
     def plan(self, scaling: GradScaling, executor: Executor, grad_of: GradOf | None = None) -> Plan:
-        """The whole step, checked and not run. Whoever runs its buckets must then commit it.
+        """Check and plan the whole step without running it. The caller runs its buckets, and then commits it.
 
         `grad_of` gives stand-ins for gradients that are yet to be made, or None for a parameter that will
         have none. Only their layouts count, so a weight can stand in for its gradient. `scaling` may hold

@@ -54,7 +54,7 @@ def emit_row(spec: StateSpec, scalars: Scalars, row: Row, numbers: Scalars, scal
     scalars = {**scalars, **{name: as_tensor(value) for name, value in scaling.scalars.items()}}
     if "step" in numbers:
         advance: Any = 1 if skip is None else 1 - skip
-        # From the new count: torchair does not order a read of the old one before the write.
+        # Derived from the new count, since torchair does not order a read of the old one before the write.
         scalars["steps_taken"] = as_tensor(numbers["step"].add_(advance) - advance)
     scalars.update({key: as_tensor(number).clone() for key, number in numbers.items() if key != "step"})
     row = shards.local_row(row)
@@ -67,14 +67,14 @@ def emit_row(spec: StateSpec, scalars: Scalars, row: Row, numbers: Scalars, scal
 
 
 def real_row(row: Row, keeps_0d: Callable[[], bool]) -> Row:
-    """As a kernel takes it: real, and with a dimension, by which the passes tell a tensor from a scalar."""
+    """The row as a kernel takes it: real, and at least 1-d, since the passes take 0-d tensors for scalars."""
     row = tuple([torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in row])
     return row if row[0].dim() or keeps_0d() else tuple([t if t.dim() else t.unsqueeze(0) for t in row])
 
 
 @torch.compiler.assume_constant_result
 def _keeps_0d(number: int, *choices: Any) -> bool:
-    """Whether a rule can tell a 0-d weight from one with a dimension. Dynamo passes only constants."""
+    """Whether the rule treats a 0-d weight differently from a vector. Dynamo passes only constants."""
     rule = RULE_TYPES[number](**dict(zip(RULE_TYPES[number]._choices, choices, strict=True)))
     return not is_elementwise(rule) and stand_in_for(rule, torch.float32, ()) is None
 
@@ -91,7 +91,7 @@ def as_tensor(value: Any) -> Tensor:
 
 
 def as_input(group: Group, name: str) -> Any:
-    """An option for arithmetic outside a kernel: a float, or fp64 where it is on a device or in a trace."""
+    """A group's option for use outside a kernel: a float, or an fp64 tensor on a device or in a trace."""
     if torch.compiler.is_dynamo_compiling():
         return as_tensor(group[name])
     value = as_scalar(name, group[name])

@@ -34,7 +34,7 @@ from compiled_optim.targets.registry import AUTOMATIC, TARGETS, VARIANTS, check_
 
 
 class StalePlan(Exception):
-    """The plan needs a target that has just been replaced. Nothing is written, and a new plan will run."""
+    """The plan was made for a target that has just been replaced. Nothing is written: plan again."""
 
 
 def _needs_row_major(bucket: Bucket) -> bool:
@@ -62,7 +62,7 @@ class Executor:
         self.fallback = fallback or self._eager
         self._failed: set[tuple[KernelKey | None, torch.device]] = set()
         self._successors: dict[torch.device, Target] = {}
-        # For each device whose target the native scan serves, the kernels that have run there.
+        # For each device whose target supports the native scan, the kernels that have already run there.
         self.addressable: dict[torch.device, set[KernelKey]] = {}
         self._norm = GradNorm()
         # The buckets of the last steady plan, with their launches and reports.
@@ -122,7 +122,7 @@ class Executor:
             uninterrupted(write)
 
     def _run_steady(self, plan: Plan) -> None:
-        """Buckets that have run before keep their launches, if those read them anew."""
+        """Run a steady plan. Its launches are reused if their targets reread addresses and scalars."""
         buckets, launches, self.last = self._steady
         if buckets is not plan.buckets:
             launches = self._compile(plan.buckets)[1]
@@ -138,7 +138,10 @@ class Executor:
             uninterrupted(write)
 
     def _compile(self, buckets: list[Bucket]) -> tuple[StagedLaunches, dict[Target, list[Launch]]]:
-        """The work that needs torch's ops or other ranks, and each target's launches that need nothing."""
+        """Compile the buckets.
+
+        Returns the stages that need torch's ops or other ranks, and all other launches.
+        """
         whole = {bucket: bucket for bucket in buckets if self._is_whole(bucket)}
         joins = bool(buckets) and self.target_for(buckets[0].device).joins_graphs
         join = (lambda rows: self._prepare_together([*rows, *whole])) if joins else None
@@ -169,7 +172,7 @@ class Executor:
         return {bucket: (target, launch) for bucket, launch in joined.items()}
 
     def _is_whole(self, bucket: Bucket) -> bool:
-        """Whether its target takes the bucket as it is."""
+        """Whether the bucket's target takes it as it is, without its being split into stages."""
         if not bucket.key.reduces:
             return True
         takes_whole = self.target_for(bucket.device).takes_whole_updates
@@ -195,7 +198,7 @@ class Executor:
         return unscaled(torch_norm(grads, order) if norm is None else norm, inverse_scale)
 
     def _with_kernels(self, grads: list[Tensor], take_norm: Callable[[Target], Any]) -> Any:
-        """What `take_norm` returns, or None if the gradients' target leaves the norm to torch."""
+        """Call `take_norm` on the gradients' target. None if that target leaves the norm to torch."""
         if not grads or is_being_traced() or (None, device := grads[0].device) in self._failed:
             return None
         target = self.target_for(device)
@@ -210,13 +213,14 @@ class Executor:
         target = self.fallback if self._failed and known in self._failed else self.target_for(bucket.device)
         if target is self._eager and self.target == "auto" and bucket.device.type not in AUTOMATIC:
             self.fall_back(f"there is no target for {bucket.device.type} tensors")
-        if not (bucket.columns or target.takes_addresses):  # One of an update's launches has failed before.
+        # The scan left the columns out, but this kernel has since fallen back to a target that needs them.
+        if not (bucket.columns or target.takes_addresses):
             raise StalePlan
         try:
             launch = target.prepare(bucket)
         except (Warning, MemoryError, torch.OutOfMemoryError):
             raise
-        except Exception as error:  # Compilers fail in many ways, and none has written anything.
+        except Exception as error:  # Compilers fail in many ways. Nothing has been written yet.
             is_plain = isinstance(error, TargetError)
             cause = str(error) if is_plain else f"the {target.name} target failed: {summary(error)}"
             failed, target = target, self._give_up(target, *known, cause, error)
@@ -231,7 +235,11 @@ class Executor:
     def _give_up(
         self, target: Target, key: KernelKey | None, device: torch.device, cause: str, error: Exception
     ) -> Target:
-        """Hand the device to a successor, or else the kernel (with no key, the norm) to the fallback."""
+        """Replace a failed target, and return the replacement.
+
+        Its successor takes the whole device. Without one, the fallback takes this kernel, or the norm if
+        `key` is None.
+        """
         if is_recording():  # Nothing else could be compiled and checked now.
             raise RuntimeError(f"A device graph cannot record this step: {cause}") from error
         if target.successor is not None:

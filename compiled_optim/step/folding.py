@@ -1,4 +1,4 @@
-"""The passes that an offloading engine makes around a step, as operands of the step's kernels."""
+"""Folds an offloading engine's gradient multiply and 16-bit copy into the step's kernels."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from compiled_optim.targets.base import Bucket
 
 @dataclass
 class Folded:
-    """What one step does besides its update."""
+    """The gradient factor and the 16-bit copies that one step applies besides its update."""
 
     # Multiplies each gradient as it is read.
     grad_factor: Tensor | None
@@ -55,5 +55,5 @@ class Folded:
         return dataclasses.replace(bucket, key=copying_key(bucket.key, dtype), columns=columns)
 
     def _note(self, weights: list[Tensor], skip: Tensor | None) -> None:
-        """Even in a skipped step, the kernel has copied the weights."""
+        """Record that these weights were copied. The kernel does that even in a skipped step."""
         self.copied.update(weights)

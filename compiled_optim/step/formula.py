@@ -89,7 +89,10 @@ class RuleFormula:
 
 @functools.cache
 def needs_whole_tensors(spec: StateSpec) -> bool:
-    """Whether a shard cannot be updated by itself. Scales take stages too, but each shard has its scales."""
+    """Whether the update reduces across a tensor's shards.
+
+    Scaled state does not: each shard has its scale.
+    """
     return not is_elementwise(spec.rule) or NORMS[0] in spec.storage.tracked
 
 

@@ -21,7 +21,7 @@ from compiled_optim.targets.coefficients import upload
 
 
 class Inputs:
-    """A graph's inputs. A tensor is listed once, since a graph must know all who read what it writes."""
+    """A graph's inputs. Each tensor is listed once, so that the graph sees every reader of what it writes."""
 
     def __init__(self, first: Sequence[Any]) -> None:
         self.values = list(first)
@@ -34,7 +34,7 @@ class Inputs:
 
 
 class PlacedBucket(NamedTuple):
-    """A bucket, with places among the inputs for its tensors."""
+    """A bucket whose tensors are replaced by their indices among the graph's inputs."""
 
     key: KernelKey
     # None for an update with reductions, whose formula is traced as it is.
@@ -63,7 +63,7 @@ def describe(plan: Plan, inputs: Inputs, kernel_for: Callable[[Bucket], Kernel])
 
 
 def _scalar_table(bucket: Bucket) -> Tensor:
-    """With an entry for each row, the graph does not depend on which rows have equal counts."""
+    """The bucket's scalars with an entry per row, so the graph does not depend on which counts are equal."""
     sets, device = bucket.scalar_sets, bucket.device
     on_host = [[0.0 if isinstance(value, Tensor) else value for value in values] for values in sets]
     by_set = torch.tensor(on_host, dtype=torch.float64, device="cpu")
@@ -90,7 +90,7 @@ def emit_update(
     scalars = [found.get(name, line) for name, line in lines]
     update = key.formula
     if kernel is not None:
-        # On whole lines, so that the number of fp64 nodes does not grow with the rows.
+        # Run the prologue on all rows at once, so that the number of fp64 nodes does not grow with them.
         scalars = kernel.prologue(*(scalars[index] for index in kernel.scalars))
         update = spelled_out(kernel.body)
     for values, row in zip(_by_row(scalars, count), rows, strict=True):

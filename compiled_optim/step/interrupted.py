@@ -1,4 +1,4 @@
-"""Ends a step in which one of torch's ops has failed, such as for lack of memory, after some updates."""
+"""Commits the finished part of a step in which one of torch's ops raised, such as for lack of memory."""
 
 from torch import Tensor
 

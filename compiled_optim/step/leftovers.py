@@ -1,4 +1,4 @@
-"""Updates parameters that no kernel can take. torch's own step gets them, if it knows their state."""
+"""Updates parameters that no kernel can take: by torch's step if their state is torch's, else by `emit`."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from compiled_optim.storage.options import CAUTIONS
 
 
 def update_leftovers(slices: list[GroupSlice], scaling: GradScaling) -> None:
-    """Each slice has one parameter."""
+    """Update these slices, each of which has one parameter."""
     for_torch: dict[int, Group] = {}
     ours = []
     for part in slices:

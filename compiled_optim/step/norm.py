@@ -1,4 +1,4 @@
-"""The gradient norm as two stages: a sum of squares over all gradients, and then what follows from it."""
+"""The gradient norm as two stages: a sum of squares over all gradients, then the numbers derived from it."""
 
 import functools
 from array import array
@@ -17,7 +17,7 @@ from compiled_optim.ir.stages import Grid, any_vector
 from compiled_optim.passes.kernel.split_stages import split_stages
 from compiled_optim.targets.base import Bucket, Target
 
-# From the norm and some scalars to the numbers that are wanted.
+# Computes the outputs, such as the clip factor, from the norm and some scalars.
 Finish = Callable[..., Sequence[Tensor]]
 
 
@@ -27,7 +27,7 @@ def norm_itself(norm: Tensor) -> tuple[Tensor]:
 
 @dataclass(frozen=True)
 class _NormFormula:
-    """Its first scalar is the norm of the gradients that have another dtype."""
+    """The norm of gradients of one dtype. Its first scalar is the norm of those with earlier dtypes."""
 
     finish: Finish
     scalar_count: int
@@ -51,7 +51,7 @@ def _norm_key(finish: Finish, scalar_count: int, dtypes: tuple[torch.dtype, ...]
 
 
 class GradNorm:
-    """Takes norms on targets that take addresses. Between steps it remembers layouts, but no gradient."""
+    """Computes norms on targets that take addresses. It caches layouts, but keeps no gradient alive."""
 
     def __init__(self) -> None:
         self._count, self._fits = -1, guard([])
@@ -60,7 +60,7 @@ class GradNorm:
         self._numbers: dict[tuple[str, torch.device], Tensor] = {}
 
     def number(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """A place for a result that lasts until the next step. It stays, so tables that name it do too."""
+        """A 0-d buffer for a result. Each step reuses it, so cached address tables stay valid."""
         if (name, device) not in self._numbers:
             with torch.inference_mode(False):
                 self._numbers[name, device] = torch.empty((), dtype=dtype, device=device)
@@ -105,7 +105,7 @@ class GradNorm:
         return True
 
     def _learn(self, grads: list[Tensor]) -> bool:
-        """Whether a kernel can take these gradients."""
+        """Update the cached layouts. Returns whether a kernel can take these gradients."""
         if len(grads) != self._count or not self._fits(*grads):
             device = grads[0].device
             if not all(
@@ -121,7 +121,10 @@ class GradNorm:
 
 
 def torch_norm(grads: list[Tensor], order: float) -> Tensor:
-    """For any other gradients and targets. For `inf`, a number that is finite exactly when they all are."""
+    """The norm by torch's ops, for gradients or targets that `GradNorm` cannot serve.
+
+    With `order` inf, it is finite exactly when all gradients are.
+    """
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for values in map(layout.real_values, grads):
         if values.numel():

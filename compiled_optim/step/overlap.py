@@ -13,7 +13,7 @@ ByteSpans = dict[Bucket, list[tuple[int, ...]]]
 
 
 class OverlapCheck:
-    """Remembers the last addresses that were clear, since they seldom change between steps."""
+    """Finds overlapping rows. It caches the last addresses without overlap, since they seldom change."""
 
     def __init__(self) -> None:
         self._clear: list[object] = []

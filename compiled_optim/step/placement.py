@@ -23,7 +23,7 @@ class Placement(NamedTuple):
     # The dimension that `workers` have cut into chunks, if that is all that was done to the tensor.
     chunked: int | None = None
     placements: Any = None
-    # With it, all ranks sort their tensors into the same buckets, however unevenly they are cut.
+    # The whole shape. It makes all ranks choose the same buckets, however unevenly tensors are sharded.
     shape: tuple[int, ...] = ()
 
     def local_part(self, stack: Tensor) -> Tensor:
@@ -34,13 +34,13 @@ class Placement(NamedTuple):
         return stack
 
     def share(self, count: int, rank: int | None = None) -> slice:
-        """Which of `count` tensors a worker takes. By default, this one."""
+        """Which of `count` tensors the worker `rank` takes. By default, this rank."""
         each = -(-count // self.workers.size())
         start = each * (self.workers.rank() if rank is None else rank)
         return slice(min(start, count), min(start + each, count))
 
     def to_workers(self, parts: Tensor, shape: Sequence[int]) -> Tensor:
-        """From this rank's part of every tensor to the whole of those that are its turn."""
+        """Exchange this rank's shard of every tensor for the whole tensors of its `share`."""
         shares = [self.share(len(parts), rank) for rank in range(self.workers.size())]
         my_share = shares[self.workers.rank()]
         if self.chunked is None:
@@ -63,7 +63,7 @@ class Placement(NamedTuple):
         return torch.cat(self._exchange(sent, shapes))
 
     def to_all(self, values: Tensor, count: int) -> Tensor:
-        """From the values of this worker's turn to those of all `count` tensors."""
+        """Gather the values of each worker's `share` into those of all `count` tensors."""
         padded = values.new_zeros(self.share(count, 0).stop, *values.shape[1:])
         padded[: len(values)] = values
         return collectives.all_gather(padded, self.workers).flatten(0, 1)[:count]
@@ -82,9 +82,13 @@ class Placement(NamedTuple):
 
 
 def placement_of(param: Any, replicas: Any) -> Placement | None:
-    """None for a tensor that concerns no other rank. `replicas` is a group that has copies of a plain one."""
+    """A parameter's placement, or None if no other rank is involved.
+
+    `replicas` holds plain tensors' copies.
+    """
     if (flat := FLAT_PARTS.get(param)) is not None:
-        # Its place gives it a bucket to itself: parts that are alike on one rank may differ on the next.
+        # `flat.place` gives each parameter a separate bucket: parts that are equal on one rank may differ on
+        # another.
         return Placement(((flat.start, param.numel()),), (flat.group,), flat.group, None, flat.place)
     shape, start, groups, cuts = tuple(local(param).shape), [0] * param.dim(), [], []
     if is_sharded(param):
@@ -112,7 +116,7 @@ def placement_of(param: Any, replicas: Any) -> Placement | None:
 
 
 def reduce_together(requests: Iterable[tuple[str, Tensor, tuple[Any, ...]]]) -> None:
-    """Reduce each tensor in place, by "sum" or "max" over its groups, with one collective for all alike."""
+    """All-reduce each (op, tensor, groups) in place. Those with the same op and groups share a collective."""
     alike: dict[tuple[Any, ...], list[Tensor]] = {}
     for op, tensor, groups in requests:
         alike.setdefault((op, groups, tensor.device), []).append(tensor)

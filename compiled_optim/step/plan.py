@@ -29,9 +29,10 @@ class Plan:
     new_state: list[tuple[Any, Tensor, State]] = field(default_factory=list)
     # Each advances some step counts or other scalar state, given the skip flag.
     counts: list[Callable[[Tensor | None], None]] = field(default_factory=list)
-    # Groups, their rule's `group_keys`, and a bucket with the index of a row that works their values out.
+    # Each entry has the groups to update, their rule's `group_keys`, and the bucket and row whose update
+    # returns the new values.
     group_state: list[tuple[Sequence[Group], tuple[str, ...], Bucket, int]] = field(default_factory=list)
-    # For each of those: what the update of that row has returned.
+    # For each entry of `group_state`, the values that its row returned.
     results: list[list[Tensor]] = field(default_factory=list)
     # DTensors, whose version counters are not those of their local tensors.
     sharded: list[Tensor] = field(default_factory=list)
@@ -48,7 +49,7 @@ class Plan:
         self.counts += closing.counts
 
     def add_group_state(self, groups: Sequence[Group], rule: Rule, bucket: Bucket, row: int) -> None:
-        """All rows of these groups come to the same values, so the first is enough."""
+        """Take the groups' new state from this row, unless one is already chosen. All rows give the same."""
         if rule.group_keys and not any(groups[0] is known[0] for known, *_ in self.group_state):
             self.group_state.append((groups, rule.group_keys, bucket, row))
 

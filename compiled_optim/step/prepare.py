@@ -1,6 +1,6 @@
 """From slices of an optimizer's groups to a `Plan`: check every tensor, and sort it into a bucket.
 
-The work goes a column at a time, in `map` and comprehensions, since for small tensors it is the step's cost.
+It works a column at a time, in `map` and comprehensions, since for small tensors this is most of a step.
 """
 
 from collections.abc import Callable, Container, Sequence
@@ -43,7 +43,7 @@ class _Layout(NamedTuple):
     byte_spans: tuple[int, ...] = ()
     cell_types: tuple[Any, ...] = ()
     copied: bool = False
-    # For a key that reduces: that of the weight, or of the whole if the rule spans its shards.
+    # For a key that reduces: the weight's local shape, or its whole shape if the rule spans its shards.
     shape: Shape = ()
 
 
@@ -64,7 +64,7 @@ _NO_STATE: dict[str, Any] = {}
 
 
 class Planner:
-    """Remembers layouts between steps, but no tensor, and confirms each layout on every step."""
+    """Makes plans. It caches layouts, confirms each on every step, and keeps no tensor alive."""
 
     def __init__(self) -> None:
         # Numbered, because hashing a key for each tensor is slow.
@@ -220,7 +220,7 @@ class Planner:
 
 
 def _local_columns(part: GroupSlice, states: list[Any], plan: Plan) -> tuple[list[list[Any]], Sequence[Any]]:
-    """This rank's part of the weights, gradients and state. Also the gradients, placed like their weights."""
+    """Returns this rank's parts of the weights, gradients and state, and the redistributed gradients."""
     spec, params, grads = part.spec, part.params, part.grads
     columns = [list(params), list(grads), *([state.get(key) for state in states] for key in spec.keys)]
     if parts := local_columns(columns[: 2 + len(spec.storage.keys)]):
@@ -236,7 +236,7 @@ def _local_columns(part: GroupSlice, states: list[Any], plan: Plan) -> tuple[lis
 
 
 def _require_reducible(part: GroupSlice, param: Tensor, key: KernelKey, why_no_kernel: str | None) -> None:
-    """A parameter that no kernel can take is updated by itself, which does not suit every reduction."""
+    """Raise if a rule with reductions cannot update this parameter, neither in a kernel nor alone."""
     if param.is_complex():
         problem = "does not support complex parameters in a reduction"
     elif why_no_kernel and shards.is_sharded(param):
@@ -249,7 +249,7 @@ def _require_reducible(part: GroupSlice, param: Tensor, key: KernelKey, why_no_k
 
 
 def _advance(key: KernelKey, device: torch.device, cells: Row) -> Advance | None:
-    """None unless a kernel on `device` can reach all these numbers at their addresses."""
+    """How a kernel on `device` advances this scalar state, or None if it cannot address all of it."""
     for cell in cells:
         is_plain = type(cell) is torch.Tensor and not cell.is_neg() and not layout.why_unreachable((cell,))
         if not is_plain or cell.device != device or cell.dtype not in (torch.float32, torch.float64):

@@ -1,6 +1,6 @@
 """Runs a rule on stand-in tensors: to refuse one that is not pure, and to learn whether it is element-wise.
 
-Targets cut and join the tensors of an element-wise rule. Any other rule is split into stages.
+Targets may split and concatenate the tensors of an element-wise rule. Any other rule is split into stages.
 """
 
 import contextlib
@@ -31,21 +31,22 @@ class _NotElementwise(BaseException):
 
 @functools.cache
 def is_elementwise(rule: Rule) -> bool:
-    """Raises `TypeError` for an element-wise rule that is not pure."""
+    """Whether the rule is element-wise. Raises `TypeError` if it is, but is not pure."""
     if rule.state_shapes or rule.group_keys:
         return False
     try:
         _probe(rule, (3,), torch.float32, only_elementwise=True)
         with contextlib.suppress(Exception):  # It may branch on its dtype, and need not suit this one.
             _probe(rule, (3,), torch.float64, only_elementwise=True)
-    except (_NotElementwise, RuntimeError, IndexError):  # It may need a matrix. A real fault shows again.
+    # The rule may need a matrix. A real fault will be raised again later.
+    except (_NotElementwise, RuntimeError, IndexError):
         return False
     return True
 
 
 @functools.cache
 def stand_in_for(rule: Rule, dtype: torch.dtype, shape: Shape) -> Shape | None:
-    """A shape on which the rule does what it does on this one, or None. Raises if it is not pure."""
+    """A shape whose trace also serves `shape`, or None if sizes matter. Raises if the rule is not pure."""
     reads = _reads(rule, dtype, len(shape) or 1)
     if reads is not None and "sizes" not in reads and (shape or "rank" not in reads):
         return stand_in_shape(len(shape) or 1)
@@ -62,7 +63,7 @@ def takes_totals(rule: Rule, shape: Shape) -> bool:
 
 @functools.cache
 def _reads(rule: Rule, dtype: torch.dtype, rank: int) -> set[str] | None:
-    """What the rule asks of its tensors' shapes. None if it suits only some shapes of this rank."""
+    """Which of "rank" and "sizes" the rule reads. None if it works only on some shapes of this rank."""
     shapes: Any = stand_in_shape(rank), stand_in_shape(rank, 1)
     if None in shapes or any(map(callable, rule.state_shapes.values())):
         return None
@@ -72,7 +73,7 @@ def _reads(rule: Rule, dtype: torch.dtype, rank: int) -> set[str] | None:
         raise
     except Exception:  # A real fault shows again on the real shape.
         return None
-    # A function of torch's may read a size where no mode sees it.
+    # A torch function may read a size unseen by our modes. The numbers in the two runs then differ.
     return first.reads | second.reads | ({"sizes"} if first.numbers != second.numbers else set())
 
 
@@ -132,7 +133,8 @@ class _ShapeReads(TorchFunctionMode):
 
 
 def _reads_sizes(func: Any, args: Any, result: Any) -> bool:
-    if func is Tensor.__getitem__:  # It leaves out a slice that covers its dimension, and no op shows that.
+    # Indexing skips a slice that covers its dimension, so it reads the size without an op.
+    if func is Tensor.__getitem__:
         indices = args[1] if isinstance(args[1], tuple) else args[1:]
         return any(isinstance(index, slice) and index != slice(None) for index in indices)
     has_tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
@@ -143,7 +145,7 @@ class _OnlyPure(TorchDispatchMode):
     def __init__(
         self, name: str, inputs: list[Tensor], varying: list[Tensor], only_elementwise: bool
     ) -> None:
-        """`varying` has what differs between parameters, and receives all that is worked out from it."""
+        """`varying` has the tensors that differ between parameters. All derived from them are appended."""
         super().__init__()
         self._varying, self.numbers, self.takes_totals = varying, list[str](), False
         self._name, self._inputs, self._only_elementwise = name, inputs, only_elementwise

@@ -24,7 +24,7 @@ def require_recordable(slices: list[GroupSlice], target_for: Callable[[torch.dev
 
 
 def require_on_device(scalars: Iterable[Any]) -> None:
-    """For an update that was found in a graph, where any number on the host may be a count."""
+    """Refuse host scalars in an update that was found in a graph, since any of them may be a count."""
     if any(map(_is_host_tensor, scalars)):
         raise RuntimeError(
             "A device graph cannot record this step: it works out numbers on the host, which no replay would"

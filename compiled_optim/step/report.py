@@ -111,7 +111,7 @@ class Report:
     disabled: bool = False
     graphs: tuple[GraphReport, ...] = ()
     graph_breaks: tuple[str, ...] = ()
-    # Those of the `cpu` target, if it ran.
+    # The `cpu` target's thread count, if it ran.
     threads: int | None = None
     idle_cores: int = 0
 

@@ -17,7 +17,7 @@ from compiled_optim.step.norm import GradNorm
 from compiled_optim.storage.formats import widened
 from compiled_optim.targets.base import Target
 
-# From this rank's gradients, the order and the inverse loss scale, to the norm of the unscaled gradients.
+# Takes this rank's gradients, the order and the inverse loss scale. Returns the unscaled norm.
 LocalNorm = Callable[[list[Tensor], float, Tensor | None], Tensor]
 
 
@@ -55,7 +55,10 @@ class ScalingRequest:
 
     @property
     def clip_at(self) -> float | None:
-        """An infinite limit only asks for the norm. As a factor it would spread one inf to all weights."""
+        """The norm to clip to.
+
+        None for an infinite limit, whose factor would be NaN after one inf gradient.
+        """
         return None if self.max_norm is None or self.max_norm == math.inf else self.max_norm
 
     def resolve(self, grads: list[Tensor], local_norm: LocalNorm) -> GradScaling:
@@ -71,7 +74,7 @@ class ScalingRequest:
         return self._counted(GradScaling(*found))
 
     def resolve_on(self, target: Target, grads: list[Tensor], norm: GradNorm) -> GradScaling | None:
-        """`resolve` as the norm's last stage, or None if no kernel can do that."""
+        """As `resolve`, but inside the norm's kernel. None if no kernel can do that."""
         if self.spread is not None:
             return None
         asked = {name: getattr(self, name) for name in ("clip_at", "inverse_scale", "overflowed")}
@@ -165,7 +168,7 @@ def norm_buffer(optimizer: Any) -> Tensor:
 
 
 def emit_norm(grads: list[Tensor], order: float, inverse_scale: Tensor | None) -> Tensor:
-    """A `LocalNorm` for a graph, in which unscaling each element first is free. It is always the L2 norm."""
+    """A `LocalNorm` in torch ops, for a graph. It is always the L2 norm, and unscales before it squares."""
     sums = []
     for grad in grads:
         values = unscaled(widened(layout.real_values(grad)), inverse_scale)

@@ -21,7 +21,7 @@ class GroupSlice:
     spec: StateSpec
     # The rule's hyperparameters, as numbers or one-element tensors.
     scalars: dict[str, Any]
-    # The count that these parameters share. If it is None, their state tells.
+    # The step count that these parameters share, or None if each has a count in its state.
     steps_taken: Any
     params: Sequence[Tensor]
     grads: Sequence[Any]
@@ -32,7 +32,7 @@ class GroupSlice:
     # The group, and its options as the optimizer applies them.
     group: Group
     options: Group
-    # None if the tensors are a graph's, and not the optimizer's own.
+    # None if the tensors are a graph's inputs, and not the optimizer's.
     optimizer: Any = None
     # The dicts that receive the next values of the rule's `group_keys`.
     holders: Sequence[Group] = ()
@@ -60,7 +60,7 @@ class GroupSlice:
         return init_or_convert_state(self.spec, self.options, param, self.state.get(param, {}), widen=widen)
 
     def count_for(self, is_new: bool) -> Any:
-        """The steps taken by a parameter that has no `step` of its own."""
+        """The steps taken by a parameter whose state has no `step`."""
         return int(not is_new) if self.steps_taken is None else self.steps_taken
 
 
@@ -71,7 +71,7 @@ def select(
     grad_of: GradOf,
     only: dict[int, list[int]] | None,
 ) -> list[GroupSlice]:
-    """The parameters that have a gradient. `only` limits them to some places in some groups, by number."""
+    """Slices of the parameters that have a gradient. `only` maps group numbers to the indices to consider."""
     slices, first = [], 0
     for number, group in enumerate(optimizer.param_groups):
         listed, options = group["params"], spec.options(group)

@@ -23,13 +23,13 @@ from compiled_optim.targets.coefficients import coefficient_vectors
 
 
 class Terms(NamedTuple):
-    """Stacks to be summed with those of all other waves, each with the stack that receives the sum."""
+    """A wave's terms of a total, as pairs of a stack of terms and the stack that receives the total."""
 
     pairs: list[tuple[Tensor, Tensor]]
 
 
 Requests = list[tuple[str, Tensor, tuple[Any, ...]]]
-# It yields what must be reduced over the ranks, or over all tensors, before it can go on.
+# A wave's work. It pauses by yielding what must be reduced over the ranks, or summed over all tensors.
 Steps = Generator[Requests | Terms, None, None]
 
 
@@ -38,7 +38,7 @@ def allocate(slot: int, shape: Sequence[int], dtype: torch.dtype, device: torch.
 
 
 class Batch:
-    """The values that a piece's rows pass between launches, and the work of torch and other ranks on them."""
+    """Holds the values that a piece's rows pass between launches, and runs the work between those."""
 
     def __init__(self, piece: Piece, reserve: Callable[..., Tensor]) -> None:
         bucket, part = self.bucket, self.part = piece
@@ -53,11 +53,11 @@ class Batch:
                 value, (self._count, *update.shape_of(value, shape)), update.values[value].dtype, device
             )
 
-        # The values that pass between launches. Of those with an element for each, only this rank's part.
+        # The values that pass between launches. Per-element values hold only this rank's shard.
         self._stacks: dict[int, Tensor] = {}
-        # For stages that see a part of the grid: that part of each smaller value, unless it is all of it.
+        # By the index of a run on a shard: this rank's part of each smaller value that is sharded too.
         self._parts: dict[int, dict[int, Tensor]] = {}
-        # For each run of stages, unless this rank's part is empty.
+        # The bucket for each run of stages. A run is missing if this rank's shard is empty.
         self.operands: dict[int, Bucket] = {}
         passed = [v for run in self.runs if isinstance(run, Run) for v in run.values]
         passed += [v for run in self.runs if isinstance(run, Total) for v in run]
@@ -102,7 +102,7 @@ class Batch:
         self.updated = self._rows.addresses[: self._count] if self._rows.device.type != "meta" else ()
 
     def load(self) -> None:
-        """The coefficients and the state that torch's ops read."""
+        """Load the coefficients and the state that torch's ops read."""
         update, bucket = self._update, self._rows
         if update.prologue is not None:
             sets = bucket.scalar_sets
@@ -120,7 +120,7 @@ class Batch:
         return {run.values[result.value]: result for result in stage.results if result.op != "store"}
 
     def before_launch(self, index: int) -> None:
-        """Give a stage on this rank's part its part of each smaller value."""
+        """Before a stage on a shard: copy in this rank's part of each smaller value, and clear results."""
         if (parts := self._parts.get(index)) is None:
             return
         results = self._reductions(index)
@@ -131,7 +131,7 @@ class Batch:
                 self._stacks[value].fill_(result.identity)
 
     def after_launch(self, index: int) -> Requests | None:
-        """The reductions of a stage on this rank's part, which are yet to be finished over the ranks."""
+        """After a stage on a shard: returns its partial results, which must be reduced over the ranks."""
         if (parts := self._parts.get(index)) is None:
             return None
         results = self._reductions(index)
@@ -140,7 +140,7 @@ class Batch:
         return [(result.op, self._stacks[value], self._groups) for value, result in results.items()]
 
     def _fetch(self, nodes: list[Node]) -> Steps:
-        """Give torch's ops the whole of the values that stages have kept for them."""
+        """Make stages' results available to torch's ops, gathering those that are sharded."""
         slots = {node: self._update.torch_inputs[node] for node in nodes if node not in self._nodes}
         stacks = {value: self._stacks[value] for value in slots.values()}
         gathered = list(filter(self._is_whole, stacks)) if self._groups else []
@@ -171,7 +171,10 @@ class Batch:
         return over_rows(work, inputs, count, self._rows.device, self._update.dtype)
 
     def _is_split_among_ranks(self, work: Between) -> bool:
-        """Whether it is the only work for torch, and turns whole tensors into others, and perhaps rows."""
+        """Whether each rank can run `work` on a share of the tensors.
+
+        It must be the update's only work for torch, and read whole tensors and no state.
+        """
         update = self._update
         is_alone = sum(isinstance(run, Between) for run in self.runs) == 1
         if not (self._placement and is_alone and update.torch_inputs) or update.state or update.outputs:
@@ -183,7 +186,7 @@ class Batch:
         return fills and any(map(self._is_whole, update.torch_inputs.values()))
 
     def _run_split_among_ranks(self, work: Between) -> None:
-        """Each tensor is put together, and worked on, by one rank."""
+        """Gather each tensor on one rank, run `work` there, and send the results back."""
         placement, slots = self._placement, self._update.torch_inputs
         share = placement.share(self._count)
         # Every rank has all of a smaller value.

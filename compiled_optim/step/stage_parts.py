@@ -23,12 +23,15 @@ from compiled_optim.targets.base import Bucket, stack_addresses
 
 
 def needs_row_major(key: KernelKey, shape: Shape) -> bool:
-    """Whether it matters where in its tensor an element is."""
+    """Whether the update depends on where an element is in its tensor, and so needs contiguous tensors."""
     return bool(key.blocked) or (key.reduces and split_stages(key, shape).needs_row_major)
 
 
 def is_one_launch(key: KernelKey, shape: Shape) -> bool:
-    """Only then can a target advance the counts, which anything after it would read too late."""
+    """Whether the update takes one launch.
+
+    Only then may it advance the counts, which later work would read.
+    """
     return not key.reduces or takes_one_launch(split_stages(key, shape))
 
 
@@ -47,10 +50,10 @@ class Part(NamedTuple):
 
     update: StagedUpdate
     rows: Sequence[int]
-    # The first row's. It is every row's, unless the update has only numbers between its launches.
+    # The first row's shape. All rows have it, unless only per-tensor numbers pass between launches.
     shape: Shape
     grids: tuple[Grid, ...]
-    # The distinct values of the update's `sizes`, and each row's among them.
+    # The distinct values of the update's `sizes`, and each row's index among them.
     sizes: list[tuple[float, ...]]
     sizes_of_row: "array[int]"
 
@@ -65,7 +68,10 @@ class Part(NamedTuple):
 
 
 def parts_of(bucket: Bucket) -> list[Part]:
-    """Where the host knows the counts, work that this step does not need is left out."""
+    """Split a bucket into parts.
+
+    If the host knows the counts, they omit work that this step does not need.
+    """
     key, shapes = bucket.key, tuple(bucket.shapes)
     parts = _parts(key, shapes)
     if bucket.advance or all(part.update.conditions is None for part in parts):
@@ -120,14 +126,14 @@ class Piece(NamedTuple):
 
     @property
     def shares_scratch(self) -> bool:
-        """Whether it keeps whole tensors for torch's ops, in memory that others use before and after it."""
+        """Whether it holds whole tensors for torch's ops, in scratch memory that other pieces reuse."""
         update = self.part.update
         has_scratch = update.needs_torch and _has_whole_values(update)
         return has_scratch and _can_share_scratch(update, self.bucket.placement)
 
     @property
     def kind(self) -> tuple[Any, ...]:
-        """Pieces of one kind can share their launches. It is the same on every rank."""
+        """A key that is equal for pieces that can share launches, and the same on every rank."""
         runs = [run.key if isinstance(run, Run) else type(run) for run in self.runs]
         return self.bucket.device, self.groups, self.shares_scratch, *runs
 
@@ -139,7 +145,7 @@ def _has_whole_values(update: StagedUpdate) -> bool:
 
 
 def _can_share_scratch(update: StagedUpdate, placement: Any) -> bool:
-    """Whether a batch is done with its whole values before it first waits for the others, at a total."""
+    """Whether a batch no longer needs its per-element values when it first waits for a total."""
     if not update.totals:
         return True
     later = list(itertools.dropwhile(lambda run: not isinstance(run, Total), update.runs))
@@ -151,7 +157,7 @@ def _can_share_scratch(update: StagedUpdate, placement: Any) -> bool:
 
 
 def rows_of(bucket: Bucket, part: Part) -> Bucket:
-    """A part's rows, whose sets of scalars end in their sizes."""
+    """A part's rows as a bucket, with the update's `sizes` appended to each set of scalars."""
     rows = bucket if len(part.rows) == len(bucket.sizes) else bucket.only(part.rows)
     if not part.update.sizes:
         return rows
@@ -165,7 +171,7 @@ def rows_of(bucket: Bucket, part: Part) -> Bucket:
 
 
 def bucket_of(run: Run, rows: Bucket, grids: tuple[Grid, ...], stacks: dict[int, Tensor]) -> Bucket:
-    """A run's operands are columns of `rows`, or else `stacks`."""
+    """The bucket for one run of stages. Each operand comes from `stacks`, or else is a column of `rows`."""
     bucket = Bucket(run.key, rows.device, [], rows.sizes, rows.scalar_sets, rows.set_of_row, rows.copied)
     bucket.grids, bucket.advance, bucket.cells, count = grids, rows.advance, rows.cells, len(grids)
     if rows.columns:

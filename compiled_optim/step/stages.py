@@ -38,16 +38,16 @@ CPU_BATCH_ELEMENTS = 1 << 22
 _MOST_REPLICAS = 8
 
 Prepare = Callable[[Bucket], tuple[Target, Launch]]
-# It prepares those of the buckets that can share a graph with the rest of the step.
+# Prepares the buckets that can share one graph with the rest of the step, and leaves out the others.
 Join = Callable[[list[Bucket]], dict[Bucket, tuple[Target, Launch]]]
 
 
 class StagedLaunches:
-    """One step's buckets with stages. Making it compiles, and only running writes."""
+    """The launches of one step's buckets with stages. The constructor compiles, and only `run` writes."""
 
     def __init__(self, buckets: list[Bucket], prepare: Prepare, join: Join | None) -> None:
-        # Rows that take one launch and nothing else, each with the bucket that they are from. They are
-        # the caller's to prepare, and to run after `run`.
+        # Rows that need only one launch, each with the bucket that they come from. The caller prepares them,
+        # and runs them after `run`.
         self.alone: dict[Bucket, Bucket] = {}
         # For each bucket: the route of its update, and the last launch that its other rows take.
         self.routes: dict[Bucket, str] = {}
@@ -89,7 +89,7 @@ class StagedLaunches:
             )
 
     def _join(self, pieces: list[Piece], join: Join) -> list[Piece]:
-        """Offer pieces to the step's graph, with torch's ops in them. Returns those that stay outside."""
+        """Try to put pieces, torch's ops included, into the step's graph. Returns those that stay outside."""
         offers = list(map(_for_one_graph, pieces))
         if any(offers):
             self.joined = join([*filter(None, offers), *self.alone])
@@ -99,7 +99,7 @@ class StagedLaunches:
         return [piece for piece, rows in pairs if rows not in self.joined]
 
     def run(self) -> None:
-        """torch's ops come first, the largest first, so that a lack of memory shows before a write."""
+        """Run all waves. Those with scratch memory go first, largest first, so that memory runs out early."""
         in_turn = sorted(self._in_turn, key=lambda wave: -wave.batches[0].part.elements)
         for waves in filter(None, [*([wave] for wave in in_turn), self._together]):
             with no_autocast():
@@ -134,7 +134,7 @@ def _in_batches(update: StagedUpdate, shape: Shape, most: int) -> KernelKey:
 
 
 def _bounded(pieces: list[Piece]) -> list[list[Piece]]:
-    """Cut pieces that are larger than a batch, and gather smaller ones up to that size, the largest first."""
+    """Group pieces into waves of at most one batch size, largest first. Larger pieces are split."""
     cuts = []
     for bucket, part in pieces:
         most = _batch_size(bucket, part.shape)
@@ -150,7 +150,7 @@ def _bounded(pieces: list[Piece]) -> list[list[Piece]]:
 
 
 class _Scratch:
-    """Memory that waves use in turn. Its size doubles, so all of it stays bounded."""
+    """Memory that waves use one after another. It grows by doubling, which bounds the total allocated."""
 
     def __init__(self) -> None:
         self._memory: dict[tuple[Any, ...], Tensor] = {}
@@ -177,7 +177,7 @@ def _batch_size(bucket: Bucket, shape: Shape) -> int:
 
 
 def _run_in_lockstep(running: list[Steps]) -> None:
-    """Those that have come to a sum over all tensors wait there for the rest."""
+    """Advance all waves together, sharing collectives. A wave that reaches a total waits for the others."""
     waiting: dict[Steps, Terms] = {}
     while running:
         requests = {steps: request for steps in running if (request := next(steps, None)) is not None}

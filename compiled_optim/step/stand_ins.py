@@ -18,7 +18,10 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 def stand_ins(
     params: list[Tensor], grads: list[Any], cuts: list[Cut], is_reduced: Callable[[int], bool]
 ) -> dict[int, Tensor]:
-    """By their places. A gradient is needed if its update `is_reduced`, or if it must be redistributed."""
+    """Zeros, by parameter index, for each gradient that this rank lacks and a collective needs.
+
+    A collective needs it if its update `is_reduced`, or if it must be redistributed.
+    """
     places_by_axes: dict[Any, list[int]] = {}
     for place, cut in enumerate(cuts):
         if cut:

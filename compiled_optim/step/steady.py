@@ -1,6 +1,6 @@
 """The buckets of the last native scan, for steps that differ from it only in addresses and scalars.
 
-Every option and every tensor is still checked on each step. What is spared is building the same buckets and
+Every option and every tensor is still checked on each step. This only saves building the same buckets and
 launches again, which is most of a step on a few small tensors.
 """
 
@@ -34,7 +34,7 @@ class KeptRun(NamedTuple):
 
 
 def scalar_sets(values: tuple[Scalar, ...], places: Sequence[float] | None) -> list[tuple[Scalar, ...]]:
-    """One set for all rows. Or, with `places`, a set for each row, whose place seeds its rounding."""
+    """One set of scalars for all rows. With `places`, one per row, ending in the seed of its rounding."""
     return [values] if places is None else list(map(values.__add__, zip(places)))
 
 

@@ -1,4 +1,4 @@
-"""What an optimizer keeps between steps: its settings, and what its steps have learned."""
+"""What an optimizer keeps between steps: its settings and its caches."""
 
 from typing import Any
 
@@ -28,31 +28,31 @@ NO_NORM_OPTIONS: NormOptions = (None, False)
 
 
 class Stepper:
-    """Between steps it holds no parameter and no optimizer."""
+    """An optimizer's settings and caches. Between steps it holds no parameter and no optimizer."""
 
     def __init__(self, norm_options: NormOptions = NO_NORM_OPTIONS) -> None:
         patch_optimizer_tracing()
         self.constructor_norm_options = norm_options
-        # Those that our step applies. `compile_step` may change them.
+        # The options in force. `compile_step` may change them.
         self.max_grad_norm, self.skip_nonfinite = norm_options
         # The ranks that hold the rest of the model, if the user has named them.
         self.norm_group: NamedGroup | None = None
         # The arguments that `compile_step` was last given, and the executor that it made for them.
         self.settings: dict[str, Any] = {}
         self.compiled: Executor | None = None
-        # The same executor if it serves our step, and not one that Dynamo traces.
+        # `compiled` again if the optimizer takes our step. None if Dynamo traces the optimizer's step.
         self.chosen: Executor | None = None
-        # The others, by their settings and the way in.
+        # All other executors, by their settings.
         self.executors: dict[Any, Executor] = {}
         # Set while `step_in_backward` serves this optimizer.
         self.steps_in_backward = False
-        # That of a step which began in the backward pass, until `step` ends it.
+        # The bookkeeping of a step that began in the backward pass, until `step` ends it.
         self.unfinished: Bookkeeping | None = None
         # Set around one step, by `step_and_copy` or for an offloading engine.
         self.folded: Folded | None = None
         # Set inside `ema_weights`, whose end would undo a step.
         self.has_ema_weights = False
-        # While a schedule-free optimizer is in eval mode, the values that its weights had, by their ids.
+        # While a schedule-free optimizer is in eval mode, the training value of each weight, by its id.
         self.training_weights: dict[int, Any] = {}
         # What `explain` reports on: an executor, or the number of a trace that ran without one.
         self.last: Executor | int | None = None

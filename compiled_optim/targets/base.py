@@ -60,7 +60,7 @@ class Bucket:
     # Rows of one group with equal step counts share a set of scalars.
     scalar_sets: list[tuple[Scalar, ...]] = field(default_factory=list)
     set_of_row: MutableSequence[int] = field(default_factory=list)
-    # Whether the rows are complex, or their strides differ, so that `make_uniform` has to be called.
+    # Whether the rows are complex or their strides differ, so that `make_uniform` has to be called.
     copied: bool = False
     # Only for a target that `advances_scalars`. Its kernel reads counts from device memory, and ignores
     # their slots in `scalar_sets`.
@@ -70,7 +70,7 @@ class Bucket:
     placement: Any = None
     # Likewise: each weight's shape, which for a DTensor is that of the whole.
     shapes: MutableSequence[Shape] = field(default_factory=list)
-    # Only for a key whose formula is a sequence of stages. Operands have an element for each of their extent.
+    # Only for a key whose formula is a sequence of stages: each row's grid, which gives its operands' sizes.
     grids: tuple[Grid, ...] = ()
 
     @classmethod
@@ -93,7 +93,10 @@ class Bucket:
         scalars: Sequence[tuple[Scalar, ...]],
         shared: tuple[Scalar, ...] = (),
     ) -> None:
-        """Add rows, whose last columns may be cells. Each has the `shared` scalars, and then its own."""
+        """Append rows.
+
+        The last columns may be cells. A row's scalars are `shared`, then its entry in `scalars`.
+        """
         for column, more in zip([*self.columns, *self.cell_columns], columns, strict=False):
             column += more
         self.sizes += sizes
@@ -159,7 +162,10 @@ class Bucket:
         return bucket
 
     def make_uniform(self, row_major: bool) -> list[tuple[Tensor, Tensor]]:
-        """Put in real, dense copies where needed. Returns (original, copy) pairs to write back."""
+        """Replace tensors by real, dense copies where needed.
+
+        Returns (original, copy) pairs to write back.
+        """
         how = self.key.writes, self.key.unlike, row_major
         rows, pairs = zip(*(layout.make_uniform(row, *how) for row in self.rows), strict=True)
         self.columns = [list(column) for column in zip(*rows, strict=True)]
@@ -197,13 +203,13 @@ class Target:
     takes_addresses = False
     # Whether the update belongs in the model's own graph, which `graph_backend` then compiles.
     joins_graphs = False
-    # Whether its kernels carry out a bucket's `advance`. If not, the plan sees to counts and scalar state.
+    # Whether its kernels carry out a bucket's `advance`. If not, the plan advances counts and scalar state.
     advances_scalars = False
-    # Whether a device runs behind the host, so that each launch and each check in Python delays it.
+    # Whether launches are queued on a device, which each launch and each check in Python then delays.
     queues_launches = False
     # Whether it takes an update with reductions as it is, and not one stage at a time.
     takes_whole_updates = False
-    # Whether an element-wise launch reads its bucket's addresses and scalars when it runs, so it can be kept.
+    # Whether an element-wise launch reads its bucket's addresses and scalars on each run, and can be reused.
     rereads_buckets = False
     # Whether its launches may be part of a CUDA or NPU graph.
     can_be_recorded = True
@@ -217,7 +223,7 @@ class Target:
 
     @property
     def is_scanned(self) -> bool:
-        """Whether the native scan makes its buckets: with their columns, unless it `takes_addresses`."""
+        """Whether the native scan can make its buckets. They have columns unless it `takes_addresses`."""
         return self.takes_addresses
 
     def prepare(self, bucket: Bucket) -> Launch:
@@ -225,7 +231,7 @@ class Target:
         raise NotImplementedError
 
     def prepare_together(self, buckets: list[Bucket]) -> dict[Bucket, Launch]:
-        """Launches for those of one step's buckets that gain by it. The rest are left to `prepare`."""
+        """Launches for the buckets of one step that can share a graph. The others go through `prepare`."""
         return {}
 
     def run(self, launches: Sequence[Launch]) -> None:

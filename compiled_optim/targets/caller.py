@@ -59,7 +59,7 @@ def _nothing(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class CallerTarget(Target):
-    """Dynamo is paused for the host's part of the step, and resumed here with `callback`."""
+    """Runs kernels through the caller's backend, by resuming the paused Dynamo with `callback`."""
 
     name = "torch.compile"
     joins_graphs = takes_whole_updates = True
@@ -71,7 +71,10 @@ class CallerTarget(Target):
         self._token = torch.empty(0, device="cpu")
 
     def prepare(self, bucket: Bucket) -> Launch:
-        """The launch's `run` only lists the work. Scalars enter as tensors, so schedules compile nothing."""
+        """The launch only returns its work, for `run`.
+
+        Scalars are tensors, so a schedule does not recompile.
+        """
         if stages_of(bucket.key):  # Its result is needed before the graph can be called.
             return eager.prepare(bucket)
         if bucket.key.reduces:

@@ -29,7 +29,7 @@ def table_dtype(kernel: Kernel | Chained) -> torch.dtype:
 
 @functools.cache
 def table_width(kernel: Kernel | Chained) -> int:
-    """Padded, so that every row of the table starts at an address that devices accept as aligned."""
+    """The number of coefficients, padded so that each row of the table is aligned for devices."""
     return (len(kernel.coefficient_nodes) // 8 + 1) * 8
 
 
@@ -55,7 +55,7 @@ def coefficient_table(
 def coefficient_vectors(
     prologue: GraphModule, scalars: Sequence[Sequence[Scalar]], dtype: torch.dtype, device: torch.device
 ) -> Sequence[torch.Tensor]:
-    """Each result of a prologue that takes all the scalars, with an element for each row of them."""
+    """Run a prologue that takes all the scalars. Each result has one element per row of `scalars`."""
     coefficients, _ = _evaluate(prologue, scalars, device, device.type == "npu" and dtype == torch.float32)
     return upload(_side_by_side(coefficients, len(scalars), dtype), device).unbind(1)
 
@@ -63,7 +63,7 @@ def coefficient_vectors(
 def _evaluate(
     prologue: GraphModule, rows: Sequence[Sequence[Scalar]], device: torch.device, avoids_fp64: bool
 ) -> tuple[Sequence[torch.Tensor], torch.device]:
-    """The results, and the device on which they were worked out."""
+    """Run the prologue on all rows. Returns its results, and the device that they are on."""
     is_read = [bool(node.users) for node in prologue.graph.find_nodes(op="placeholder")]
     columns: list[list[Any]] = [
         list(column) if read else [0.0] * len(rows)

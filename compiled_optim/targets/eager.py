@@ -36,7 +36,7 @@ def prepare(bucket: Bucket) -> Launch:
         large and type(bucket.columns[0][0]) in (torch.Tensor, torch.nn.Parameter) and not is_disabled()
     )
     if stages := stages_of(key):
-        # Only a stage that returns nothing and walks its tensors side by side is like an element-wise update.
+        # A stage can be rewritten in place only if it returns nothing and broadcasts nothing.
         is_plain = [
             not (s.results or stages.walks_rows(s) or s.domain is Extent.TENSOR) for s in stages.stages
         ]
@@ -55,14 +55,17 @@ def prepare(bucket: Bucket) -> Launch:
 
 
 class _Update:
-    """A formula for one step's pieces, rewritten in place if asked and possible."""
+    """A formula that runs on pieces of tensors. With `rewrites`, it works in place where it can."""
 
     def __init__(self, key: KernelKey, piece: int, rewrites: bool) -> None:
         self.key, self.piece, self._rewritten = key, piece, _rewritten(key) if rewrites else None
         self.buffers = _allocate([*key.dtypes, *self._rewritten.scratch], piece) if self._rewritten else ()
 
     def given(self, scalars: Sequence[torch.Tensor], **options: Any) -> Callable[..., Any]:
-        """The function of a piece's tensors. `options` are for the formula as written."""
+        """Bind the scalars, and return a function of a piece's tensors.
+
+        `options` go to the original formula.
+        """
         if self._rewritten is None:
             return functools.partial(self.key.formula, *scalars, **options)
         body, coefficients = self._rewritten.body, self._rewritten.prologue(*scalars)
@@ -94,7 +97,7 @@ def _run_stages(bucket: Bucket, stages: Stages, updates: list[_Update]) -> None:
 def _run_stage(
     stages: Stages, updates: list[_Update], scalars: Any, shared: Any, index: int, tensors: list[Any]
 ) -> Any:
-    """What the stage returns. Where it has cut the tensor, each piece's reductions."""
+    """Run one stage and return its results. For a tensor that it splits, those are reduced per piece."""
     stage = stages.stages[index]
     key, operands, ops = stage.key, tensors[: len(stage.operands)], [op for op, _ in stage.results]
     numbers = [number.reshape(()) for number in tensors[len(operands) :]]
@@ -118,14 +121,17 @@ def _run_stage(
 
 @functools.cache
 def _rewritten(key: KernelKey) -> InPlace | None:
-    """None for a formula that cannot be traced. Run as written, it gives the same result."""
+    """The formula in place, or None if it cannot be traced. The original gives the same result."""
     with contextlib.suppress(RuntimeError):
         return rewrite(key)
     return None
 
 
 def _allocate(dtypes: list[torch.dtype], size: int) -> Row:
-    """As one block, which malloc keeps between steps. Separate ones would fault their pages in each time."""
+    """A scratch tensor for each dtype, in one block.
+
+    Separate ones would fault their pages in on each step.
+    """
     lengths = [size * dtype.itemsize for dtype in dtypes]
     parts = torch.empty(sum(lengths), dtype=torch.uint8, device="cpu").split(lengths)
     return tuple(part.view(dtype) for part, dtype in zip(parts, dtypes, strict=True))
@@ -165,7 +171,10 @@ def _cuts(key: KernelKey, row: Row, piece: int) -> Iterator[Row]:
 def _run_joined(
     key: KernelKey, update: Callable[..., None], rows: list[Row], rests: set[Any], size: int, buffers: Row
 ) -> None:
-    """`rests` has the rows' shapes after the first dimension, with None for one that needs a flat view."""
+    """Concatenate small rows, update them at once, and copy the results back.
+
+    `rests` has their shapes after the first dimension, with None for a row that needs a flat view.
+    """
     if len(rows) == 1:
         return update(*map(flat, rows[0]))
     columns, rest = list(zip(*rows, strict=True)), next(iter(rests))

@@ -13,12 +13,12 @@ from compiled_optim.ir.kernel import KernelKey, positions_if
 from compiled_optim.ir.whole_ops import block_count, kept_whole, reconciled
 from compiled_optim.passes.kernel.stage_formula import stages_of
 
-# With it, the bytes that `sample` gives stand for values near 1.
+# With this block offset, the int8 bytes from `sample` decode to values near 1.
 _OFFSET_OF_ONE = 815
 
 
 def example_scalars(key: KernelKey, count: int) -> list[float]:
-    """Large and unequal, so that two that are swapped or a term that is missing shows."""
+    """Made-up scalars. They are large and unequal, so that a swapped pair or a missing term shows."""
     return [key.examples.get(index, 0.25 + index % 8 / 16) for index in range(count)]
 
 
@@ -35,7 +35,7 @@ def example_buffers(key: KernelKey, size: int) -> list[Tensor]:
 
 
 class _MasterReader(TorchDispatchMode):
-    """Notes the value of a master, in whatever format it is kept, as a formula compares it."""
+    """Records the decoded master that a formula passes to `reconciled`."""
 
     master: Tensor | None = None
 
@@ -46,7 +46,7 @@ class _MasterReader(TorchDispatchMode):
 
 
 def _round_half_from_masters(key: KernelKey, buffers: list[Tensor]) -> None:
-    """Make every other weight its master's rounding. The rest then look as if they had been overwritten."""
+    """Set every second weight to its rounded master. The others then look as if they were overwritten."""
     row = cut(key, [buffer.clone() for buffer in buffers], slice(0, len(buffers[0])))
     row += positions_if(key.positioned, row)
     with kept_whole(), _MasterReader() as reader:

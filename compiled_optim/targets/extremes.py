@@ -1,4 +1,4 @@
-"""Zeros, subnormals, huge values, infs and NaNs for the first-use check, and what may become of them."""
+"""Extreme inputs for the first-use check (zeros, subnormals, huge values, inf, NaN), and valid results."""
 
 import itertools
 import math
@@ -23,7 +23,7 @@ def huge_factors(limits: torch.finfo) -> tuple[float, ...]:
 
 
 def overflowing_factors(limits: torch.finfo) -> tuple[float, ...]:
-    """These get a separate run, since in a sum they would hide what becomes of the others."""
+    """Huge values, inf and NaN. They get a separate run, since in a sum they would hide the other cases."""
     return *huge_factors(limits), math.inf, math.nan
 
 
@@ -41,7 +41,10 @@ class Extremes(NamedTuple):
 
 
 def is_float(tensor: Tensor) -> bool:
-    """fp8 is left out: a step scales it into range, and releases of torch differ on what lies beyond."""
+    """Whether it is a float of 16 bits or more.
+
+    fp8 is left out: a step scales it into range, and releases of torch differ on what lies beyond.
+    """
     return tensor.is_floating_point() and tensor.itemsize > 1
 
 
@@ -72,7 +75,7 @@ def planted(examples: Sequence[Tensor], blocked: Sequence[int], factors: Factors
 def is_plausible(
     found: Tensor, references: Sequence[Tensor], bound: float, outliers: float, may_saturate: bool
 ) -> bool:
-    """Whether each element is like that of some reference. An infinity is like a NaN.
+    """Whether each element is close to that of some reference. inf and NaN count as equal.
 
     A share of `outliers` may be other numbers, but none may be an infinity or a NaN.
     """

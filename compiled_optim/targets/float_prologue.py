@@ -20,7 +20,7 @@ def _where(condition: bool, chosen: float, other: float) -> float:
     return chosen if condition else other
 
 
-# Each raises where torch would go from finite numbers to one that is not, or gives the same number.
+# Each gives torch's result, or raises where torch would turn finite numbers into inf or NaN.
 _FUNCTIONS: dict[str | None, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
@@ -65,6 +65,6 @@ def _is_only_returned(node: Node) -> bool:
 
 
 def _works_in_fp64(node: Node) -> bool:
-    """Python would add two masks as numbers, where torch joins them."""
+    """Whether all operands are fp64. Python would add two masks as numbers, where torch takes their `or`."""
     operands = node.args[1:] if op_name(node) == "where" else node.args
     return all(isinstance(operand, Node) and dtype_of(operand) == torch.float64 for operand in operands)

@@ -46,7 +46,8 @@ def _minus_zero() -> torch.Tensor:
     return torch.tensor(-0.0, dtype=torch.float32, device="cpu")
 
 
-# Each with the ops that lead to its product with a scalar: an op's name, and which argument comes next.
+# For each fused function, the path from its last op to its scalar: each op's name, and the argument to
+# follow.
 _FUSED: dict[Any, tuple[tuple[str, int], ...]] = {
     _minus_quotient: (("sub", 1), ("div", 0), ("mul", 0)),
     _product: (("mul", 0), ("mul", 0)),
@@ -77,7 +78,7 @@ def rewrite(key: KernelKey) -> InPlace:
 
 
 def _narrow_scalars(node: Node) -> None:
-    """An fp32 op would cast its fp64 scalar on every call."""
+    """Cast an fp32 op's scalars once, in the prologue. The op would otherwise do it on every call."""
     if (
         op_name(node) in ("add", "sub", "mul", "div")
         and not is_scalar(node)

@@ -58,7 +58,7 @@ class InductorTarget(Target):
     def prepare(self, bucket: Bucket) -> Launch:
         if bucket.device.type in _UNCHECKED:
             return self._launch(bucket)
-        # Its code for a device goes through Triton, and so shares the faults that it is the fallback for.
+        # On a device Inductor generates Triton, so it may share the fault that made the triton target fail.
         key, known = bucket.key, len(_programs)
         trial = Trial((InductorTarget, key), bucket.device, f"the inductor kernel for {key}", NPU_OUTLIERS)
         trial.check(key, lambda scratch: self._launch(scratch).run)
@@ -104,7 +104,7 @@ class InductorTarget(Target):
 
 
 def _by_shape(kernel: Kernel | Chained, bucket: Bucket) -> Launch:
-    """For stages or blocks: a graph over one tensor. With blocks it is static, since they need guards."""
+    """A launch for stages or int8 blocks: one graph call per tensor. With blocks, each shape has a graph."""
     key, known, calls = bucket.key, len(_programs), []
     table = coefficient_table(kernel, bucket.scalar_sets, bucket.device).unbind()
     dtypes = [value_of(node).dtype for node in kernel.coefficient_nodes]
@@ -141,7 +141,7 @@ def _by_shape(kernel: Kernel | Chained, bucket: Bucket) -> Launch:
 
 
 def _example_grid(stages: Stages, grid: Grid) -> Grid:
-    """The sizes for which Inductor plans a graph that serves this grid. Only those of 1 are fixed in it."""
+    """The example sizes from which to compile a graph for this grid. Only sizes of 1 are specialised."""
     if stages.is_flat and grid[:2] == (1, 1):
         return Grid(1, 1, _EXAMPLE_LENGTH)
     is_stack = grid.matrices > 1 or any(value.extent is Extent.MATRIX for value in stages.values)
@@ -215,7 +215,7 @@ def _options(kernel: Kernel | Chained) -> dict[str, Any]:
 
 
 def _rounds_midway(node: Node) -> bool:
-    """Inductor drops a round trip through 16 bits unless told that it matters."""
+    """Whether it is a cast to 16 bits that later ops read. Inductor drops those unless told not to."""
     return (
         op_name(node) == "_to_copy"
         and value_of(node).dtype in (torch.float16, torch.bfloat16)

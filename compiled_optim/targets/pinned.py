@@ -11,7 +11,7 @@ _ALIGNMENT = 64
 
 
 class PinnedMemory:
-    """Keeps some spare for recordings, during which torch 2.10 and older cannot pin anything."""
+    """Makes pinned copies. It keeps spare memory, since torch 2.10 and older cannot pin while recording."""
 
     def __init__(self) -> None:
         self._spare: Tensor | None = None

@@ -17,7 +17,7 @@ from compiled_optim.targets.base import Bucket, TargetError, flat
 
 
 def on_grid(bucket: Bucket) -> list[list[Tensor]]:
-    """The bucket's columns, viewed so that they broadcast. Without stages, they are as they were."""
+    """The bucket's columns, viewed on their grids so that they broadcast. Unchanged if it has no stages."""
     formula = bucket.key.formula
     if not isinstance(formula, Stages | InBatches):
         return bucket.columns
@@ -38,7 +38,7 @@ def needs_whole_blocks(stages: Stages) -> bool:
 
 
 def require_whole_blocks(stages: Stages, grids: Sequence[Grid]) -> None:
-    """A kernel that walks rows needs each to start a block."""
+    """Raise if a kernel walks rows of int8 state that do not each start at a block."""
     if needs_whole_blocks(stages) and any(m * rows > 1 and columns % BLOCK for m, rows, columns in grids):
         raise TargetError(
             f"int8 state with a reduction over rows needs their length to be a multiple of {BLOCK}"
@@ -47,7 +47,10 @@ def require_whole_blocks(stages: Stages, grids: Sequence[Grid]) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Chained:
-    """Stages in one graph, to be used like a `Kernel`. Each kernel is that of a `broadcasting_key`."""
+    """A sequence of stages as one graph, with a `Kernel`'s interface.
+
+    Each kernel is of a `broadcasting_key`.
+    """
 
     stages: Stages
     kernels: tuple[Kernel, ...]

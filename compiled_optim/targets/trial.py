@@ -39,7 +39,7 @@ _BOUND_AT_EXTREMES = 1e-3
 _GRIDS = Grid(2, 35, 96), Grid(1, 5, 67), Grid(37, 3, 3)
 # Several partial results with a tail, and a misaligned view.
 _FLAT_GRIDS = Grid(1, 1, 16384 + 37), Grid(1, 1, 101)
-# Where the terms of a sum cancel, its error is large beside it, and every element may depend on it.
+# The second bound is for sums whose terms cancel: their relative error is large, and reaches every element.
 _BOUND, _BOUND_AFTER_CANCELLING = 2e-5, 2e-4
 # Elements after the last row, which must not change.
 _MARGIN = 10
@@ -50,7 +50,7 @@ verdicts: dict[tuple[Hashable, torch.device], tuple[type[TargetError], str] | No
 
 # From a bucket to the function that runs it, as `Launch.run` does.
 Bind = Callable[[Bucket], Callable[[], Any]]
-# From the operands' values to all that a run on them may have written and what it returns, on the CPU.
+# Runs a kernel on the given operand values, and returns copies on the CPU of all that it may have written.
 Runner = Callable[[list[Tensor]], list[Tensor]]
 
 
@@ -68,7 +68,10 @@ class Trial:
 
     @property
     def is_ieee(self) -> bool:
-        """Code that has outliers may also order its arithmetic as it likes, and saturate in place of inf."""
+        """Whether the code must follow IEEE.
+
+        If outliers are allowed, so are reordering and saturating at inf.
+        """
         return not self.outliers
 
     @property
@@ -113,7 +116,8 @@ class Trial:
         eagerly = _runner(key, _bind_eagerly, _CPU, buffers, rows, advance)
         bound = _BOUND_AFTER_CANCELLING if _sums_cancel(key, buffers, rows) else _BOUND
         outcomes = tried(buffers), eagerly(buffers)
-        if _sums_in_fp32(key):  # An fp64 value made of such sums, as a total's term is, is no more exact.
+        # An fp64 value that comes from fp32 sums, such as a total's term, is only as exact as they are.
+        if _sums_in_fp32(key):
             for outcome in outcomes:
                 outcome[:] = [
                     tensor.float() if tensor.dtype == torch.float64 else tensor for tensor in outcome
@@ -125,12 +129,13 @@ class Trial:
             self._try_extremes(planted(buffers, key.blocked, factors), factors, tried, eagerly)
 
     def _try_extremes(self, extremes: Extremes, factors: Factors, tried: Runner, eagerly: Runner) -> None:
-        """A device may keep subnormals or flush them."""
+        """Compare results on extreme inputs, with subnormals either kept or flushed."""
         outcomes = tried(extremes.buffers), eagerly(extremes.buffers), eagerly(extremes.flushed())
         for found, *wanted in zip(*outcomes, strict=True):
             if not is_float(found):
                 continue
-            if not self.is_ieee and factors is not finite_factors:  # They only must not spread.
+            # Then overflows only have to leave the other elements right.
+            if not self.is_ieee and factors is not finite_factors:
                 if found.shape != extremes.is_ordinary.shape:
                     continue
                 found, *wanted = (tensor[extremes.is_ordinary] for tensor in (found, *wanted))
@@ -140,7 +145,10 @@ class Trial:
                 raise MismatchError(self._failure(f"it differs from eager torch at {values}"))
 
     def _agree(self, found: Tensor, wanted: Tensor, bound: float) -> bool:
-        """Eager torch rounds in other places, which can move a narrow value to its neighbour."""
+        """Whether two results agree.
+
+        Eager torch rounds in other places, so narrow values may be one step apart.
+        """
         if self.is_exact:
             return torch.equal(found, wanted)
         if found.dtype == torch.int8:  # A block's offset may move by one too.
@@ -154,7 +162,10 @@ class Trial:
 
 
 def _kinds_of_extremes(key: KernelKey) -> tuple[Factors, ...]:
-    """The gradient norm must stay finite for finite values, and one NaN among them would hide that."""
+    """The extreme inputs to try.
+
+    The gradient norm also gets huge values without NaNs: it must stay finite.
+    """
     stages = stages_of(key)
     return finite_factors, *[huge_factors] * bool(stages and stages.is_joined), overflowing_factors
 
@@ -205,7 +216,7 @@ def _runner(
     rows: Sequence[slice],
     advance: Advance | None,
 ) -> Runner:
-    """It binds once, since that may compile a graph."""
+    """A function that runs the kernel on given values. It binds the bucket once, since that may compile."""
     buffers = [buffer.to(device, copy=True) for buffer in examples]
     bucket = _bucket(key, device, buffers, rows, advance)
     launch = bind(bucket)
@@ -221,7 +232,7 @@ def _runner(
 
 
 def _outcome(bucket: Bucket, buffers: list[Tensor], rows: Sequence[slice]) -> list[Tensor]:
-    # Only so much of these is used, and a share of outliers must not count the rest.
+    # Only the start of a block-wise buffer is used, so compare that too, or the rest would dilute its errors.
     for index in bucket.key.blocked if len(rows) == 1 else ():
         buffers.append(bucket.columns[index][0])
     return [*buffers, *(cell for column in bucket.cell_columns for cell in column)]
@@ -257,7 +268,7 @@ def _bind_eagerly(bucket: Bucket) -> Callable[[], Any]:
 
 
 def _run_eagerly(bucket: Bucket) -> None:
-    """The eager target leaves an `advance` to the plan, so it is carried out here."""
+    """Run a bucket on the eager target, and carry out its `advance`, which that target leaves to the plan."""
     for index in range(len(bucket.sizes)) if bucket.advance else ():
         new = bucket.advance.formula(*bucket.scalar_tensors(index))  # type: ignore[union-attr]
         for column, value in zip(bucket.cell_columns, new, strict=True):

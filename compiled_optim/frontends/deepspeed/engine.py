@@ -64,7 +64,7 @@ def use_in_deepspeed(engine: EngineT, threads: int | str | None = None) -> Engin
 
 
 def _wrap_step(zero: Any, optimizer: Any) -> None:
-    """The engine's step runs as it is, with a few attributes replaced until it returns."""
+    """Wrap the engine's step, so that it runs with a few attributes replaced."""
     original = getattr(zero.step, "unfolded", zero.step)
     replacements, relied_on = _STAGES.get(type(zero).__name__, (None, {}))
 
@@ -103,7 +103,7 @@ def _replacing(owner: Any, attributes: dict[str, Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _torch_threads(chosen: int | None) -> Iterator[None]:
-    """The passes that the engine keeps, such as zeroing the gradients, need the threads too."""
+    """A context with our thread count in torch too, for the engine's remaining passes over the gradients."""
     before, wanted = torch.get_num_threads(), thread_count(chosen)
     try:
         if wanted != before:

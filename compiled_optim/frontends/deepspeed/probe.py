@@ -1,4 +1,4 @@
-"""Whether a ZeRO optimizer steps as those that folding was written and tested for.
+"""Checks that a ZeRO optimizer's code is the code that folding was written and tested for.
 
 DeepSpeed has no interface for this, so a method counts as known only if its code is the same, line by line.
 """
@@ -22,7 +22,7 @@ _FEATURES = {
 
 
 def why_unknown(zero: Any, relied_on: dict[str, int], step: Callable[..., Any]) -> str | None:
-    """`step` is the optimizer's method from before we wrapped it."""
+    """Why this optimizer's code is not known, or None. `step` is its method from before we wrapped it."""
     release = f"{type(zero).__name__} of DeepSpeed {sys.modules['deepspeed'].__version__}"
     if not relied_on:
         return f"{release} is not a class that we know"

@@ -48,7 +48,7 @@ def _in_trainer(build: Callable[..., Any], trainer: Any, *args: Any, **kwargs: A
 
 @functools.cache
 def _import_if_needed(name: str) -> Any:
-    """A program that has DeepSpeed may import the module only after it has made its optimizer."""
+    """Import a module if DeepSpeed is installed, since a program may import it after making its optimizer."""
     # `find_spec` refuses a module that has no spec, and transformers wraps an ImportError in a RuntimeError.
     with contextlib.suppress(ImportError, ValueError, RuntimeError):
         if importlib.util.find_spec("deepspeed"):

@@ -19,7 +19,7 @@ def allow_custom_optimizer(trainer: Any) -> None:
 
 
 def use_in_each_engine(trainer: Any) -> None:
-    """The engine exists only once `train` has been called, and each call makes another."""
+    """Apply `use_in_deepspeed` when training begins, since each call to `train` makes a new engine."""
 
     class UseInDeepSpeed(sys.modules["transformers"].TrainerCallback):  # type: ignore[misc]
         def on_train_begin(self, *_: Any, **__: Any) -> None:

@@ -1,4 +1,4 @@
-"""One pass under ZeRO-1 and ZeRO-2 with offload.
+"""Folds the gradient multiply and the 16-bit cast into our step, under ZeRO-1 and ZeRO-2 with offload.
 
 For each group the engine multiplies a flat gradient in place, steps, casts the master into a 16-bit buffer
 and uploads that. It then zeroes the gradients, so nothing sees that they were never multiplied.
@@ -35,7 +35,7 @@ def replacements(zero: Any) -> dict[str, Any]:
     factors: list[Tensor] = []
 
     def learn_factor(grads: list[Tensor], total_norm: Any) -> None:
-        """What the engine's multiply makes of a one is its factor, rounded as for the gradients."""
+        """Find the engine's factor, with its rounding, by letting it unscale a tensor that holds 1."""
         factors.append(grads[0].new_ones(1))
         unscale([factors[-1]], total_norm)
 

@@ -1,4 +1,4 @@
-"""One pass under ZeRO-3 with offload, through the branch that the engine has for CPUAdam's.
+"""Folds the gradient multiply and the 16-bit cast into our step, through ZeRO-3's branch for CPUAdam.
 
 On that branch, the engine itself remembers that a sub-group's gradients were left unscaled.
 """

@@ -6,13 +6,14 @@ from compiled_optim.step.execute import Executor
 from compiled_optim.step.stepper import Stepper
 from compiled_optim.targets.caller import CallerTarget
 
-# These run any op. Another backend may only take ATen's, or be there to see them, so it gets those.
+# Backends that can run our custom op. Any other gets plain ATen ops: it may support nothing else, or exist to
+# see them.
 _CALL_OUR_KERNELS = ("inductor", "compiled_optim", "eager", "aot_eager", "aot_eager_decomp_partition")
 Backend = tuple[str | None, dict[str, Any]]
 
 
 def executor_for(stepper: Stepper, backend: Backend, can_resume: bool = True) -> Executor:
-    """With `can_resume`, Dynamo is only paused, so the caller's backend can take what no target does."""
+    """The executor for a step under this backend. With `can_resume`, that backend is also its fallback."""
     (name, options), chosen = backend, stepper.chosen
     target, strict, config = "auto", False, None
     if chosen is not None and chosen.target != "eager":

@@ -18,7 +18,7 @@ _NARROW = (torch.float16, torch.bfloat16)
 
 
 class _Skipped(Exception):
-    """Leaves the step from inside its closure, with the loss."""
+    """Raised inside a closure to abandon the step. Its argument is the loss."""
 
 
 def clipping_first(step: Callable[..., Any], max_norm: float | None, skips: bool) -> Callable[..., Any]:
@@ -47,7 +47,7 @@ def clipping_first(step: Callable[..., Any], max_norm: float | None, skips: bool
 
 
 def _clip(optimizer: torch.optim.Optimizer, max_norm: float | None, skips: bool) -> bool:
-    """False if the step is to be skipped."""
+    """Clip the gradients in place. Returns False if the step must be skipped."""
     if not torch.compiler.is_dynamo_compiling():
         return _clip_over(peers.spread_for_clipping(optimizer), optimizer, max_norm, skips)
     if peers.needs_python(optimizer, True, False):
@@ -62,7 +62,7 @@ def _clip_outside_dynamo(optimizer: torch.optim.Optimizer, max_norm: float | Non
 
 
 def _total_norm(grads: list[Tensor]) -> Tensor:
-    """torch's, but never in 16 bits: an fp16 norm overflows at 65,504."""
+    """torch's total norm, but computed in at least fp32: an fp16 norm overflows at 65,504."""
     narrow = [grad for grad in grads if grad.dtype in _NARROW]
     if not narrow:
         return torch.nn.utils.get_total_norm(grads)
@@ -87,7 +87,7 @@ def _clip_over(
     if max_norm is None or max_norm == math.inf:
         return True
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    # Shard by shard, since older releases lose an in-place write to a Partial DTensor.
+    # Shard by shard, since torch 2.7 loses an in-place write to a Partial DTensor.
     alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for shard in map(local, grads):
         alike.setdefault((shard.device, shard.dtype), []).append(shard)

@@ -85,7 +85,7 @@ def compile_graph(
 
 
 class RecordingBackend:
-    """The backend for our own uses of torch.compile, which tells `explain` what ran."""
+    """The backend for this library's calls to torch.compile. It records what ran, for `explain`."""
 
     def __init__(self, executor: Executor, inductor_options: dict[str, Any] = LIKE_EAGER) -> None:
         patch_optimizer_tracing()
@@ -129,7 +129,7 @@ def _moves_no_data(node: Node) -> bool:
 
 
 def _is_bookkeeping(nodes: list[Node]) -> bool:
-    """A graph that only makes state or switches modes is not worth a compiler's minutes."""
+    """Whether these nodes only make state or switch modes, and so are not worth compiling."""
     return all(
         _moves_no_data(node) or op_name(node) == "clone" or node.target is set_grad_enabled for node in nodes
     )
@@ -199,7 +199,7 @@ def _compile_rest(
 
 
 def _returning_no_floats(rest: list[Node], after_rest: Node) -> tuple[list[Node], Node]:
-    """Inductor cannot return a Python float, so one leaves in a tensor. Returns both arguments anew."""
+    """Pass each float that leaves `rest` in a tensor, as Inductor needs. Returns both arguments, updated."""
     graph, inside = after_rest.graph, set(rest)
     leaving = [node for node in rest if _is_float(node) and not inside.issuperset(node.users)]
     users = [user for node in leaving for user in node.users if user not in inside]
@@ -213,7 +213,7 @@ def _returning_no_floats(rest: list[Node], after_rest: Node) -> tuple[list[Node]
 
 
 def _bind_attributes(gm: GraphModule, work: GraphModule) -> Callable[..., Any]:
-    """`work`, taking its weights and state from `gm`, so that they live no longer than Dynamo keeps them."""
+    """`work.forward`, reading its weights and state from `gm`, so that it does not keep them alive."""
     for node in work.graph.find_nodes(op="get_attr"):
         if hasattr(work, node.target):
             delattr(work, node.target)

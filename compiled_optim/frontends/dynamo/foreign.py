@@ -1,4 +1,4 @@
-"""`compile_step` for an optimizer with a step of its own: Dynamo traces that step for our backend."""
+"""`compile_step` for an optimizer that has no rule: Dynamo traces its step for our backend."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -69,7 +69,7 @@ class _CompiledStep:
     def run(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if self._has_given_up:
             return self._function(optimizer, *args, **kwargs)
-        # Only a step shows whether Dynamo can trace it, so a strict first one must be able to be undone.
+        # Only running a step shows whether Dynamo can trace it, so under `strict` the first must be undoable.
         undo = checkpoint(optimizer) if self._executor.strict and not self._proven else None
         try:
             return self._run(optimizer, args, kwargs)

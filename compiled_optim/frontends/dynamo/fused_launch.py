@@ -21,7 +21,10 @@ from compiled_optim.targets.device_graphs import is_recording
 
 
 class FusedLaunch(torch.nn.Module):
-    """Stands in for a `MultiTensorUpdate`. Dynamo's guards do not cover a weight whose data was replaced."""
+    """Runs a `MultiTensorUpdate` on a target.
+
+    It checks layouts itself: Dynamo's guards miss a new `.data`.
+    """
 
     def __init__(self, fused: MultiTensorUpdate, executor: Executor) -> None:
         super().__init__()

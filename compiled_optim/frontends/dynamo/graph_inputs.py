@@ -17,7 +17,7 @@ from compiled_optim.state.shards import is_sharded, local
 
 
 class GraphInputs:
-    """Dynamo does not guard against inputs that come to share memory, and compilers reorder their writes."""
+    """Checks a graph's inputs for overlap. Dynamo does not guard on that, and compilers reorder writes."""
 
     def __init__(self, gm: GraphModule, written: RegionSet | None = None) -> None:
         """By default, only what the graph surely writes counts as written."""

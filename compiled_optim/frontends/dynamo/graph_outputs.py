@@ -1,4 +1,4 @@
-"""Keeps a compiled graph's results in memory of their own, wherever the program has them so."""
+"""Copies a compiled graph's outputs where the compiler has aliased tensors that eager mode keeps apart."""
 
 import functools
 from collections import defaultdict

@@ -1,7 +1,7 @@
 """`step` inside a graph that Dynamo traces: one op over all tensors, or torch ops for another backend.
 
 Dynamo traces the reading of the groups and the making of state, and so guards on both. The op takes the
-tensors and hyperparameters as inputs, and runs the ordinary step on them. All else it finds by a number.
+tensors and hyperparameters as inputs, and runs the ordinary step on them. A number identifies the trace.
 """
 
 import itertools
@@ -59,7 +59,7 @@ _numbers = itertools.count()
 
 @run_while_tracing
 def calls_our_kernels(optimizer: Any) -> bool:
-    """Runs while tracing. False if the backend, a target or a tensor subclass needs torch's ops instead."""
+    """Whether the step can be our op. Not if the backend, a target or a tensor subclass needs torch's ops."""
     target_for = executor_for(stepper_of(optimizer), tracing_backend()).target_for
 
     def fits(param: Tensor) -> bool:
@@ -74,7 +74,7 @@ def calls_our_kernels(optimizer: Any) -> bool:
 
 
 def can_trace(optimizer: Any, scaled: bool) -> bool:
-    """False where the step has to reach torch's own code, read a flag back or count in Python."""
+    """Whether Dynamo can trace the step. Not if it needs torch's step, a read back or a count in Python."""
     spec, groups = spec_of(optimizer), optimizer.param_groups
     return not (
         any(group.get("differentiable") for group in groups)
@@ -93,7 +93,7 @@ def _skips_nonfinite(optimizer: Any) -> bool:
 
 @run_while_tracing
 def _make_buffers(optimizer: Any) -> None:
-    """Runs while tracing, and makes what the trace goes on to read."""
+    """Make `grad_norm` and `skipped_steps` at trace time, before the trace reads them."""
     stepper_of(optimizer).make_buffers(optimizer)
 
 
@@ -118,7 +118,7 @@ def step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
 
 @torch.no_grad()
 def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | None) -> Tensor | None:
-    """Returns the skip flag."""
+    """Trace one step, and return the skip flag."""
     number, as_op = new_trace(optimizer), calls_our_kernels(optimizer)
     begun = begin(optimizer)
     slices = begun.select()
@@ -135,7 +135,8 @@ def update(optimizer: Any, inverse_scale: Tensor | None, overflowed: Tensor | No
     only_makes_state = begun.bookkeeping.only_makes_state_flag(
         lambda grads: norm_over(begun.spread, grads, lambda parts: norm(parts, 2, None), 2)
     )
-    if only_makes_state is not None:  # A skipped step does just that, but the scaler must not hear of it.
+    # A skipped step makes state and nothing else. The scaler still gets only the real overflow.
+    if only_makes_state is not None:
         skip = only_makes_state if overflow is None else only_makes_state | (overflow != 0)
         scaling = GradScaling(scaling.grad_factor, skip.float())
     closing = begun.closing(scaling)
@@ -167,7 +168,7 @@ def _emit_op(optimizer: Any, number: int, slices: list[GroupSlice], scaling: Gra
         by_age: dict[bool, list[int]] = {}
         rows, usable = [], []
         for place, (param, grad) in enumerate(zip(part.params, part.grads, strict=True)):
-            # Tracing is slow, so state like some that was usable is left to the op's own checks.
+            # Tracing is slow, so only the first state of each form is checked here. The op checks them all.
             state = part.state.get(param, {})
             form = [(key, value.dtype if isinstance(value, Tensor) else None) for key, value in state.items()]
             is_first = form not in usable and is_new(part.spec, state)
@@ -201,7 +202,7 @@ def _emit_op(optimizer: Any, number: int, slices: list[GroupSlice], scaling: Gra
 
 
 def _constants(part: GroupSlice) -> tuple[Any, ...]:
-    """A slice's spec and scalar names, in values that can leave a trace."""
+    """A slice's spec and scalar names, as constants that Dynamo can pass to `_describe`."""
     rule = part.spec.rule
     values = [getattr(rule, name) for name in rule._choices]
     choices = tuple([specialised(v) if isinstance(v, (bool, int, float)) else v for v in values])
@@ -215,7 +216,7 @@ def _constants(part: GroupSlice) -> tuple[Any, ...]:
 
 @run_while_tracing
 def new_trace(optimizer: Any) -> int:
-    """Runs while tracing. Returns the trace's number."""
+    """Register a trace at trace time, and return its number."""
     mark_stepped(optimizer)
     _make_buffers(optimizer)
     number, trace = next(_numbers), _Trace(stepper_of(optimizer), tracing_backend())
@@ -230,7 +231,7 @@ def _describe(
     choices: tuple[Any, ...], dtype: torch.dtype, storage_options: tuple[Any, ...], names: tuple[str, ...],
     indices: tuple[int, ...],
 ) -> None:  # fmt: skip
-    """Runs while tracing, and records one slice."""
+    """Record one slice of a trace, at trace time."""
     spec, trace = spec_of(optimizer), _traces[number]
     rule_type = RULE_TYPES[choices[0]]
     rule = rule_type(**dict(zip(rule_type._choices, choices[1:], strict=True)))

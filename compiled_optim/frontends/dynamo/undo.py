@@ -11,7 +11,10 @@ from compiled_optim.ir.layout import repeats_elements
 
 
 def checkpoint(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
-    """Returns a function that puts all of it back in place. Tensors wait on the host."""
+    """Save the optimizer, with its tensors copied to the host.
+
+    Returns a function that restores it in place.
+    """
     saved: dict[int, tuple[Any, Any]] = {}
     pending: list[Any] = [vars(optimizer)]
     while pending:
@@ -43,7 +46,7 @@ def checkpoint(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
 
 
 def _is_part_of_an_optimizer(value: Any) -> bool:
-    """Such as a preconditioner or an inner optimizer. Models and functions are not, nor are our records."""
+    """Whether to save an object's attributes, as for a preconditioner. Models and functions are left out."""
     is_shared = type(value).__module__.partition(".")[0] in ("compiled_optim", "logging", "enum")
     return hasattr(value, "__dict__") and not (
         is_shared or callable(value) or isinstance(value, types.ModuleType)
