@@ -88,7 +88,7 @@ def _check(target: str, device: str) -> tuple[str, str]:
             return "MISMATCH" if is_mismatch(error) else "unavailable", summary(error)
     worst = torch.cat(errors).abs().max().item()
     notes = [warning.message for warning in caught if isinstance(warning.message, FallbackWarning)]
-    # A CANN op that fails its own check is worked around, but it is still a mismatch.
+    # A CANN op that fails its first-use check is worked around, but it is still a mismatch.
     agrees = worst <= _TOLERANCE and not any(map(is_mismatch, notes))
     return "ok" if agrees else "MISMATCH", "; ".join(
         [f"largest difference from eager {worst:.1e}", *map(str, notes)]

@@ -36,7 +36,7 @@ _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.
 
 
 def run_in_python(function: Callable[..., Any]) -> None:
-    """Keep Dynamo from compiling this function's own frame. A traced caller still inlines it."""
+    """Keep Dynamo from compiling this function's frame. A traced caller still inlines it."""
     actions = eval_frame._FrameAction
     strategy = eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)

@@ -36,7 +36,7 @@ def isolated() -> Iterator[None]:
     """A context for our traces, free of the caller's default device, modes, autocast and compiler."""
     with (
         compile_lock,  # Tracing patches globals, so only one thread may trace, Dynamo included.
-        # Inside an op's own body, the dispatch keys that tracing needs may be switched off.
+        # Inside an op's body, the dispatch keys that tracing needs may be switched off.
         torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), _NO_KEYS),
         tracing_context(None),
         _disable_current_modes(),

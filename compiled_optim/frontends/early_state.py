@@ -1,4 +1,4 @@
-"""Re-initialises the state that `capture` made early, from the options of the first real step."""
+"""State that `capture` makes ahead of the first step, and which must start from that step's options."""
 
 import torch
 from torch import Tensor
@@ -8,10 +8,7 @@ from compiled_optim.step.selection import GroupSlice
 
 
 class EarlyState:
-    """Tracks state that depends on options:
-
-    ASGD and Rprop start from the lr, which a scheduler may change.
-    """
+    """ASGD and Rprop start from the lr, which a scheduler may set after the recording."""
 
     def __init__(self, slices: list[GroupSlice]) -> None:
         # For each parameter that has no state yet, by its position, the options that will start it.
@@ -43,7 +40,7 @@ def _restart(state: dict[str, Tensor], old: dict[str, Tensor], new: dict[str, Te
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:
-    """Whether two tensors are equal bit for bit. Meta tensors always are."""
+    """Meta tensors have none that could differ."""
     # `contiguous` would keep the stride of one element or none, which a view as bytes refuses.
     flat = (tensor.flatten().clone(memory_format=torch.contiguous_format) for tensor in (first, second))
     return first.is_meta or torch.equal(*(tensor.view(torch.uint8) for tensor in flat))

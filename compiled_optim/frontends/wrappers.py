@@ -9,7 +9,8 @@ from unittest import mock
 from compiled_optim._torch.sharding import instances_of
 from compiled_optim.frontends.owners import is_a
 
-# By name: other wrappers, such as Lookahead, also have `optimizer`, and a step of their own to compile.
+# Matched by name, since other wrappers, such as Lookahead, also have `optimizer`, but need their step
+# compiled.
 _WRAPPERS = _ACCELERATE, _LIGHTNING, _FABRIC = (
     "AcceleratedOptimizer",
     "LightningOptimizer",

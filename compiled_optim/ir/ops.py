@@ -22,10 +22,7 @@ def lerp(input: Tensor, end: Tensor, weight: Tensor) -> Tensor:
 
 
 def portable_lerp(input: Tensor, end: Tensor, weight: Tensor) -> Tensor:
-    """`torch.lerp` in eager mode, and plain arithmetic when compiling:
-
-    torchair cannot lower a tensor weight.
-    """
+    """`torch.lerp` when eager, and plain arithmetic when compiling: torchair cannot lower a tensor weight."""
     if end.dtype != input.dtype:  # A 0-d value turns fp64 when it meets a hyperparameter.
         end = end.to(input.dtype)
     return (lerp if torch.compiler.is_compiling() else torch.lerp)(input, end, weight.to(input.dtype))

@@ -1,4 +1,4 @@
-"""AdEMAMix, with the arguments of the paper's own code."""
+"""AdEMAMix, with the arguments of the authors' code."""
 
 from typing import Any
 

@@ -154,7 +154,7 @@ class WithOurStep(torch.optim.Optimizer):
         refuse_swap()
 
     def ema_weights(self) -> contextlib.AbstractContextManager[None]:
-        """Give the weights their moving averages inside the context, and their own values back after it.
+        """Give the weights their moving averages inside the context, and restore them after it.
 
         Example:
             >>> with optimizer.ema_weights():
@@ -238,7 +238,7 @@ class RuleOptimizer(WithOurStep):
             raise TypeError(f"{type(self).__name__} has no {name} form")
         precision = master_weights, state_dtype, stochastic_rounding, ema_decay, track_norms
         storage = {**dict(zip(DEFAULTS, precision, strict=True)), **cautions}
-        # Not `super()`: a class of torch's may come next, and has arguments of its own.
+        # Not `super()`: a class of torch's may come next, and takes other arguments.
         torch.optim.Optimizer.__init__(
             self,
             params,

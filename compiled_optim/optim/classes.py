@@ -36,7 +36,7 @@ def _cautions_lacking(stock: Any, rule: type[Rule] | None = None) -> set[str]:
 class _TorchSubclass(WithOurStep):
     """Adds our keywords to the constructor of the torch class that is listed after it."""
 
-    # A subclass may set it, to step by a variant of the class's own rule.
+    # A subclass may set it, to step by a variant of the class's rule.
     rule: ClassVar[type[Rule] | None] = None
 
     def __init_subclass__(cls) -> None:

@@ -227,7 +227,7 @@ class FusedAdam(FusedBase):
         return is_remainder
 
     def _state_spec_of(self, param: Tensor, state_name: str = MASTER) -> tuple[StateSpec, Group]:
-        """A weight's spec and options, from the first group:
+        """A weight's spec and options, by the first group.
 
         Megatron asks about weights before it lists them.
         """

@@ -1,4 +1,4 @@
-"""Lion, which torch.optim lacks. Its arguments and state are those of the paper's own code."""
+"""Lion, which torch.optim lacks. Its arguments and state are those of the authors' code."""
 
 from typing import Any
 

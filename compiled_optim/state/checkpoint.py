@@ -98,7 +98,7 @@ def _restore_options(optimizer: Any, spec: OptimizerSpec, group: Group, old: Gro
     )
     if old.get("capturable"):
         group["capturable"] = True
-    if stock_class(optimizer) is None:  # torch's classes fill in their own missing flags.
+    if stock_class(optimizer) is None:  # torch's classes fill in missing flags themselves.
         for name in optimizer.defaults.keys() & old.keys():
             group.setdefault(name, old[name])
     refusal = f"The checkpoint does not fit {type(optimizer).__name__}: group {index}"

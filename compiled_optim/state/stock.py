@@ -1,4 +1,4 @@
-"""The torch.optim classes that have a rule, and a way to run their own code on some parameters."""
+"""The torch.optim classes that have a rule, and a way to run torch's code for them on some parameters."""
 
 import inspect
 from collections.abc import Callable
@@ -52,7 +52,7 @@ def stock_class(optimizer: torch.optim.Optimizer) -> type[torch.optim.Optimizer]
 
 
 def run_stock_step(optimizer: torch.optim.Optimizer, groups: list[Group]) -> None:
-    """torch's own update of `groups`, sharing the optimizer's state, without hooks."""
+    """Run torch's update on `groups` and the optimizer's state, without hooks."""
     cls = stock_class(optimizer)
     assert cls is not None
     view = object.__new__(cls)

@@ -44,7 +44,7 @@ def _torch_can_update(part: GroupSlice) -> bool:
 
 
 def run_torch_step(optimizer: Any, groups: list[Group], scaling: GradScaling) -> None:
-    """Run torch's own code on `groups`. It takes no factor, so it gets scaled copies of the gradients."""
+    """Run torch's step on `groups`. It takes no factor, so it gets scaled copies of the gradients."""
     if scaling.skip is not None and scaling.skip.item():
         return
     grads = {p: p.grad for p in params_in(groups) if p.grad is not None}

@@ -80,7 +80,7 @@ def host_threads(reports: Iterable[BucketReport], chosen: int | None) -> tuple[i
 
 @dataclass(frozen=True, eq=False)
 class GraphReport:
-    """A graph that Dynamo traced from an optimizer's own step, and who runs the ops that were not fused."""
+    """A graph that Dynamo traced from a step without a rule, and what runs the ops that were not fused."""
 
     passes: tuple[PassReport, ...]
     other_ops: int

@@ -25,7 +25,7 @@ _CODES = {
 
 def round_stochastically(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
     """Round up or down at random, so that the expected result is `value`."""
-    if dtype == torch.bfloat16:  # Its subnormals are fp32's own.
+    if dtype == torch.bfloat16:  # It has fp32's exponents, so subnormals need no care.
         return bfloat16_of(bits_of(value) + noise, value)
     dropped, magnitude = _dropped_bits(dtype), value.abs()
     noise = noise * (1 << dropped - BITS) if dropped > BITS else noise >> BITS - dropped

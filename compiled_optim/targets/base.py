@@ -201,7 +201,7 @@ class Target:
     name: str
     # Whether `prepare` can do without a bucket's columns.
     takes_addresses = False
-    # Whether the update belongs in the model's own graph, which `graph_backend` then compiles.
+    # Whether the update belongs in the model's graph, which `graph_backend` then compiles.
     joins_graphs = False
     # Whether its kernels carry out a bucket's `advance`. If not, the plan advances counts and scalar state.
     advances_scalars = False

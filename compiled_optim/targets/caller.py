@@ -1,4 +1,4 @@
-"""The caller's own `torch.compile` backend as a target. It gets the whole step as one graph of torch ops."""
+"""The caller's `torch.compile` backend as a target. It gets the whole step as one graph of torch ops."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -44,7 +44,7 @@ _FOREACH = (
     "minimum",
     "copy_",
 )
-# Inductor writes an expression of some 30 ops to a temporary, with a launch of its own for each tensor.
+# Inductor writes an expression of some 30 ops to a temporary, with a separate launch for each tensor.
 _NO_TEMPORARIES = {f"realize_{limit}_threshold": 1000 for limit in ("opcount", "reads", "acc_reads")}
 # The types of device on which a kernel has no first-use check.
 _UNCHECKED = ("cpu",)

@@ -31,7 +31,7 @@ from compiled_optim.targets.extremes import (
 from compiled_optim.targets.reductions import needs_whole_blocks, on_grid
 
 SIZE = 1027
-# Where terms cancel, an NPU's own division and roots can move an element further than any fixed bound.
+# Where terms cancel, an NPU's division and roots can move an element further than any fixed bound.
 NPU_OUTLIERS = 0.005
 # Huge terms cancel with more error than the absolute part of a bound allows for.
 _BOUND_AT_EXTREMES = 1e-3

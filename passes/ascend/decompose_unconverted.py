@@ -1,4 +1,4 @@
-"""Replace each op that torchair refuses by torch's own decomposition of it, as deep as is needed.
+"""Replace each op that torchair refuses by torch's decomposition of it, recursively.
 
     silu_backward(g, x)    ->    s = sigmoid(x); g * s * (1 + x * (1 - s))
 
@@ -21,7 +21,7 @@ from compiled_optim.passes.ascend.decompose_for_torchair import decompose_for_to
 from compiled_optim.passes.splice import inline, replace_results, trace_call
 
 aten, prims = torch.ops.aten, torch.ops.prims
-# A decomposition may lead back to its own op, by way of others.
+# A decomposition may lead back to the same op, by way of others.
 _DEEPEST = 6
 
 

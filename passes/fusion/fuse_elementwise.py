@@ -32,7 +32,7 @@ def fuse_elementwise(gm: GraphModule) -> int:
 
 
 def add_fused_nodes(gm: GraphModule, found: list[Chain], finder: ChainFinder, reduces: bool = False) -> None:
-    """Add a node for each group of equal chains, at the end of the graph. The chains' own nodes stay."""
+    """Add a node for each group of equal chains, at the end of the graph. It erases nothing."""
     groups: dict[tuple[str, torch.device], list[Chain]] = defaultdict(list)
     for chain in found:
         groups[_signature(chain, finder), value_of(chain.operands[0]).device].append(chain)

@@ -2,7 +2,7 @@
 
     p.addcmul_(g, g, value=s)    ->    t = _to_copy(s, float32); copy_(p, add(p, mul(mul(t, g), g)))
 
-Later passes and the targets then see one spelling, and every rounding is a node of its own.
+Later passes and the targets then see one spelling, and every rounding is a separate node.
 Other ops are traced as they are.
 """
 

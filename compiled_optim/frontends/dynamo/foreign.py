@@ -36,7 +36,7 @@ def make_step(
 
     def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return plain(self, *args, **kwargs)  # The caller's own torch.compile takes over.
+            return plain(self, *args, **kwargs)  # The caller's torch.compile takes over.
         if executor is not None and untraceable is not None:
             executor.fall_back(untraceable)
         mark_stepped(self)
