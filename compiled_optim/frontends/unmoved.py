@@ -11,14 +11,14 @@ from torch import Tensor
 from compiled_optim._torch.tensors import guard
 from compiled_optim.frontends.held import HeldTensors
 from compiled_optim.step.begin import Step
-from compiled_optim.step.native_scan import AddressScan, Sighting
+from compiled_optim.step.native_scan import AddressScan, ScanResult
 from compiled_optim.step.selection import GroupSlice
 
 
 class Unmoved:
     """Checks that weights and state are where `HeldTensors` last adopted them. Gradients may move."""
 
-    def __init__(self, scan: AddressScan, seen: Sighting, held: HeldTensors, parts: list[Any]) -> None:
+    def __init__(self, scan: AddressScan, seen: ScanResult, held: HeldTensors, parts: list[Any]) -> None:
         self._scan, self._outline, self._parts = scan, seen.outline, parts
         rows = [held.params[int(place)] for place in seen.places]
         self._params, self._grads = [row.param for row in rows], [row.grad for row in rows]

@@ -346,10 +346,10 @@ extern "C" int64_t scan(PyObject* params, PyObject* keys, PyObject* states, PyOb
     for (intptr_t device = 0; device < PyList_Size(samples); ++device)
       s.samples.push_back(payload(PyList_GetItem(samples, device)));
     for (intptr_t group = 0; group < PyList_Size(params); ++group) {
-      PyObject* own = PyList_GetItem(params, group);
-      for (intptr_t first = 0; first < PyList_Size(own); first += CHUNK)
-        if (!add_chunk(s, group, own, first, states, PyList_GetItem(keys, group), shapes[group])) return -1;
-      s.first_index += PyList_Size(own);
+      PyObject* listed = PyList_GetItem(params, group);
+      for (intptr_t first = 0; first < PyList_Size(listed); first += CHUNK)
+        if (!add_chunk(s, group, listed, first, states, PyList_GetItem(keys, group), shapes[group])) return -1;
+      s.first_index += PyList_Size(listed);
     }
     if (shares_written_memory(s)) return -1;
     make_runs(s);

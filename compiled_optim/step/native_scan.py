@@ -27,6 +27,7 @@ from compiled_optim.ir.whole_ops import BLOCK
 from compiled_optim.passes.kernel.split_stages import split_stages
 from compiled_optim.state.bookkeeping import Bookkeeping
 from compiled_optim.state.empty_master import holds_master
+from compiled_optim.state.groups import params_of
 from compiled_optim.state.scalars import as_scalar, as_scalars, host_value
 from compiled_optim.state.shards import FLAT_PARTS
 from compiled_optim.state.spec import OptimizerSpec, StateSpec
@@ -35,7 +36,7 @@ from compiled_optim.step.formula import advance_of, kernel_key, needs_whole_tens
 from compiled_optim.step.plan import Plan, next_numbers
 from compiled_optim.step.scaling import GradScaling
 from compiled_optim.step.stage_parts import is_one_launch, needs_row_major
-from compiled_optim.step.steady import KeptRun, SteadyStep, scalar_sets
+from compiled_optim.step.steady import SteadyRun, SteadyStep, scalar_sets
 from compiled_optim.storage.formats import FP8, SHAPES
 from compiled_optim.targets.base import Bucket, TargetError, is_disabled
 from compiled_optim.targets.cpu.build import load_library
@@ -73,7 +74,7 @@ _Runs = ctypes.POINTER(_Run)
 
 
 class _Form:
-    """All that follows from a `StateSpec` alone.
+    """What the scan needs to know about a `StateSpec`.
 
     It is worked out once. After a backward pass no code is in cache, and each call costs microseconds.
     """
@@ -83,7 +84,7 @@ class _Form:
         self.spec, self.keys, self.is_whole = spec, list(spec.keys), needs_whole_tensors(spec)
         self.has_master, self.has_stages = storage.master is not None, self.is_whole or bool(storage.scaled)
         self.sizes = len(storage.operand_formats), len(storage.blocked), len(spec.number_keys)
-        shapes = {index: kept.shape for index, kept in enumerate(storage.operand_formats, 2) if kept.shape}
+        shapes = {index: fmt.shape for index, fmt in enumerate(storage.operand_formats, 2) if fmt.shape}
         self.has_other_shapes = any(shape not in SHAPES for shape in shapes.values())
         self.smaller = sum(SHAPES.index(shape) + 1 << 2 * i for i, shape in shapes.items() if shape in SHAPES)
         rule = spec.rule
@@ -145,7 +146,7 @@ def _load() -> ctypes.CDLL | str:
 def _samples(*devices: torch.device) -> list[Any]:
     """A plain tensor on each device, for the scan to compare others with."""
     with torch.inference_mode(False):
-        return [_constants[-1] if own == _CPU else torch.empty(0, device=own) for own in devices]
+        return [_constants[-1] if device == _CPU else torch.empty(0, device=device) for device in devices]
 
 
 def _passes_trial(library: ctypes.CDLL) -> bool:
@@ -178,8 +179,8 @@ def _passes_trial(library: ctypes.CDLL) -> bool:
         library.release()
 
 
-class _Reach(NamedTuple):
-    """What an executor's devices and their targets ask of the scan."""
+class _Needs(NamedTuple):
+    """What an executor's devices and their targets need from the scan."""
 
     samples: list[Any]
     all_advance_scalars: bool
@@ -195,8 +196,9 @@ class NativeScan:
         self._considered: set[Executor] = set()
         # By the identity of a spec, which is much quicker to hash than its value.
         self._forms: dict[int, _Form] = {}
-        self._reach: dict[tuple[Any, ...], _Reach] = {}
-        # The last step's executor, and its buckets' kernels and sizes. Buckets are kept once that repeats.
+        self._needs: dict[tuple[Any, ...], _Needs] = {}
+        # The last step's executor, and its buckets' kernels and sizes. If those repeat, the buckets are
+        # reused.
         self._executor: Executor | None = None
         self._outline: list[Any] = []
         self._steady: SteadyStep | None = None
@@ -233,29 +235,33 @@ class NativeScan:
         executor: Executor,
     ) -> Plan | None:
         devices = tuple(executor.addressable)
-        reach = self._reach.get((executor, devices)) or self._learn(executor, devices)
-        samples, advances, is_queued, needs_tensors = reach
+        needs = self._needs.get((executor, devices)) or self._learn(executor, devices)
+        samples, advances, is_queued, needs_tensors = needs
         groups: list[tuple[Any, dict[str, Any], _Form]] = []
         lists = list(_alike(optimizer.param_groups, spec))
         params, keys, shapes = [], [], (_Shape * len(lists))()
-        for group, options, own, _ in lists:
-            kept = spec.state_spec_from(options, own[0].dtype)
-            form = self._forms.get(id(kept)) or self._forms.setdefault(id(kept), _Form(kept))
-            has_stale_master = not form.has_master and holds_master(optimizer.state.get(own[0], {}), own[0])
+        for group, options, listed, _ in lists:
+            state_spec = spec.state_spec_from(options, listed[0].dtype)
+            form = self._forms.get(id(state_spec)) or self._forms.setdefault(
+                id(state_spec), _Form(state_spec)
+            )
+            has_stale_master = not form.has_master and holds_master(
+                optimizer.state.get(listed[0], {}), listed[0]
+            )
             # Either the kernel advances all scalar state, or it is all on the host.
-            in_kernel = advances and bool(kept.number_keys) and kept.counts_on_device(options)
+            in_kernel = advances and bool(state_spec.number_keys) and state_spec.counts_on_device(options)
             if has_stale_master or form.has_other_shapes or (needs_tensors and form.has_stages):
                 return None
             if form.is_whole and options.get("process_group") is not None:
                 return None
-            if form.is_whole and FLAT_PARTS and any(param in FLAT_PARTS for param in own):
+            if form.is_whole and FLAT_PARTS and any(param in FLAT_PARTS for param in listed):
                 return None
-            counted, sharded = kept.counted and not in_kernel, None if form.is_whole else self._sharded
+            counted, sharded = state_spec.counted and not in_kernel, None if form.is_whole else self._sharded
             shapes[len(groups)] = _Shape(
                 *form.sizes, in_kernel, counted, form.has_stages, form.smaller, sharded
             )
             groups.append((group, options, form))
-            params.append(own)
+            params.append(listed)
             keys.append(form.keys)
         library: Any = self._library
         runs = _Runs()
@@ -263,32 +269,35 @@ class NativeScan:
         if count < 0:
             return None
         numbers = {run.group for run in runs[:count]}
-        # Several runs of a group order their rows unlike Python's checks, which would need another graph.
+        # With several runs for one group, rows come in another order than from Python, and would need another
+        # graph.
         if needs_tensors and len(numbers) < count:
             return None
 
         plan, fills, names = Plan(scaling, is_scanned=True), [], []
         for run in runs[:count]:
             (group, options, form), shape, device = groups[run.group], shapes[run.group], devices[run.device]
-            kept, width = form.spec, form.width
-            scalars = as_scalars({**kept.scalars(options), **scaling.scalars})
+            state_spec, width = form.spec, form.width
+            scalars = as_scalars({**state_spec.scalars(options), **scaling.scalars})
             names.append(tuple(scalars))
             key, dtypes = form.kernel(run, names[-1])
-            if dtypes[0] != params[run.group][0].dtype and kept != spec.state_spec_from(options, dtypes[0]):
+            if dtypes[0] != params[run.group][0].dtype and state_spec != spec.state_spec_from(
+                options, dtypes[0]
+            ):
                 return None
             # A kernel that has run before also shows that the state needs no conversion.
             if key not in executor.addressable[device]:
                 return None
             taken = bookkeeping.steps_taken(group)
             taken = run.numbers[0] if taken is None else as_scalar("step", taken)
-            own_numbers = [0.0] * (len(kept.number_keys) - kept.counted)
-            if own_numbers and not shape.in_kernel:
-                own_numbers = run.numbers[1 : 1 + len(own_numbers)]
-                if (new := _next_on_host(kept, scalars, taken, own_numbers)) is None:
+            rule_numbers = [0.0] * (len(state_spec.number_keys) - state_spec.counted)
+            if rule_numbers and not shape.in_kernel:
+                rule_numbers = run.numbers[1 : 1 + len(rule_numbers)]
+                if (new := _next_on_host(state_spec, scalars, taken, rule_numbers)) is None:
                     return None
                 fills += [(run, column, value) for column, value in enumerate(new, width)]
             bucket = _bucket_of(
-                run, key, device, (*scalars.values(), taken, *own_numbers), lists[run.group][3]
+                run, key, device, (*scalars.values(), taken, *rule_numbers), lists[run.group][3]
             )
             if needs_tensors:
                 bucket.columns = [[] for _ in key.dtypes]
@@ -301,28 +310,30 @@ class NativeScan:
             if shape.in_kernel:
                 bucket.advance = advance_of(key, dtypes[width:])
                 bucket.cells = _table("Q", run.addresses + 8 * run.rows * width, run.rows * shape.numbers)
-            if kept.rule.group_keys:
-                plan.add_group_state(spec.holders(optimizer, group), kept.rule, bucket, 0)
+            if state_spec.rule.group_keys:
+                plan.add_group_state(spec.holders(optimizer, group), state_spec.rule, bucket, 0)
             plan.buckets.append(bucket)
 
         def commit(skip: torch.Tensor | None) -> None:
-            library.commit(skip is None or not any(own.counted for own in shapes) or not host_value(skip))
+            library.commit(skip is None or not any(shape.counted for shape in shapes) or not host_value(skip))
             for arguments in fills:
                 library.fill(*arguments)
 
         plan.counts.append(commit)
         if count > 1 and (is_queued or needs_tensors) and not plan.group_state:
             plan.buckets = _by_kernel(plan.buckets)
-        if count and not any(reach[1:]) and all(form.may_be_steady for *_, form in groups):
+        if count and not any(needs[1:]) and all(form.may_be_steady for *_, form in groups):
             outline = [(bucket.key, bucket.sizes) for bucket in plan.buckets]
             # The options of a group without a run would go unchecked.
             if outline == self._outline and len(numbers) == len(groups):
                 found = (_Run * count)(*runs[:count])
-                kept_runs = [
-                    KeptRun(b, run.group, groups[run.group][2].spec, run.dtypes_of(1)[0], own, _places(run))
-                    for b, run, own in zip(plan.buckets, found, names, strict=True)
+                steady_runs = [
+                    SteadyRun(
+                        b, run.group, groups[run.group][2].spec, run.dtypes_of(1)[0], run_names, _places(run)
+                    )
+                    for b, run, run_names in zip(plan.buckets, found, names, strict=True)
                 ]
-                self._steady = SteadyStep(library.rescan, (keys, samples, shapes), found, kept_runs, commit)
+                self._steady = SteadyStep(library.rescan, (keys, samples, shapes), found, steady_runs, commit)
             self._executor, self._outline = executor, outline
         return plan
 
@@ -331,26 +342,29 @@ class NativeScan:
         if self._library is not None:
             self._library.release()
 
-    def _learn(self, executor: Executor, devices: tuple[torch.device, ...]) -> _Reach:
+    def _learn(self, executor: Executor, devices: tuple[torch.device, ...]) -> _Needs:
         targets = list(map(executor.target_for, devices))
-        reach = self._reach[executor, devices] = _Reach(
+        needs = self._needs[executor, devices] = _Needs(
             _samples(*devices),
-            all(own.advances_scalars for own in targets),
-            any(own.queues_launches for own in targets),
-            not all(own.takes_addresses for own in targets),
+            all(target.advances_scalars for target in targets),
+            any(target.queues_launches for target in targets),
+            not all(target.takes_addresses for target in targets),
         )
-        return reach
+        return needs
 
     def _load(self, optimizer: Any, executor: Executor) -> bool:
-        """One step starts the build, if it is worth it. Until it is done, steps are checked in Python."""
+        """Whether the library is ready.
+
+        The first call starts its build, if it would help. Python checks until then.
+        """
         if executor not in self._considered:
             self._considered.add(executor)
-            params = [param for group in optimizer.param_groups for param in group["params"]]
+            params = params_of(optimizer)
             self._sharded = next(map(type, filter(is_sharded, params)), None)
             params = list(map(local, params))
             targets = list(map(executor.target_for, {param.device for param in params}))
-            fit = all(type(p) in PLAIN for p in params) and all(own.is_scanned for own in targets)
-            is_queued = any(own.queues_launches or own.joins_graphs for own in targets)
+            fit = all(type(p) in PLAIN for p in params) and all(target.is_scanned for target in targets)
+            is_queued = any(target.queues_launches or target.joins_graphs for target in targets)
             if fit and (is_queued or sum(p.numel() for p in params) < _LARGE * len(params)):
                 self._is_loading = bool(loading())
         elif self._is_loading and executor.addressable and loading().done():
@@ -362,8 +376,8 @@ class NativeScan:
         return self._library is not None
 
 
-class Sighting(NamedTuple):
-    # All that the scan has found, but for the gradients' addresses.
+class ScanResult(NamedTuple):
+    # Everything that the scan found, except the gradients' addresses.
     outline: list[Any]
     # For each row: its parameter's place in the optimizer, and its gradient's address.
     places: "array[float]"
@@ -376,7 +390,9 @@ class AddressScan:
     def __init__(self, library: Any, forms: list[_Form | None], device: torch.device) -> None:
         self._library, self._samples = library, _samples(device)
         self._keys = [form.keys if form else [] for form in forms]
-        shapes = [_Shape(*own.sizes, 1, 0, own.has_stages, own.smaller) if own else _Shape() for own in forms]
+        shapes = [
+            _Shape(*form.sizes, 1, 0, form.has_stages, form.smaller) if form else _Shape() for form in forms
+        ]
         self._shapes = (_Shape * len(forms))(*shapes)
 
     @classmethod
@@ -385,12 +401,12 @@ class AddressScan:
         forms = [None if spec is None else _Form(spec) for spec in specs]
         if not loading().done() or isinstance(library := loading().result(), str):
             return None
-        return None if any(own and own.has_other_shapes for own in forms) else cls(library, forms, device)
+        return None if any(form and form.has_other_shapes for form in forms) else cls(library, forms, device)
 
-    def look(self, optimizer: Any, spec: OptimizerSpec) -> Sighting | None:
+    def look(self, optimizer: Any, spec: OptimizerSpec) -> ScanResult | None:
         """None if anything is unusual. Either way, `release` must follow."""
         params, state, runs = (
-            [list(own["params"]) for own in optimizer.param_groups],
+            [list(group["params"]) for group in optimizer.param_groups],
             optimizer.state,
             _Runs(),
         )
@@ -399,7 +415,7 @@ class AddressScan:
         count = self._library.scan(params, self._keys, state, self._samples, self._shapes, ctypes.byref(runs))
         if count < 0:
             return None
-        seen = Sighting([list(map(id, own)) for own in params], array("d"), array("Q"))
+        seen = ScanResult([list(map(id, listed)) for listed in params], array("d"), array("Q"))
         for run in runs[:count]:
             rows, others = run.rows, len(self._keys[run.group])
             seen.places.extend(_places(run))
@@ -421,9 +437,10 @@ class AddressScan:
 def _alike(
     groups: list[Any], spec: OptimizerSpec
 ) -> Iterator[tuple[Any, Any, list[Any], dict[float, float]]]:
-    """Each group's parameters that make the same choices, with its options for them.
+    """Yields (group, options, parameters, moved) for each set of a group's parameters with equal choices.
 
-    Last comes the place in the optimizer of each that has another place in all these lists, by the latter.
+    Splitting a group reorders its parameters. `moved` maps each one's position in that new order to its
+    position in the optimizer.
     """
     first = 0
     for group in groups:
@@ -446,7 +463,10 @@ def _alike(
 
 @functools.lru_cache(256)
 def _shapes_of(key: KernelKey, table: bytes, in_kernel: bool) -> tuple[Shape, ...] | None:
-    """A run's shapes. None if the stages of one need copies, tensors, or counts on the host."""
+    """Decode a run's shapes.
+
+    None if any needs a copy, its tensors or counts on the host, which a scan lacks.
+    """
     numbers, shapes = iter(array("q", table)), []
     for rank in numbers:
         is_contiguous, shape = next(numbers), tuple(islice(numbers, rank))

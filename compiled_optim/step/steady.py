@@ -22,7 +22,7 @@ from compiled_optim.step.scaling import GradScaling
 from compiled_optim.targets.base import Bucket
 
 
-class KeptRun(NamedTuple):
+class SteadyRun(NamedTuple):
     bucket: Bucket
     # Its group's place among those that have parameters.
     group: int
@@ -44,7 +44,7 @@ class SteadyStep:
         rescan: Callable[..., int],
         arguments: tuple[Any, ...],
         found: Any,
-        runs: list[KeptRun],
+        runs: list[SteadyRun],
         commit: Callable[[torch.Tensor | None], None],
     ) -> None:
         """`arguments` are the scan's keys, samples and shapes, and `found` is a copy of its runs."""

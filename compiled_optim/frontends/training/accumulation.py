@@ -1,4 +1,4 @@
-"""The sums of an accumulation between its calls: counted, watched for a user's interference, and saved."""
+"""The gradient sums between the calls of an accumulation. It counts, watches and saves them."""
 
 import contextlib
 import dataclasses
@@ -23,8 +23,8 @@ _Left = tuple[Tensor, Tensor, int, int]
 _SMALLEST_UNIT = 2.0**-64
 
 
-class _HandSteps:
-    """The user's own steps between calls."""
+class _ManualSteps:
+    """Notes calls to `optimizer.step()` that the user makes between calls of `train`."""
 
     taken = False
     # How many accumulations in a row they have ended after one call.
@@ -52,7 +52,7 @@ class Accumulation:
         self._scale: Tensor | None = None
         self._scale_version: int | None = None
         self._left: list[_Left] = []
-        self._hand_steps = _HandSteps()
+        self._manual_steps = _ManualSteps()
         self._hooks = contextlib.ExitStack()
         weakref.finalize(self, self._hooks.close)
 
@@ -61,10 +61,10 @@ class Accumulation:
 
     @contextlib.contextmanager
     def resumed(self) -> Iterator[None]:
-        """A context in which the sums may change. Outside it they are watched."""
+        """A context in which the training step may change the sums. Outside it, changes are detected."""
         self._hooks.close()
         try:
-            self._notice_clearing()
+            self._check_manual_clearing()
             self._follow_scale()
             yield
         finally:
@@ -132,7 +132,7 @@ class Accumulation:
 
     def _restart(self) -> None:
         self.calls, self._total, self._is_deferred, self._left = 0, 0.0, False, []
-        self._hand_steps.taken, self._hand_steps.after_one_call = False, 0
+        self._manual_steps.taken, self._manual_steps.after_one_call = False, 0
         self._scale = self._scale_version = None
 
     def _follow_scale(self) -> None:
@@ -150,14 +150,14 @@ class Accumulation:
         summed = [param for param in self._runner.params() if param.grad is not None] if self.calls else []
         self._left = [(param, param.grad, version_of(param), version_of(param.grad)) for param in summed]  # type: ignore[arg-type, misc]
         for optimizer in self._runner.optimizers if self.calls else ():
-            self._hooks.enter_context(optimizer.register_step_post_hook(self._hand_steps.note))
+            self._hooks.enter_context(optimizer.register_step_post_hook(self._manual_steps.note))
             if self._is_deferred:
                 refuse = functools.partial(_refuse_step, self._left)
                 self._hooks.enter_context(optimizer.register_step_pre_hook(refuse))
 
-    def _notice_clearing(self) -> None:
-        """A step by hand and `zero_grad()` together end the accumulation. Neither may come alone."""
-        left, steps = self._left, self._hand_steps
+    def _check_manual_clearing(self) -> None:
+        """End the accumulation if the user has called both `step()` and `zero_grad()`. Raise if only one."""
+        left, steps = self._left, self._manual_steps
         if left and all(is_cleared(param, grad, version) for param, grad, _, version in left):
             has_stepped = steps.taken or any(version_of(param) != version for param, _, version, _ in left)
             # A step by hand that was skipped for an overflow has moved no weight.
@@ -180,7 +180,7 @@ class Accumulation:
         )
 
     def _key(self) -> str:
-        """Sums that are one rank's alone get a name that says so."""
+        """The checkpoint's key for the sums. It names the rank if they differ between ranks."""
         parallel = self._runner.parallel
         defers = parallel.exists and not self.syncs_each_batch
         return f"sums of {parallel.rank}" if defers or self._is_weighted else "sums"
@@ -246,7 +246,7 @@ def _number(value: float) -> Tensor:
 
 
 def _refuse_step(left: list[_Left], *_: Any) -> None:
-    """Unless the sums have been thrown away. Those of FSDP2 are not in `.grad`, and cannot be."""
+    """A step pre-hook that raises unless the unsent sums have been dropped, which FSDP2's cannot be."""
     if not left or any(param.grad is grad for param, grad, _, _ in left):
         raise RuntimeError(
             "The other ranks do not have this accumulation's gradients yet. "

@@ -21,7 +21,7 @@ class Exchange(NamedTuple):
 
 
 def in_buckets(params: Sequence[Tensor], most_bytes: int) -> Iterator[list[Tensor]]:
-    """Last parameter first, as backward tends to finish them. Nothing about a batch has a say."""
+    """Group parameters into buckets, last first, as backward tends to finish them. No batch affects that."""
     filling: dict[Any, tuple[list[Tensor], int]] = {}
     for param in reversed(params):
         bucket, size = filling.pop(key := (param.device, grad_dtype(param)), ([], 0))
@@ -54,7 +54,7 @@ def average(bucket: list[Tensor], group: Any) -> None:
 
 
 def emit_averages(exchange: Exchange, grads: dict[int, Tensor]) -> dict[int, Tensor]:
-    """The means, by the place of each weight. Without a group's name, the same graph but for the sums."""
+    """Average the gradients in graph ops. With an empty group name, the all-reduces are left out."""
     means, earlier = dict(grads), list[Tensor]()
     for places in exchange.buckets:
         bucket = [grads[place] for place in places]

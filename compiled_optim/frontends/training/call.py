@@ -32,11 +32,11 @@ class Call:
     adds: bool = False
     # Whether the gradients stay on this rank, for a later call to send.
     defers: bool = False
-    # One multiplies this call's loss, and the other the finished sums before the update.
+    # `weight` multiplies this call's loss, and `factor` the finished sums before the update.
     weight: Tensor | None = None
     factor: Tensor | None = None
     has_stepped: bool = False
-    # For each optimizer, flags of which any means that its step was skipped.
+    # For each optimizer, flags that are set if its step was skipped.
     skips: dict[Any, list[Tensor]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -49,7 +49,10 @@ class Call:
         return scale if self.weight is None else scale * self.weight
 
     def has_skipped(self, optimizer: Any) -> bool:
-        """It waits for the device, if a step can be skipped at all."""
+        """Whether the optimizer's step was skipped.
+
+        It waits for the device, if a step can be skipped at all.
+        """
         return any(map(bool, self.skips.get(optimizer, ())))
 
     def agree(self, mark: int | None) -> bool:
@@ -62,8 +65,8 @@ class Call:
         return self.step is not None
 
     def require_sums_intact(self) -> None:
-        """After the forward pass, for a call that adds to earlier ones."""
-        if self.adds and self._sums and all(is_cleared(*kept) for kept in self._sums):
+        """Raise if the forward pass has cleared the sums that this call adds to."""
+        if self.adds and self._sums and all(is_cleared(*entry) for entry in self._sums):
             raise RuntimeError(
                 "The function has cleared the gradients of an accumulation. "
                 "Remove zero_grad() from it: each update clears them"
@@ -72,7 +75,10 @@ class Call:
     def require_optimized(
         self, inputs: Sequence[Any], trained: Sequence[int], written: Sequence[int]
     ) -> None:
-        """Dynamo does not guard on which tensor an input is, so this is asked on every call."""
+        """Raise if a trained input is not a parameter, or `.grad` is written.
+
+        Dynamo does not guard on that.
+        """
         ours = set(map(id, self.params))
         for tensor in (inputs[place] for place in trained if id(inputs[place]) not in ours):
             shape = tuple(tensor.shape)
@@ -81,7 +87,7 @@ class Call:
             raise NotOneGraph("the function writes to .grad")
 
     def require_no_deferred_writes(self, holds_update: bool) -> None:
-        """For the trace that Dynamo is compiling. These would come after what has to see them."""
+        """Raise if the trace sets `.grad` or changes the optimizer, which Dynamo would do too late."""
         changed, attributes = deferred_writes()
         if "grad" in attributes:
             raise NotOneGraph("the function sets .grad, or calls backward() itself")
@@ -93,7 +99,7 @@ class Call:
 
 
 def scale_of(scaler: Any, device: torch.device) -> Tensor:
-    """The scaler's own tensor. If it has none yet, that is made on this device."""
+    """The scaler's scale tensor. If it has none yet, it is made on this device."""
     if scaler._scale is None:
         scaler._lazy_init_scale_growth_tracker(device)
     return scaler._scale
@@ -108,14 +114,14 @@ def is_cleared(param: Tensor, grad: Tensor, version: int) -> bool:
 
 @torch.no_grad()
 def store_gradients(params: Sequence[Tensor], grads: Sequence[Tensor], others: Sequence[Any]) -> None:
-    """Add to `.grad`, or set it. A compiler may return a tensor twice, expanded, or from among `others`."""
+    """Add to `.grad`, or set it. A gradient is copied if it is expanded, returned twice or among `others`."""
     sums = [(param.grad, grad) for param, grad in zip(params, grads, strict=True) if param.grad is not None]
     taken = set(map(_address, others))
     for param, grad in zip(params, grads, strict=True):
         if param.grad is None:
             address = _address(grad)
-            is_own = address is None or (address not in taken and grad.stride() == param.stride())
-            param.grad = grad if is_own else torch.empty_like(param, dtype=grad.dtype).copy_(grad)
+            is_unshared = address is None or (address not in taken and grad.stride() == param.stride())
+            param.grad = grad if is_unshared else torch.empty_like(param, dtype=grad.dtype).copy_(grad)
             taken.add(address)
     if sums:
         torch._foreach_add_(*map(list, zip(*sums, strict=True)))

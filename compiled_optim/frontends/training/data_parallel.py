@@ -1,7 +1,7 @@
 """The DistributedDataParallel wrappers and FSDP2 modules around a training step's parameters.
 
 A wrapper's reducer waits for gradients in autograd, where one graph never puts them. So on every rung the
-wrapper is passed by, and the gradients are averaged over its group in the same buckets.
+wrapper is bypassed, and the gradients are averaged over its group in the same buckets.
 FSDP2 keeps its hooks.
 """
 
@@ -27,7 +27,10 @@ _IN_CALL = -1
 
 
 class DataParallel:
-    """Making one sends nothing, but walks the heap if there are ranks."""
+    """Finds the wrappers around `params`.
+
+    That needs no communication, but walks the heap if there are ranks.
+    """
 
     def __init__(self, params: list[Tensor]) -> None:
         self._params = params
@@ -50,8 +53,8 @@ class DataParallel:
                 isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse for m in modules
             ),
         }
-        self._lasting_need = next((name for name, is_used in features.items() if is_used), None)
-        # Those that the running call passes by, and whose gradients it has to average.
+        self._static_need = next((name for name, is_used in features.items() if is_used), None)
+        # The wrappers that the running call bypasses, and whose gradients it has to average.
         self._averaged: list[Any] = []
         self.why_reducer: str | None = None
 
@@ -84,7 +87,7 @@ class DataParallel:
             yield
 
     def _what_needs_reducer(self) -> str | None:
-        needs = (self._lasting_need or ddp.what_needs_reducer(wrapper) for wrapper in self.wrappers)
+        needs = (self._static_need or ddp.what_needs_reducer(wrapper) for wrapper in self.wrappers)
         return next(filter(None, needs), None)
 
     @property
@@ -93,7 +96,7 @@ class DataParallel:
         return list(dict.fromkeys(wrapper.process_group for wrapper in self._averaged))
 
     def average(self) -> None:
-        """After the running call's backward pass."""
+        """Average the gradients of the bypassed wrappers, after the running call's backward pass."""
         for wrapper in self._averaged:
             _average(wrapper)
 
@@ -170,6 +173,7 @@ class DataParallel:
         return values
 
     def mean(self, weight: Tensor) -> Tensor:
+        """The mean of `value` over the ranks whose gradients are averaged."""
         for group in self._groups_for_weights():
             all_reduce(weight := weight / group.size(), "sum", group)
         return weight

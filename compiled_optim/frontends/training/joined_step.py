@@ -18,6 +18,7 @@ from compiled_optim.frontends.training.joint import Joint, trace_joint
 from compiled_optim.frontends.training.rehearsal import can_rehearse, rehearsal
 from compiled_optim.ir.kernel import Kernel
 from compiled_optim.ir.spans import Span, byte_span, overlapping
+from compiled_optim.state.groups import params_of
 from compiled_optim.state.signals import uninterrupted
 from compiled_optim.step.execute import Executor
 from compiled_optim.step.in_graph import Inputs, PlacedBucket, describe, emit_update
@@ -30,7 +31,8 @@ from compiled_optim.targets.ascend.kernel import ascend_kernel
 from compiled_optim.targets.ascend.traced_ops import convertible_ops
 from compiled_optim.targets.base import Bucket, summary
 
-# For one forward graph. Accumulation takes three, and each change to the optimizer's formula another.
+# The limit for one forward graph. Accumulation takes three, and each change of the optimizer's formula one
+# more.
 _MOST_GRAPHS = 16
 
 
@@ -43,7 +45,7 @@ class _Update(NamedTuple):
     # The scaler's rule, and the places of its tensors, the scale first.
     adjustment: Any
     scaler_state: tuple[int, ...]
-    # What comes before it: the mean over ranks, and the place of a factor for the gradients.
+    # Before the update: the mean over ranks, and the place of a factor for the gradients.
     exchange: Exchange | None
     factor: int | None
 
@@ -51,7 +53,7 @@ class _Update(NamedTuple):
 class _Variant(NamedTuple):
     """All that decides the graph, beside the layouts of its inputs."""
 
-    # By the place of a weight, that of the gradient which it already has.
+    # For each weight that already has a gradient: the places of both among the inputs.
     sums: tuple[tuple[int, int], ...]
     update: _Update | None
     stream: Any
@@ -79,7 +81,7 @@ class JoinedStep:
         with torch.no_grad(), no_autocast():
             graph, inputs, plan, mark = self._graph_for(arguments, call, joint, graphs)
             if plan is not None and not call.agree(mark):
-                self._say_that_ranks_differ()
+                self._report_differing_ranks()
                 graph, inputs, plan, _ = self._graph_for(arguments, call, joint, graphs)
 
             def write() -> None:
@@ -95,7 +97,7 @@ class JoinedStep:
         self._executor.graphs = [graph.report]
         return outputs
 
-    def _say_that_ranks_differ(self) -> None:
+    def _report_differing_ranks(self) -> None:
         reason = "another rank has no such graph for its batch, or has gradients for other parameters"
         if self._executor.strict:
             raise NotOneGraph(reason)
@@ -111,7 +113,7 @@ class JoinedStep:
         sums = tuple((inputs.place(param), inputs.place(param.grad)) for param in summed)  # type: ignore[arg-type]
         plan, update, mark = None, None, 0
         if call.step:
-            _require_apart_from_update(call, arguments, joint.written)
+            _require_no_aliasing(call, arguments, joint.written)
             exchange, mark = call.parallel.exchange({p: inputs.place(p) for p in (*trained, *summed)}.get)
             plan, update = self._plan(
                 call, dict(zip(trained, joint.grad_dtypes, strict=True)), inputs, exchange
@@ -122,7 +124,7 @@ class JoinedStep:
         if graph is None:
             if len(graphs) == _MOST_GRAPHS:
                 raise NotOneGraph(f"the optimizer has changed so often that it took {_MOST_GRAPHS} graphs")
-            with _refusing():
+            with _as_not_one_graph():
                 compiled = self._compile(joint, len(arguments), variant, inputs.values)
             graphs.append(graph := _Graph(variant, guard(tensors), *compiled))
         return graph, inputs.values, plan, mark
@@ -130,7 +132,7 @@ class JoinedStep:
     def _joint_for(self, arguments: list[Any]) -> tuple[Joint, list[_Graph]]:
         sizes = tuple(value for value in arguments if not isinstance(value, Tensor))
         if sizes not in self._joints:
-            with _refusing(), convertible_ops(arguments):
+            with _as_not_one_graph(), convertible_ops(arguments):
                 self._joints[sizes] = trace_joint(self._forward, fakes_of(arguments, is_static=True)), []
         return self._joints[sizes]
 
@@ -154,7 +156,7 @@ class JoinedStep:
         plan = call.step.plan(scaling, self._executor, grad_of)
         for part, reason in plan.leftovers:
             raise NotOneGraph(f"{part.describe(part.params[0])}: {reason}")
-        with _refusing():
+        with _as_not_one_graph():
             buckets = describe(plan, inputs, self._kernel_for)
         norm, counter, factor = (
             None if tensor is None else inputs.place(tensor)
@@ -204,17 +206,20 @@ class JoinedStep:
 
 
 def _listed(call: Call) -> list[Tensor]:
-    return [param for group in call.optimizers[0].param_groups for param in group["params"]]
+    return params_of(call.optimizers[0])
 
 
-def _require_apart_from_update(call: Call, arguments: list[Any], written: Sequence[int]) -> None:
-    """The plan reads hyperparameters before the graph runs, and a graph cannot order views of one memory."""
+def _require_no_aliasing(call: Call, arguments: list[Any], written: Sequence[int]) -> None:
+    """Raise if the function writes a hyperparameter, or a weight shares memory with another input.
+
+    The plan reads hyperparameters before the graph runs, and a graph cannot order views of one memory.
+    """
     options = {id(value) for group in call.optimizers[0].param_groups for value in group.values()}
     if any(id(arguments[place]) in options for place in written):
         raise NotOneGraph("the function changes the optimizer")
     weights = set(map(id, call.params))
     tensors = {id(value): value for value in (*arguments, *call.params) if isinstance(value, Tensor)}
-    # Most inputs have a storage of their own, which is quicker to see than the bytes that they span.
+    # Most inputs share no storage, which is quicker to check than byte ranges.
     storages = Counter(addresses := [t.untyped_storage().data_ptr() for t in tensors.values()])
     sharing = [
         t for t, address in zip(tensors.values(), addresses, strict=True) if address and storages[address] > 1
@@ -231,7 +236,10 @@ def _step(
     update: _Update | None,
     inputs: Sequence[Any],
 ) -> list[Any]:
-    """What the graph does. After the outputs come the gradients that have no sum yet, or the skip flag."""
+    """The function that is traced.
+
+    Returns the outputs, then new gradients or, with an update, any skip flag.
+    """
     outputs, new = joint.split(joint.graph(*inputs[:arguments]))
     grads = dict(zip(joint.trained, new, strict=True))
     if update is None:
@@ -265,7 +273,7 @@ def _emit(update: _Update, inputs: Sequence[Any], grads: dict[int, Tensor]) -> T
 
 
 @contextlib.contextmanager
-def _refusing() -> Iterator[None]:
+def _as_not_one_graph() -> Iterator[None]:
     try:
         yield
     except Warning:

@@ -67,7 +67,8 @@ def trace_joint(forward: GraphModule, fakes: Sequence[Any]) -> Joint:
     versions = {place: version_of(fake) for place, fake in enumerate(fakes) if isinstance(fake, Tensor)}
     graph = trace_with_autograd(joint, fakes)
     for node, fake in zip(graph.graph.find_nodes(op="placeholder"), fakes, strict=True):
-        node.meta["val"] = fake  # make_fx leaves a copy, which forgets the Python float that it stands for.
+        # make_fx stores a copy, which loses the Python float that the input stands for.
+        node.meta["val"] = fake
     written = tuple(place for place, version in versions.items() if version_of(fakes[place]) != version)
     return Joint(graph, tuple(dtypes), tuple(dtypes.values()), written)
 

@@ -19,7 +19,7 @@ ONE_GRAPH = "one graph"
 BLOCK_GRAPHS = "a graph for each block, between the hooks of FSDP2"
 SEPARATE_GRAPHS = "the model and the update as separate graphs"
 EAGER_MODEL = "the eager model with the compiled step"
-# Where graphs are static, this many batch shapes get their own.
+# Where graphs are static, at most this many batch shapes are compiled.
 MOST_SHAPES = 8
 # A shape is traced again when the model changes its mode, or a Python number its value.
 MOST_TRACES = 4 * MOST_SHAPES
@@ -27,7 +27,7 @@ MOST_TRACES = 4 * MOST_SHAPES
 
 class Rung(NamedTuple):
     name: str = ONE_GRAPH
-    # Why it is not the first.
+    # Why the rungs above it were not used.
     reason: str = ""
 
 
@@ -45,7 +45,7 @@ class Ladder:
         known = list(self._rungs.values())
         if len(known) == MOST_SHAPES and any(rung.name != EAGER_MODEL for rung in known):
             return Rung(EAGER_MODEL, f"{MOST_SHAPES} batch shapes have their graphs. Pad to fewer lengths")
-        # What has stopped two shapes and spared none is not tried on a third.
+        # If two shapes have failed as one graph and none has worked, a third is not tried.
         return known[-1] if len(known) > 1 and Rung() not in known else Rung()
 
     def remember(self, shape: Any, rung: Rung) -> None:

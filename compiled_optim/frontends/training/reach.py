@@ -17,30 +17,30 @@ from compiled_optim._torch.tensors import has_tensor_hooks
 from compiled_optim._torch.tracing import fakes_of, on_fakes
 from compiled_optim.frontends.training.joint import held_tensors
 
-# By a node of autograd and the number of its output, the place of a graph's input.
+# Maps (autograd node, output number) to the place of a graph's input.
 _Edges = dict[tuple[Any, int], int]
 
 
-def with_eagers_reach(
+def with_eager_gradients(
     graph: GraphModule, example_inputs: Sequence[Any], backend: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """`backend`'s result, with gradients only for what the outputs that get one depend on."""
+    """Compile with `backend`, so that only inputs which the backward pass reaches get a gradient."""
     held = list(held_tensors(graph).values())
     sources, always = _sources(graph, [*example_inputs, *held])
     used, inputs = always.union(*sources), [*example_inputs, *held]
-    optional = {place for own in filter(None, sources) for place in used - own - always}
+    optional = {place for places in filter(None, sources) for place in used - places - always}
     if any(has_tensor_hooks(inputs[place]) for place in optional):
         raise RuntimeError("a gradient hook would be called for a weight that the loss may not reach")
     compiled = backend(graph, example_inputs)
 
     def run(*inputs: Any) -> Any:
-        # Without an edge, not even their hooks are called.
+        # Detach unused inputs, so that not even their hooks are called.
         inputs = tuple(x.detach() if is_tracked(x) and i not in used else x for i, x in enumerate(inputs))
         if not optional:
             return compiled(*inputs)
         edges, reached = _edges([*inputs, *held]), set(always)
         outputs = compiled(*inputs)
-        tracked = [(out, own) for out, own in zip(outputs, sources, strict=True) if is_tracked(out)]
+        tracked = [(out, places) for out, places in zip(outputs, sources, strict=True) if is_tracked(out)]
         for output, places in tracked:
             if output.grad_fn is not None:
                 output.register_hook(functools.partial(_note, reached, places))
@@ -63,7 +63,7 @@ def _drop(reached: set[int], places: list[int | None], grads: Sequence[Any], _: 
 
 
 def _sources(graph: GraphModule, inputs: list[Any]) -> tuple[list[set[int]], set[int]]:
-    """For each output, the inputs that it depends on. Then those that a write to another input depends on."""
+    """Returns the inputs that each output depends on, and those that any write to an input depends on."""
     fakes, names = fakes_of(inputs, is_static=False), list(held_tensors(graph))
     count = len(fakes) - len(names)
     with on_fakes(fakes), outside_checkpoints():
@@ -77,7 +77,7 @@ def _sources(graph: GraphModule, inputs: list[Any]) -> tuple[list[set[int]], set
 
 
 def outside_checkpoints() -> saved_tensors_hooks:
-    """A context for a trial run. A checkpoint around the graph would count the tensors that it saves."""
+    """A context that hides a trial run from any checkpoint around it, which would count its saved tensors."""
     return saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 

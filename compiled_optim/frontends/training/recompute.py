@@ -32,17 +32,17 @@ def _checkpointed(region: GraphModule, *inputs: Any) -> Any:
     incoming: list[Tensor] = []
 
     def after_gradient(value: Any) -> Any:
-        # A weight lives on anyway, and every activation already depends on a copy.
+        # A weight stays alive anyway, and every activation already depends on a copy.
         if not isinstance(value, Tensor) or isinstance(value, torch.nn.Parameter):
             return value
         return COPY_AFTER(value.detach(), incoming).requires_grad_(value.requires_grad)
 
     def run(*_: Tensor) -> Any:
         if not has_run:
-            with _Draws(draws, replays=False):
+            with _RandomReplay(draws, replays=False):
                 return region(*inputs)
         copies = list(map(after_gradient, inputs))
-        with _Draws(draws.copy(), replays=True):
+        with _RandomReplay(draws.copy(), replays=True):
             return region(*copies)
 
     has_run = False
@@ -56,7 +56,7 @@ def _checkpointed(region: GraphModule, *inputs: Any) -> Any:
     return outputs
 
 
-class _Draws(TorchDispatchMode):
+class _RandomReplay(TorchDispatchMode):
     """Keeps what random ops give in the forward pass, and gives it again when a region is recomputed.
 
     A graph cannot rewind its generator. Of a dropout only the mask is kept.

@@ -1,4 +1,4 @@
-"""A new graph's first run, on copies. CANN compiles only then, and a graph that fails may have written."""
+"""Runs a new graph once on copies, since CANN compiles only then, and a failing graph may have written."""
 
 import contextlib
 from collections.abc import Container, Iterator, Sequence

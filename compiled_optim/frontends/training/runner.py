@@ -26,6 +26,7 @@ from compiled_optim.frontends.training.outputs import detached
 from compiled_optim.frontends.training.separate_graphs import SeparateGraphs, loss_and_outputs
 from compiled_optim.frontends.training.whole_graph import WholeGraph
 from compiled_optim.ir import layout
+from compiled_optim.state.groups import params_in
 from compiled_optim.state.shards import local
 from compiled_optim.state.spec import spec_of
 from compiled_optim.step.begin import begin
@@ -47,7 +48,7 @@ class Runner:
 
     def params(self) -> list[Tensor]:
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        return [param for group in groups for param in group["params"]]
+        return params_in(groups)
 
     @property
     def parallel(self) -> DataParallel:
@@ -90,7 +91,7 @@ class Runner:
                 self._step(optimizer, given, call)
             if self.scaler:
                 self.scaler.update()
-        elif self.scaler:  # A graph's write leaves the version, by which other accumulations notice it.
+        elif self.scaler:  # A graph's write does not bump the version, which other accumulations watch.
             torch.autograd.graph.increment_version(self.scaler._scale)
         for optimizer, given in zip(self.optimizers, self._given, strict=True):
             wrappers.report_step(given, lambda optimizer=optimizer: call.has_skipped(optimizer))  # type: ignore[misc]
@@ -125,7 +126,7 @@ class Runner:
         shape, cause = self._ladder.shape_of(batch), None
         rung = lasting = self._ladder.rung_of(shape)
         if rung.name == ONE_GRAPH:
-            rung = self._highest_rung(call)  # It does not last: a hook can be removed.
+            rung = self._highest_rung(call)  # Not remembered, since a hook can be removed.
         if rung.name == ONE_GRAPH:
             try:
                 outputs = detached(self._whole.run(batch, call))
@@ -134,9 +135,9 @@ class Runner:
             except (NotOneGraph, TorchDynamoException, FailOnRecompileLimitHit) as error:  # Nothing has run.
                 if executor.strict and isinstance(error, TorchRuntimeError):
                     call.agree(None)
-                    raise  # The user's own error, such as a batch of the wrong shape.
+                    raise  # The user's error, such as a batch of the wrong shape.
                 rung = lasting = rung_after(cause := error)
-        call.agree(None)  # Before the model's own collectives, as on the other ranks.
+        call.agree(None)  # Before the model's collectives, as on the other ranks.
         self._require_allowed(executor, rung, cause)
         with self._separate.compiling(call.parallel.blocks if rung.name == BLOCK_GRAPHS else []):
             if rung.name == EAGER_MODEL:
@@ -181,7 +182,10 @@ class Runner:
         return Rung(SEPARATE_GRAPHS, obstacle) if obstacle else Rung()
 
     def _why_separate(self, call: Call) -> str | None:
-        """In one graph no gradient passes through `.grad`, so whatever waits for it there would never run."""
+        """Why the step cannot be one graph, or None.
+
+        In one graph, nothing that waits for `.grad` would run.
+        """
         for optimizer, given in zip(self.optimizers, self._given, strict=True):
             is_differentiable = any(group.get("differentiable") for group in optimizer.param_groups)
             if not method.has_our_step(optimizer) or is_differentiable:
@@ -204,7 +208,7 @@ class Runner:
 
 
 def _scaler_for(optimizer: Any, scaler: Any) -> Any:
-    """A framework that scales the loss has put its scaler in its wrapper."""
+    """The given scaler, or else the one that a framework has put in the optimizer's wrapper."""
     if scaler is None and (theirs := wrappers.scaler_of(optimizer)) is not None and theirs.is_enabled():
         if not hasattr(theirs, "_begin_step"):
             raise TypeError(
@@ -220,7 +224,7 @@ def _has_rule(optimizer: Any) -> bool:
 
 
 def _accumulator_is_held(param: Tensor) -> bool:
-    """Hooks on the node that accumulates `.grad` cannot be listed, but they last only while it is held."""
+    """Whether anything keeps the parameter's AccumulateGrad node alive, and so may have a hook on it."""
     if not param.is_leaf:
         return True
 

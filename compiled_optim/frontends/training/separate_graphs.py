@@ -14,7 +14,7 @@ from compiled_optim._torch.inductor import retaining_buffers
 from compiled_optim.frontends.training.joint import held_tensors
 from compiled_optim.frontends.training.ladder import MOST_TRACES
 from compiled_optim.frontends.training.outputs import detached, loss_in
-from compiled_optim.frontends.training.reach import is_tracked, outside_checkpoints, with_eagers_reach
+from compiled_optim.frontends.training.reach import is_tracked, outside_checkpoints, with_eager_gradients
 from compiled_optim.frontends.training.rehearsal import can_rehearse, rehearsal
 from compiled_optim.targets.base import Target, summary
 
@@ -25,7 +25,10 @@ def loss_and_outputs(fn: Callable[..., Any], batch: Any) -> tuple[Tensor, Any]:
 
 
 class SeparateGraphs:
-    """A graph that the compiler refuses runs eagerly in its place, so no part of a call is ever run twice."""
+    """Compiles the model with graph breaks.
+
+    A graph that fails to compile runs eagerly, so nothing runs twice.
+    """
 
     def __init__(self, fn: Callable[..., Any], target: Target) -> None:
         self._fn, self._target = fn, target
@@ -61,7 +64,7 @@ class SeparateGraphs:
     def _backend(self, graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         refusal, is_proven = None, not self._target.joins_graphs
         try:
-            compiled = with_eagers_reach(graph, example_inputs, self._target.graph_backend())
+            compiled = with_eager_gradients(graph, example_inputs, self._target.graph_backend())
         except Exception as error:  # Compilers fail in many ways.
             if isinstance(error, RestartAnalysis | Warning):
                 raise
@@ -78,7 +81,7 @@ class SeparateGraphs:
 
 
 def _rehearse(compiled: Callable[..., Any], inputs: Sequence[Any], held: list[Tensor]) -> str | None:
-    """Why the graph or its backward cannot run, or None. The latter is compiled only when it is first run."""
+    """Run a graph and its backward, which compiles only then, on copies. Returns why that failed, or None."""
     # What the graph holds cannot be swapped for stand-ins.
     buffers = [
         (tensor, tensor.detach().clone()) for tensor in held if not isinstance(tensor, torch.nn.Parameter)

@@ -28,7 +28,7 @@ def _forward(fn: Callable[..., Any], batch: Any, scale: Tensor | None, divisor: 
 
 
 class WholeGraph:
-    """Dynamo guards the forward pass. What it calls in that graph's place does the rest of the step too."""
+    """Dynamo traces and guards the forward pass. The function that replaces its graph also runs the rest."""
 
     def __init__(self, fn: Callable[..., Any], divisor: int, executor: Executor, target: Target) -> None:
         self._fn, self._divisor, self._executor, self._target = fn, divisor, executor, target

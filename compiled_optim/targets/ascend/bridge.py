@@ -62,7 +62,7 @@ def lower(
 ) -> Callable[..., Any]:
     """`function` as a GE graph for tensors like `inputs`. It has no guards, and loads when first called.
 
-    A kernel's own reads come before its writes. `orders_writes` is for kernels that share operands.
+    Within one kernel, reads already come before writes. `orders_writes` is for kernels that share operands.
     """
     with isolated(), FakeTensorMode():
         fakes = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in inputs]
@@ -104,7 +104,7 @@ def converts(node: Node) -> bool:
 
 
 def has_fp8(device: torch.device) -> bool:
-    """torchair lowers an fp8 cast for any chip."""
+    """Whether the chip has fp8 casts. It goes by the name, since torchair lowers such a cast for any chip."""
     name = torch.get_device_module(device).get_device_name(device) if device.type == "npu" else ""
     return "950" in name or "910_95" in name
 
@@ -120,7 +120,7 @@ def current_stream(device: torch.device) -> int:
 
 
 def may_have_private_format(tensor: torch.Tensor) -> bool:
-    """For a traced tensor, which does not record its format."""
+    """Whether a traced tensor, which does not record its format, could have a private one."""
     return tensor.dim() >= 2 and allows_private_formats(tensor.device)
 
 

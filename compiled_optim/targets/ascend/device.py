@@ -1,4 +1,4 @@
-"""Which NPU runs what. Launches go to the current device, and all GE graphs to that of the first one."""
+"""Selects the NPU. Launches go to the current device, and all GE graphs to the one that ran the first."""
 
 import contextlib
 import importlib
@@ -38,7 +38,7 @@ def on_graph_device(device: torch.device) -> Iterator[None]:
 
 
 def _graph_engines_index() -> int:
-    """torchair takes the current device when it is first asked, by us or by a model's graph, and keeps it."""
+    """The NPU that runs this process's GE graphs: the one that was current when torchair first needed one."""
     bridge.load_torchair()
     return importlib.import_module("torchair.core._backend")._get_device_id()
 

@@ -1,6 +1,6 @@
 """AdamW on 16-bit weights through CANN's eager ApplyAdamWV2, which moves fewer bytes than a GE graph.
 
-GE's own op takes only fp32, so a graph casts every 16-bit operand in and out. The op knows nothing
+GE's op takes only fp32, so a graph casts every 16-bit operand in and out. The op knows nothing
 of masters, so those are reconciled with their weights before it.
 """
 
@@ -40,7 +40,7 @@ def adamw_scalars(key: KernelKey) -> tuple[str, ...]:
 
 
 def suits(bucket: Bucket) -> bool:
-    """It goes by dtypes, options and where scalars live, so every replica decides alike."""
+    """Whether the op can run this bucket. That depends on no tensor's value, so all replicas agree."""
     key, names = bucket.key, adamw_scalars(bucket.key)
     if not names:
         return False
@@ -52,8 +52,8 @@ def suits(bucket: Bucket) -> bool:
     if "grad_factor" in names and weight == torch.float16:  # Unscaled, small gradients would be zero.
         return False
     # The op takes these as attributes, and would have to read them back.
-    values = (own[names.index(name)] for own in bucket.scalar_sets for name in _HYPERPARAMETERS)
-    return not any(isinstance(value, Tensor) for value in values) and _is_proven(key, bucket.device)
+    values = (scalars[names.index(name)] for scalars in bucket.scalar_sets for name in _HYPERPARAMETERS)
+    return not any(isinstance(value, Tensor) for value in values) and _passes_check(key, bucket.device)
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,8 @@ def prepare(bucket: Bucket) -> Callable[[], None]:
     if not all(map(Tensor.is_contiguous, columns[0])):
         columns = [list(map(flat, column)) for column in columns]
     sets = [dict(zip(names, values, strict=True)) for values in bucket.scalar_sets]
-    steps = _steps([own["steps_taken"] for own in sets], bucket.device)
-    settings = [tuple([own[name] for name in _HYPERPARAMETERS]) for own in sets]
+    steps = _steps([scalars["steps_taken"] for scalars in sets], bucket.device)
+    settings = [tuple([scalars[name] for name in _HYPERPARAMETERS]) for scalars in sets]
     factor = sets[0].get("grad_factor")
     calls: dict[tuple[Any, ...], list[int]] = {}
     for row, index in enumerate(bucket.set_of_row):
@@ -91,7 +91,7 @@ def prepare(bucket: Bucket) -> Callable[[], None]:
     def update() -> None:
         for values, all_rows in calls.items():
             for rows in [all_rows] if factor is None else _limited(all_rows, bucket):
-                weights, grads, first, second, *masters = [[own[row] for row in rows] for own in columns]
+                weights, grads, first, second, *masters = [[c[row] for row in rows] for c in columns]
                 if factor is not None:
                     grads = [grad * factor for grad in grads]
                 fused_adamw(
@@ -113,7 +113,7 @@ def _steps(taken: list[Any], device: torch.device) -> tuple[Tensor, ...]:
     if any(isinstance(count, Tensor) for count in taken):
         return (torch.stack([torch.as_tensor(count, device=device) for count in taken]).float() + 1).unbind()
     return upload(
-        torch.tensor([own + 1 for own in taken], dtype=torch.float32, device="cpu"), device
+        torch.tensor([count + 1 for count in taken], dtype=torch.float32, device="cpu"), device
     ).unbind()
 
 
@@ -127,7 +127,7 @@ def _limited(rows: list[int], bucket: Bucket) -> Iterator[list[int]]:
     yield rows[start:]
 
 
-def _is_proven(key: KernelKey, device: torch.device) -> bool:
+def _passes_check(key: KernelKey, device: torch.device) -> bool:
     trial = Trial((prepare, key), device, "ApplyAdamWV2", NPU_OUTLIERS)
     is_new, names = trial.is_new, adamw_scalars(key)
     if is_new and "grad_factor" in names:  # With this factor, the scaled copy rounds nothing.
@@ -142,7 +142,10 @@ def _is_proven(key: KernelKey, device: torch.device) -> bool:
 
 
 def _bind_for_trial(bucket: Bucket) -> Callable[[], None]:
-    """The graph that reconciles masters has a check to itself, so here eager ops do that."""
+    """Bind the op for its first-use check.
+
+    Masters are reconciled eagerly, since that graph is checked apart.
+    """
     masters, update = reconciling(bucket), prepare(bucket)
 
     def run() -> None:

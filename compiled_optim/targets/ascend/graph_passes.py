@@ -1,4 +1,4 @@
-"""Our passes inside torchair's own backend, for whole graphs that it receives from AOTAutograd."""
+"""Our passes inside torchair's backend, for whole graphs that it receives from AOTAutograd."""
 
 import contextlib
 import copy
@@ -54,18 +54,18 @@ def torchair_backend(config: Any, finds_updates: bool = True) -> Callable[..., A
         finds_updates: False for a graph whose updates are already our kernels.
     """
     torchair = bridge.load_torchair()
-    own = torchair.CompilerConfig()
+    ours = torchair.CompilerConfig()
     if config is not None:
         bridge.check_config(config)
-        own = copy.copy(config)
-        vars(own)["post_grad_custom_post_pass"] = copy.copy(config.post_grad_custom_post_pass)
+        ours = copy.copy(config)
+        vars(ours)["post_grad_custom_post_pass"] = copy.copy(config.post_grad_custom_post_pass)
         # With this on, a graph would keep the addresses of its first run's weights.
-        vars(own)["experimental_config"] = copy.deepcopy(config.experimental_config)
-        own.experimental_config.frozen_parameter = False
-    earlier = own.post_grad_custom_post_pass.value
+        vars(ours)["experimental_config"] = copy.deepcopy(config.experimental_config)
+        ours.experimental_config.frozen_parameter = False
+    earlier = ours.post_grad_custom_post_pass.value
     earlier = earlier.earlier if isinstance(earlier, _AscendPasses) else earlier
-    own.post_grad_custom_post_pass = _AscendPasses(earlier, finds_updates)
-    backend = torchair.get_npu_backend(compiler_config=own)
+    ours.post_grad_custom_post_pass = _AscendPasses(earlier, finds_updates)
+    backend = torchair.get_npu_backend(compiler_config=ours)
 
     def compile_graph(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
         devices = {value.device for value in example_inputs if isinstance(value, torch.Tensor)}
@@ -83,7 +83,7 @@ def torchair_backend(config: Any, finds_updates: bool = True) -> Callable[..., A
 
 @contextlib.contextmanager
 def _on_graph_devices(devices: set[torch.device]) -> Iterator[None]:
-    """These are the host and one NPU, or else this raises."""
+    """A context for running GE graphs on these devices. Raises unless they are the host and one NPU."""
     with contextlib.ExitStack() as stack:
         for device in sorted(devices, key=str):
             stack.enter_context(on_graph_device(device))
@@ -115,13 +115,13 @@ class _AscendPasses:
             *(decompose_for_torchair, close_gaps),
             *(separate_writes, order_writes),  # Last, since they must see every reader and writer.
         )
-        # Autograd and autocast have already had their say in this graph.
+        # This graph already includes the effects of autograd and autocast.
         with torch.no_grad(), no_autocast():
             run_passes(gm, passes)
 
 
 def _inline_kernels(gm: GraphModule, config: Any) -> int:
-    """A GE graph has no multi-tensor node, so each row gets its own copy of the kernel's body."""
+    """Replace each multi-tensor node, which GE lacks, by a copy of the kernel's body for each row."""
     graph, inlined = gm.graph, 0
     node: Any
     for node, update in fused_nodes(gm):

@@ -54,7 +54,7 @@ def _name(update: KernelKey) -> str:
 
 
 def _candidates(update: KernelKey, plain_format: bool) -> Iterator[tuple[Kernel, str]]:
-    """The best kernel, and then those without what a CANN may get wrong, each with what it does instead."""
+    """Yields the best kernel, then simpler ones that avoid what CANN may get wrong, each with a note."""
     always = () if plain_format else _RECOGNISERS
     yield (best := _build(update, always)), ""
     # A compiler that fuses the cast with the comparison may leave the rounding out.
@@ -111,7 +111,7 @@ def _shift(value: Tensor, low: Tensor, middle: Tensor, high: Tensor) -> None:
         result.copy_((bits_of(value) >> count) & 0x7FFF)
 
 
-# A shift that is slightly off moves a weight to its neighbour, which a comparison of floats has to allow.
+# Shifts get an exact check: a wrong one moves a weight by one step, which the float comparison must allow.
 _SHIFTS = KernelKey(_shift, 0, (torch.float32, *[torch.int16] * 3), (1, 2, 3))
 
 

@@ -23,7 +23,8 @@ from compiled_optim.targets.ascend.device import on_graph_device
 from compiled_optim.targets.base import MismatchError
 from compiled_optim.targets.reductions import Chained, joined_prologue
 
-# Of a result's norm. It finds an op that converts wrongly. fp16 products of a thin matrix differ by 2%.
+# Relative to a result's norm. It only has to find an op that converts wrongly. fp16 products of a thin matrix
+# differ by 2%.
 _TOLERANCE = 0.1
 
 
@@ -33,7 +34,10 @@ class WrongProducts(MismatchError):
 
 @dataclass(frozen=True, eq=False)
 class WithProducts:
-    """To be used like a `Kernel`, but on a batch of rows. `chains` has an entry for each run of stages."""
+    """Stages and torch's ops on a batch of rows, with a `Kernel`'s interface.
+
+    `chains` has each run of stages.
+    """
 
     formula: InBatches
     chains: tuple[Chained, ...]
@@ -54,13 +58,18 @@ class WithProducts:
 
     @functools.cached_property
     def prologue(self) -> GraphModule:
-        parts, own = [(chain.prologue, chain.scalars) for chain in self.chains], self.formula.update.prologue
-        return joined_prologue(self.scalars, parts if own is None else [*parts, (own, self.scalars)])
+        parts, for_torch = (
+            [(chain.prologue, chain.scalars) for chain in self.chains],
+            self.formula.update.prologue,
+        )
+        return joined_prologue(
+            self.scalars, parts if for_torch is None else [*parts, (for_torch, self.scalars)]
+        )
 
     @functools.cached_property
     def coefficient_nodes(self) -> list[Node]:
-        own: Any = self.formula.update.prologue
-        for_torch = () if own is None else own.graph.output_node().args[0]
+        prologue: Any = self.formula.update.prologue
+        for_torch = () if prologue is None else prologue.graph.output_node().args[0]
         return [*(node for chain in self.chains for node in chain.coefficient_nodes), *for_torch]
 
     @functools.cached_property
@@ -79,23 +88,23 @@ class WithProducts:
         stacks = {node: [row[index] for row in rows] for index, (node, _) in update.state.items()}
         for index, node in enumerate(update.coefficients, -len(update.coefficients)):
             is_mask = value_of(node).dtype == torch.bool
-            stacks[node] = [own[index] != 0 if is_mask else own[index] for own in coefficients]
+            stacks[node] = [given[index] != 0 if is_mask else given[index] for given in coefficients]
         nodes = {node: torch.stack(entries) for node, entries in stacks.items()}
         results: list[Tensor] = []
 
         def fetch(node: Node) -> Tensor:
             if node not in nodes:
                 nodes[node] = update.as_node(
-                    torch.stack([own[update.torch_inputs[node]] for own in values]), node
+                    torch.stack([row_values[update.torch_inputs[node]] for row_values in values]), node
                 )
             return nodes[node]
 
         for run in update.runs:
             if isinstance(run, Run):
                 last = first + len((chain := next(chains)).coefficient_nodes)
-                for own, numbers in zip(values, coefficients, strict=True):
-                    found = chain.update(*numbers[first:last], *map(own.get, run.values))
-                    own.update({value: found[index] for index, value in enumerate(run.values)})
+                for row_values, numbers in zip(values, coefficients, strict=True):
+                    found = chain.update(*numbers[first:last], *map(row_values.get, run.values))
+                    row_values.update({value: found[index] for index, value in enumerate(run.values)})
                 first = last
             elif isinstance(run, Between):
                 results = self._in_graph(run, count)(*map(fetch, run.inputs))
@@ -104,8 +113,8 @@ class WithProducts:
                     extent, dtype = update.values[value]
                     stack = aligned(nodes[node], len(shape)).expand(count, *update.shape_of(value, shape))
                     entries = stack.to(dtype).reshape(count, *grid.shape_of(extent)).unbind()
-                    for own, entry in zip(values, entries, strict=True):
-                        own[value] = entry
+                    for row_values, entry in zip(values, entries, strict=True):
+                        row_values[value] = entry
         for index, (_, new) in update.state.items():
             for row, entry in zip(rows, () if new is None else fetch(new).unbind(), strict=False):
                 row[index].copy_(entry.reshape(row[index].shape))
@@ -116,7 +125,10 @@ class WithProducts:
         return torch.empty(count, *value_of(node).shape, dtype=dtype, device=self.device)
 
     def _in_graph(self, work: Between, count: int) -> GraphModule:
-        """`vmap` is traced first, since our whole ops take a stack in fewer nodes than it would make."""
+        """`work` as convertible ops on `count` rows.
+
+        `vmap` goes first, since our whole ops batch in fewer nodes.
+        """
         if (work, count) not in self._traces:
             on_device(work, self.device, self.formula.update.dtype)  # It is kept, and must hold no fakes.
             with isolated(), FakeTensorMode():
@@ -143,7 +155,9 @@ class WithProducts:
             with on_graph_device(self.device), no_autocast():
                 results = lower(self._in_graph(work, 1), inputs, config)(*inputs)
                 pairs = zip(results, self._over_rows(work, inputs, 1), strict=True)
-            for found, expected in ([own.float().nan_to_num(1, 2, -2) for own in pair] for pair in pairs):
+            for found, expected in (
+                [result.float().nan_to_num(1, 2, -2) for result in pair] for pair in pairs
+            ):
                 if not (found - expected).norm() <= _TOLERANCE * expected.norm():
                     raise WrongProducts(f"the GE graph of torch's ops in {self.formula} gave a wrong result")
 

@@ -67,7 +67,7 @@ _graphs: dict[tuple[_Signature, ...], tuple[Callable[..., Any], Any]] = {}
 
 
 class _Patterns:
-    """Decides which of one kernel's sets of tensors get a graph of their own."""
+    """Decides which of a kernel's sets of tensors are steady enough to get a whole graph."""
 
     def __init__(self) -> None:
         self._whole: list[Any] = []
@@ -124,7 +124,7 @@ class AscendTarget(Target):
         """A steady set of tensors takes one graph, however many kernels it needs."""
         fit = [b for b in buckets if not (_lacks_fp8(b) or self._by_private_formats(b) or fused_op.suits(b))]
         patterns = {bucket: _pattern(bucket, ()) for bucket in fit}
-        pattern = tuple([(bucket.key, *own) for bucket, own in patterns.items()])
+        pattern = tuple([(bucket.key, *part) for bucket, part in patterns.items()])
         gains = len(fit) > 1 or any(isinstance(bucket.key.formula, InBatches) for bucket in fit)
         if not gains or pattern in self._unjoinable or not self._patterns[()].is_steady(pattern):
             return {}
@@ -144,7 +144,7 @@ class AscendTarget(Target):
             return {}
         launches = [launch, *[Launch(list, route=launch.route)] * (len(fit) - 1)]
         return {
-            b: replace(own, kernel=bodies_of(kernels[b])[-1]) for b, own in zip(fit, launches, strict=True)
+            b: replace(each, kernel=bodies_of(kernels[b])[-1]) for b, each in zip(fit, launches, strict=True)
         }
 
     def _in_graphs(self, bucket: Bucket, private: dict[Formats, Any]) -> Launch:
@@ -166,7 +166,7 @@ class AscendTarget(Target):
             if (found := _graphs.get(signatures)) is None:
                 found = _graphs[signatures] = _compile(pieces, device, config), config
             calls.append(
-                (found[0], list(chain.from_iterable(chain([own.table], *own.rows) for own in pieces)))
+                (found[0], list(chain.from_iterable(chain([piece.table], *piece.rows) for piece in pieces)))
             )
 
         def run() -> None:
@@ -231,10 +231,10 @@ class AscendTarget(Target):
             table = coefficient_table(kernel, scalars, device, avoids_fp64=True)
             tables = list(table.split(list(map(len, chunks))))
         for chunk, table in zip(chunks, tables, strict=True):
-            own_sets = tuple(_picked(sets, chunk) if is_steady else range(len(chunk)))
-            own_shapes = tuple(_picked(shapes, chunk))
+            chunk_sets = tuple(_picked(sets, chunk) if is_steady else range(len(chunk)))
+            chunk_shapes = tuple(_picked(shapes, chunk))
             signature = _Signature(
-                kernel, device, own_shapes, (*own_sets, len(table)), id(config), formats, stream
+                kernel, device, chunk_shapes, (*chunk_sets, len(table)), id(config), formats, stream
             )
             yield _Piece(signature, table.view(-1), list(_picked(operands, chunk)))
 
@@ -269,7 +269,10 @@ def _packed(pieces: list[_Piece]) -> list[list[_Piece]]:
 
 
 def _with_equal_ranks(columns: list[list[Tensor]]) -> list[list[Tensor]]:
-    """A private format allows no view, so a tensor's numbers are viewed to broadcast with it as it is."""
+    """View each row's scalars at its tensors' rank.
+
+    Tensors in a private format cannot be viewed themselves.
+    """
     ranks = [max(map(Tensor.dim, row)) for row in zip(*columns, strict=True)]
     return [[t if t.dim() == n else t.view([1] * n) for t, n in zip(c, ranks, strict=True)] for c in columns]
 
@@ -293,7 +296,7 @@ def _compile(pieces: list[_Piece], device: torch.device, config: Any) -> Callabl
             products = _emit(signature, tensors, products)
 
     # Batches of one update share their stand-ins, whatever their shapes.
-    kinds = [(own.formats, *(t.dtype for t in rows[0])) for own, _, rows in pieces]
+    kinds = [(signature.formats, *(t.dtype for t in rows[0])) for signature, _, rows in pieces]
     alike: dict[Any, list[Row]] = defaultdict(list)
     for kind, piece in zip(kinds, pieces, strict=True):
         alike[kind] += piece.rows
@@ -320,14 +323,14 @@ def _emit(signature: _Signature, tensors: Iterator[Tensor], products: list[Tenso
         table = COPY_AFTER(table, products)
     values = table.unbind() if dtypes else ()
     coefficients = {
-        own: [values[own * width + index].to(dtype) for index, dtype in enumerate(dtypes)]
-        for own in dict.fromkeys(sets)
+        chosen: [values[chosen * width + index].to(dtype) for index, dtype in enumerate(dtypes)]
+        for chosen in dict.fromkeys(sets)
     }
     rows = [tuple(islice(tensors, len(kernel.operands))) for _ in sets]
     if isinstance(kernel, WithProducts):
-        return kernel.update([coefficients[own] for own in sets], rows)
-    for own, row in zip(sets, rows, strict=True):
-        update_of(kernel)(*coefficients[own], *row, *positions_if(kernel.positioned, row))
+        return kernel.update([coefficients[chosen] for chosen in sets], rows)
+    for chosen, row in zip(sets, rows, strict=True):
+        update_of(kernel)(*coefficients[chosen], *row, *positions_if(kernel.positioned, row))
     return products
 
 
@@ -337,5 +340,5 @@ def _scratch(rows: list[Row], formats: Formats) -> list[Row]:
         examples = {row[0].shape: row for row in rows}
         by_shape = {shape: tuple(map(torch.zeros_like, row)) for shape, row in examples.items()}
         return [by_shape[row[0].shape] for row in rows]
-    buffers = [own[0].new_zeros(max(map(Tensor.numel, own))) for own in zip(*rows, strict=True)]
+    buffers = [column[0].new_zeros(max(map(Tensor.numel, column))) for column in zip(*rows, strict=True)]
     return [tuple(b[: t.numel()].view(t.shape) for b, t in zip(buffers, row, strict=True)) for row in rows]

@@ -1,6 +1,6 @@
 """Ops that torch_npu replaces before autograd, by ops that torchair cannot convert.
 
-While a graph is traced for torchair, they get torch's own definitions back. Eager code is not affected.
+While a graph is traced for torchair, they get torch's definitions back. Eager code is not affected.
 """
 
 import math
@@ -29,7 +29,7 @@ def _attention(
     )[0]
 
 
-# torch_npu gives each of these a gradient op of its own.
+# torch_npu gives each of these a custom backward op.
 _COMPOSITES = (aten.repeat_interleave.self_int, aten.kl_div.default, aten.l1_loss.default)
 _DEFINITIONS: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,

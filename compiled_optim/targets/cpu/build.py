@@ -32,7 +32,7 @@ _FLAGS = (
     ),
     "-march=native" if _X86 else "-mcpu=native",
 )
-# torch's own setting for narrower x86 registers holds for our kernels too.
+# torch's setting for narrower x86 registers holds for our kernels too.
 _NARROWED = {"avx2": ("-mno-avx512f",), "default": ("-mno-sse3",)} if _X86 else {}
 # On x86, GCC by default leaves long chains of vector ops in the order that they were written.
 _GCC_REORDER = ("-fschedule-insns", "-fsched-pressure") if _X86 else ()
@@ -83,7 +83,7 @@ def load_library(
 
 
 def _cause(error: Exception) -> str:
-    """Without file names, which differ between kernels and would make each a warning of its own."""
+    """An error's text without file names, so that the same cause gives the same warning for every kernel."""
     return getattr(error, "strerror", None) or re.sub(r"^\S+\.so: ", "", str(error))
 
 
@@ -121,7 +121,7 @@ def _toolchain(compiler: tuple[str, ...]) -> list[str]:
 
 
 def _run(compiler: tuple[str, ...], arguments: list[str], folder: Path | None = None) -> str:
-    # The compiler's own temporary files stay in `folder` too, and so are swept with it.
+    # The compiler's temporary files stay in `folder` too, and so are swept with it.
     environment = {**os.environ, "LC_ALL": "C", **({"TMPDIR": "."} if folder else {})}
     try:
         with _starting:

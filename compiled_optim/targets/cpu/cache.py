@@ -55,7 +55,7 @@ def workspace(parent: Path) -> Iterator[Path]:
 
 
 def is_sound(entry: Path) -> bool:
-    """Loading a truncated library kills the process, so each entry ends in a checksum."""
+    """Whether an entry is private and matches its checksum. Loading a truncated library kills the process."""
     try:
         status = entry.lstat()
         # Someone may have left a file here before the folder was made private.
@@ -88,7 +88,7 @@ def _is_private(status: os.stat_result) -> bool:
 
 @contextlib.contextmanager
 def _held(folder: Path) -> Iterator[Path]:
-    """A path to a private folder that stays true even if someone who can write above it swaps it."""
+    """Open a private folder, and yield a path to it that stays valid even if someone swaps the folder."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         if not _is_private(os.fstat(descriptor)):

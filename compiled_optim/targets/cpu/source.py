@@ -192,12 +192,15 @@ class Printer:
         ]
 
     def _round(self) -> list[str]:
-        """One vector's chain is longer than the processor can look ahead, so it gets several at once."""
+        """One round of the loop.
+
+        It interleaves several vectors, since one's chain outruns the CPU's lookahead.
+        """
         bodies, names = zip(*((self._body(part), dict(self._names)) for part in self._parts), strict=True)
         lines = [f"prefetch(t{k} + i);" for k in self._walked]
         lines += [line for alike in zip(*bodies, strict=True) for line in alike]
-        for part, own in zip(self._parts, names, strict=True):
-            lines += map(self._for_parts, self._results(part, own))
+        for part, part_names in zip(self._parts, names, strict=True):
+            lines += map(self._for_parts, self._results(part, part_names))
         return lines + [line for node in self._stores for line in self._store(node, names)]
 
     def _for_parts(self, statement: str) -> str:
@@ -231,8 +234,8 @@ class Printer:
             return [f"store_block({place}, {names[0][value].removesuffix('[part]')});"]
         pairs = zip(self._parts, names, strict=True)
         return [
-            self._for_parts(f"{store.format(f'{place} + {part} * LANES', own[value])};")
-            for part, own in pairs
+            self._for_parts(f"{store.format(f'{place} + {part} * LANES', part_names[value])};")
+            for part, part_names in pairs
         ]
 
     def _define(self, node: Node, expression: str) -> str:

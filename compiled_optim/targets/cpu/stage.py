@@ -25,7 +25,7 @@ _OPS = {"store": _DIRECT, "sum": 2, "max": 3}
 
 
 class _StagePrinter(Printer):
-    """It stores what the kernel returns, as if to further operands, unless it reduces that itself.
+    """Prints one stage. Its results are stored like further operands, unless it reduces them itself.
 
     A stage that has values for rows or columns gets a second loop, which goes by rows. See `Walk` in stage.h.
     """

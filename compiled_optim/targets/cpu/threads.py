@@ -39,7 +39,7 @@ def checked_threads(value: Any) -> int | None:
 
 
 def thread_count(chosen: int | None = None) -> int:
-    """One in a forked child, where OpenMP would wait for ever for its parent's threads."""
+    """The threads to use. Always 1 in a forked child, where OpenMP would hang waiting for its parent's."""
     return (chosen or torch.get_num_threads()) if os.getpid() == _IMPORTED_BY else 1
 
 
@@ -61,7 +61,7 @@ def _allowed(process: int) -> set[int]:
 
 
 def _count_cores(processors: Iterable[int]) -> int:
-    """A core's second hardware thread adds no memory bandwidth."""
+    """The physical cores behind these processors. A second hardware thread adds no memory bandwidth."""
     siblings = "devices/system/cpu/cpu{}/topology/thread_siblings_list"
     return len({_read(_SYSTEM / siblings.format(number)) or number for number in processors})
 
