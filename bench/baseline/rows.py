@@ -74,7 +74,7 @@ class Row(NamedTuple):
 
 
 def rows(sets: list[str]) -> Iterator[Row]:
-    """AdamW and the rules with reductions on each set. Other optimizers and the formats take the first set."""
+    """AdamW and the rules with reductions on each set. Other optimizers and formats take the first set."""
     for params in sets:
         for dtype in ("fp32", "bf16"):
             yield Row(f"adamw {params} {dtype}", Case("adamw", params, dtype), "AdamW", _RATES)
