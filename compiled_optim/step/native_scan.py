@@ -241,13 +241,11 @@ class NativeScan:
         lists = list(_alike(optimizer.param_groups, spec))
         params, keys, shapes = [], [], (_Shape * len(lists))()
         for group, options, listed, _ in lists:
-            state_spec = spec.state_spec_from(options, listed[0].dtype)
-            form = self._forms.get(id(state_spec)) or self._forms.setdefault(
-                id(state_spec), _Form(state_spec)
-            )
-            has_stale_master = not form.has_master and holds_master(
-                optimizer.state.get(listed[0], {}), listed[0]
-            )
+            first = listed[0]
+            state_spec = spec.state_spec_from(options, first.dtype)
+            if (form := self._forms.get(id(state_spec))) is None:
+                form = self._forms[id(state_spec)] = _Form(state_spec)
+            has_stale_master = not form.has_master and holds_master(optimizer.state.get(first, {}), first)
             # Either the kernel advances all scalar state, or it is all on the host.
             in_kernel = advances and bool(state_spec.number_keys) and state_spec.counts_on_device(options)
             if has_stale_master or form.has_other_shapes or (needs_tensors and form.has_stages):
@@ -269,8 +267,7 @@ class NativeScan:
         if count < 0:
             return None
         numbers = {run.group for run in runs[:count]}
-        # With several runs for one group, rows come in another order than from Python, and would need another
-        # graph.
+        # Several runs for one group order their rows differently from Python, and would need another graph.
         if needs_tensors and len(numbers) < count:
             return None
 
@@ -281,9 +278,8 @@ class NativeScan:
             scalars = as_scalars({**state_spec.scalars(options), **scaling.scalars})
             names.append(tuple(scalars))
             key, dtypes = form.kernel(run, names[-1])
-            if dtypes[0] != params[run.group][0].dtype and state_spec != spec.state_spec_from(
-                options, dtypes[0]
-            ):
+            is_mixed = dtypes[0] != params[run.group][0].dtype
+            if is_mixed and state_spec != spec.state_spec_from(options, dtypes[0]):
                 return None
             # A kernel that has run before also shows that the state needs no conversion.
             if key not in executor.addressable[device]:

@@ -18,7 +18,9 @@ from compiled_optim.ir.spans import byte_span
 from compiled_optim.ir.stages import Shape
 from compiled_optim.state import shards
 from compiled_optim.state.empty_master import holds_master
+from compiled_optim.state.init import State
 from compiled_optim.state.scalars import ScalarState, as_scalar, as_scalars, cell_type
+from compiled_optim.state.spec import StateSpec
 from compiled_optim.state.validate import is_new
 from compiled_optim.step.formula import advance_of, kernel_key, needs_whole_tensors
 from compiled_optim.step.overlap import ByteSpans, OverlapCheck
@@ -123,29 +125,15 @@ class Planner:
         states = list(map(part.state.get, params, repeat(_NO_STATE)))
         columns, grads = _local_columns(part, states, plan)
         layouts = list(map(known.get, part.indices, repeat(_UNKNOWN)))
-        fit = [
-            row_layout.matches(*row)
-            for row_layout, row in zip(layouts, zip(*columns, strict=True), strict=True)
-        ]
-        if spec.storage.master is None and any(
-            MASTER in state and holds_master(state, param)
-            for state, param in zip(states, params, strict=True)
-        ):
-            fit = [False] * len(params)  # The weights have been cast, and their masters can go.
         rows = CheckedRows(columns, layouts, part.indices, has_stepped := [1.0] * len(params))
+        fit = _unchanged(part, states, rows)
 
         # The rows that are new, or have changed since their layout was learnt.
         for index in () if all(fit) and not shared else range(len(params)):
             param, overlaps = params[index], id(shards.local(params[index])) in shared
             if fit[index] and not overlaps:
                 continue
-            part.check(param, grads[index])
-            state = part.usable_state(param, part.indices[index])
-            row = shards.local_row((param, grads[index], *map(state.get, spec.storage.tensor_keys)))
-            reason = "tensors share memory" if overlaps else layout.why_unreachable(row)
-            dtypes = tuple(map(layout.real_dtype, row))
-            if needs_whole_tensors(spec):
-                _require_reducible(part, param, kernel_key(spec, scalar_names, dtypes), reason)
+            state, row, reason = _checked_row(part, index, grads[index], scalar_names, overlaps)
             fit[index] = reason is None
             if reason is not None:
                 plan.leftovers.append((part.only([index]), reason))
@@ -158,7 +146,7 @@ class Planner:
                 column[index] = tensor
             advances = target_for is not None and target_for(row[0].device).advances_scalars
             layouts[index] = known[part.indices[index]] = self._learn_layout(
-                part, param, kernel_key(spec, scalar_names, dtypes), row, numbers, advances
+                part, param, _key_of(spec, scalar_names, row), row, numbers, advances
             )
         return rows if all(fit) else rows.only(fit)
 
@@ -233,6 +221,35 @@ def _local_columns(part: GroupSlice, states: list[Any], plan: Plan) -> tuple[lis
         local_rows = map(shards.local_row, zip(*columns[:width], strict=True))
         columns[:width] = map(list, zip(*local_rows, strict=True))
     return columns, grads
+
+
+def _unchanged(part: GroupSlice, states: list[Any], rows: CheckedRows) -> list[bool]:
+    """For each row, whether its cached layout still holds."""
+    if part.spec.storage.master is None and any(
+        MASTER in state and holds_master(state, param)
+        for state, param in zip(states, part.params, strict=True)
+    ):
+        return [False] * len(states)  # The weights have been cast, and their masters can go.
+    pairs = zip(rows.layouts, zip(*rows.columns, strict=True), strict=True)
+    return [cached.matches(*row) for cached, row in pairs]
+
+
+def _checked_row(
+    part: GroupSlice, index: int, grad: Tensor, scalar_names: tuple[str, ...], overlaps: bool
+) -> tuple[State, Row, str | None]:
+    """Check one parameter in full. Returns its state, its row, and why no kernel can take that or None."""
+    spec, param = part.spec, part.params[index]
+    part.check(param, grad)
+    state = part.usable_state(param, part.indices[index])
+    row = shards.local_row((param, grad, *map(state.get, spec.storage.tensor_keys)))
+    reason = "tensors share memory" if overlaps else layout.why_unreachable(row)
+    if needs_whole_tensors(spec):
+        _require_reducible(part, param, _key_of(spec, scalar_names, row), reason)
+    return state, row, reason
+
+
+def _key_of(spec: StateSpec, scalar_names: tuple[str, ...], row: Row) -> KernelKey:
+    return kernel_key(spec, scalar_names, tuple(map(layout.real_dtype, row)))
 
 
 def _require_reducible(part: GroupSlice, param: Tensor, key: KernelKey, why_no_kernel: str | None) -> None:
