@@ -10,7 +10,6 @@ from torch import Tensor
 from compiled_optim._torch.optimizer import has_hooks_or_profiler, mark_stepped
 from compiled_optim.frontends import method, peers
 from compiled_optim.frontends.compile_step import compile_step, executor_of
-from compiled_optim.frontends.early_state import EarlyState
 from compiled_optim.frontends.held import HeldTensors
 from compiled_optim.frontends.recording import record
 from compiled_optim.frontends.unmoved import Unmoved
@@ -65,7 +64,10 @@ class Replay:
             held, GradScaling(), self._executor.target_for
         ).leftovers:
             raise RuntimeError(f"This step cannot be captured: {reason}")
-        self._is_released, self._early_state = False, EarlyState(slices)
+        self._is_released = False
+        for part in (part for part in slices if part.spec.rule.initial(part.options)):
+            for param in (param for param in part.params if not optimizer.state.get(param)):
+                step.stepper.early_state.mark(param, part.options)
         # Whether recording made all the state, and no replay has followed.
         self._has_blank_state = not any(
             optimizer.state.get(param) for part in slices for param in part.params
@@ -181,7 +183,6 @@ class Replay:
     ) -> None:
         if unmoved is None:
             self._held.adopt(slices)
-            self._early_state.restart(slices)
             torch.autograd.graph.increment_version([held.param for held in self._held.params.values()])
         else:
             unmoved.adopt()

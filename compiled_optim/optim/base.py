@@ -13,7 +13,12 @@ from compiled_optim.frontends import method
 from compiled_optim.frontends.compile_step import reduce_compiled
 from compiled_optim.frontends.deepspeed.swap import refuse_swap
 from compiled_optim.optim.ema import averaged_weights
-from compiled_optim.optim.foreign_groups import from_timm, refuse_norm_options, refuse_unread
+from compiled_optim.optim.foreign_groups import (
+    absent_norm_options,
+    from_timm,
+    refuse_norm_options,
+    refuse_unread,
+)
 from compiled_optim.optim.megatron import refuse_lossy_offload
 from compiled_optim.rules.rule import Rule
 from compiled_optim.state.casts import note_loaded
@@ -139,6 +144,7 @@ class WithOurStep(torch.optim.Optimizer):
             setattr(self, STEPPER, Stepper(state.get(_PICKLED_NORM_OPTIONS, NO_NORM_OPTIONS)))
         if _PICKLED_GROUP in state:
             stepper_of(self).norm_group = state[_PICKLED_GROUP]
+        stepper_of(self).absent_norm_options = absent_norm_options(self)
         note_loaded(self)
 
     def _set_norm_options(self, max_grad_norm: float | None, skip_nonfinite: bool, norm_group: Any) -> None:
@@ -150,6 +156,7 @@ class WithOurStep(torch.optim.Optimizer):
                 group["norm_group"] = None
         setattr(self, STEPPER, stepper := Stepper(norm_options))
         stepper.norm_group = None if norm_group is None else NamedGroup(norm_group)
+        stepper.absent_norm_options = absent_norm_options(self)
         stepper.make_buffers(self)
         refuse_swap()
 

@@ -26,8 +26,18 @@ def refuse_norm_options(optimizer: Any, group: Group, norm_options: Iterable[Any
             raise ValueError(f"{key} holds for all groups together. Give it to {name} or to compile_step")
 
 
+def absent_norm_options(optimizer: Any) -> tuple[str, ...]:
+    """Those that no group holds. One from a checkpoint or a wrapper may differ from the value in force."""
+    holders = optimizer.defaults, *optimizer.param_groups
+    return tuple(
+        [key for key in ("max_grad_norm", "skip_nonfinite") if not any(key in held for held in holders)]
+    )
+
+
 def from_timm(optimizer: Any, groups: list[Group], unread: Iterable[str]) -> list[Group]:
-    """A checkpoint's groups, with our names beside timm's."""
+    """A checkpoint's groups, with our names beside timm's. torch's classes keep timm's keys unread."""
+    if all("differentiable" in group and ("capturable" in group or "fused" in group) for group in groups):
+        return groups
     refused = ["corrected_weight_decay", *["caution"] * ("cautious" in unread)]
     for key in (key for key in refused for group in groups if group.get(key)):
         raise ValueError(f"The checkpoint does not fit {type(optimizer).__name__}, which has no option {key}")

@@ -18,6 +18,7 @@ from compiled_optim.step.plan import Plan
 from compiled_optim.step.scaling import GradScaling, ScalingRequest
 from compiled_optim.step.selection import GroupSlice, select
 from compiled_optim.step.stepper import Stepper, stepper_of
+from compiled_optim.targets.device_graphs import is_recording
 
 
 def begin(optimizer: Any) -> "Step":
@@ -26,9 +27,12 @@ def begin(optimizer: Any) -> "Step":
     if stepper.has_ema_weights:
         _refuse_to_step_averages(optimizer)
     if torch.compiler.is_dynamo_compiling():
-        _restart_averages(optimizer)
+        _before_a_trace(optimizer)
         return Step(optimizer, stepper)
     step = Step(optimizer, stepper)
+    _refuse_norm_options_in_groups(optimizer, stepper)
+    if stepper.early_state.started_from and not (is_being_traced() or is_recording()):
+        stepper.early_state.restart(optimizer)
     if stepper.early_averages.marks or (not optimizer.state and _keeps_averages(optimizer)):
         stepper.early_averages.restart()
         if stepper.early_averages.marks or not optimizer.state:
@@ -45,10 +49,25 @@ def _keeps_averages(optimizer: Any) -> bool:
     return any(group.get("ema_decay") is not None for group in optimizer.param_groups)
 
 
+def _refuse_norm_options_in_groups(optimizer: Any, stepper: Stepper) -> None:
+    for key in stepper.absent_norm_options:
+        for group in optimizer.param_groups:
+            if key in group and group[key] and group[key] != getattr(stepper, key):
+                raise ValueError(
+                    f"{key} holds for all groups together, so setting it in a group has no effect. "
+                    "Remove it there, and give it to compile_step"
+                )
+
+
 @run_while_tracing
-def _restart_averages(optimizer: Any) -> None:
-    stepper_of(optimizer).early_averages.restart()
-    stepper_of(optimizer).early_averages.marks.clear()
+def _before_a_trace(optimizer: Any) -> None:
+    """What `begin` does in Python, once for all runs of the graph."""
+    stepper = stepper_of(optimizer)
+    _refuse_norm_options_in_groups(optimizer, stepper)
+    stepper.early_averages.restart()
+    stepper.early_averages.marks.clear()
+    stepper.early_state.restart(optimizer)
+    stepper.early_state.started_from.clear()
 
 
 class Step:

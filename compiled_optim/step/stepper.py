@@ -7,6 +7,7 @@ from compiled_optim._torch.optimizer import named_range
 from compiled_optim._torch.optimizer_variable import patch_optimizer_tracing
 from compiled_optim.state.bookkeeping import Bookkeeping
 from compiled_optim.state.early_averages import EarlyAverages
+from compiled_optim.state.early_state import EarlyState
 from compiled_optim.state.named_group import NamedGroup
 from compiled_optim.state.shards import is_sharded
 from compiled_optim.step.emit import check_all, emit
@@ -58,7 +59,9 @@ class Stepper:
         self.last: Executor | int | None = None
         # Keeps alive what compiled graphs refer to by number.
         self.traces: list[Any] = []
-        self.early_averages = EarlyAverages()
+        self.early_averages, self.early_state = EarlyAverages(), EarlyState()
+        # For our classes: the norm options that no group has come with. A step refuses a group that gains one.
+        self.absent_norm_options: tuple[str, ...] = ()
         self.planner, self.scan = Planner(), NativeScan()
 
     def executor(self, optimizer: Any) -> Executor:

@@ -128,9 +128,18 @@ def test_a_groups_count_is_not_frozen_into_the_recording(device):
 
 @pytest.mark.parametrize("name", ["ASGD", "Rprop"])
 @pytest.mark.parametrize("lr", [0.01, torch.tensor(0.01)], ids=["float", "tensor"])
-def test_state_starts_from_the_lr_of_the_first_replay(name, lr):
-    twins = captured(name, lr=copy.deepcopy(lr))
-    twins.schedule(OneCycleLR, max_lr=0.1, total_steps=5, cycle_momentum=False).step(3).check()
+@pytest.mark.parametrize("first", ["replay", "step", "skipped"])
+def test_state_starts_from_the_lr_of_the_first_step(name, lr, first):
+    twins = Twins(name, target="auto", capturable=True, lr=copy.deepcopy(lr))
+    give_gradients(twins.params)
+    replay = co.capture(co.compile_step(twins.optimizer, skip_nonfinite=first == "skipped"))
+    if first == "skipped":
+        twins.params[0].grad.fill_(torch.nan)
+        replay()
+    twins.run = twins.optimizer.step if first == "step" else replay
+    twins.schedule(OneCycleLR, max_lr=0.1, total_steps=5, cycle_momentum=False).step(1).check()
+    twins.run = replay
+    twins.step(2).check()
 
 
 @pytest.mark.parametrize("name", ["ASGD", "Rprop"])

@@ -115,6 +115,30 @@ def test_a_limit_that_torch_did_not_read_stays_unread():
     torch.testing.assert_close(second, first)
 
 
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "NAdam", "Adadelta"])
+def test_keys_of_timms_that_torch_did_not_read_stay_unread(name):
+    group = {"params": [first := matrix()], "caution": True, "corrected_weight_decay": True, "momentum": 0.9}
+    original = getattr(torch.optim, name)([group], lr=0.1)
+    resumed = getattr(co, name)([second := copy.deepcopy(first)])
+    resumed.load_state_dict(original.state_dict())
+    for seed in range(3):
+        step(original, first, seed)
+        step(resumed, second, seed)
+    torch.testing.assert_close(second, first)
+
+
+@pytest.mark.parametrize(("key", "value"), [("max_grad_norm", 1.0), ("skip_nonfinite", True)])
+def test_a_norm_option_that_is_written_into_a_live_group_is_refused(key, value):
+    optimizer = co.SGD([param := matrix()], max_grad_norm=2.0)
+    optimizer.param_groups[0][key], before = value, param.clone()
+    with pytest.raises(ValueError, match=f"{key} holds for all groups"):
+        step(optimizer, param, 0)
+    assert torch.equal(param, before)
+    co.compile_step(optimizer, "eager", **{key: value})
+    step(optimizer, param, 0)
+    assert not torch.equal(param, before)
+
+
 @pytest.mark.parametrize(("name", "key"), [("Lamb", "corrected_weight_decay"), ("Lars", "caution")])
 def test_an_option_of_timms_that_we_lack_is_refused(name, key):
     optimizer = build(name, [matrix()], None)
