@@ -60,7 +60,7 @@ class Stepper:
         # Keeps alive what compiled graphs refer to by number.
         self.traces: list[Any] = []
         self.early_averages, self.early_state = EarlyAverages(), EarlyState()
-        # For our classes: the norm options that no group has come with. A step refuses a group that gains one.
+        # For our classes: the norm options that no group came with. A step refuses a group that gains one.
         self.absent_norm_options: tuple[str, ...] = ()
         self.planner, self.scan = Planner(), NativeScan()
 
