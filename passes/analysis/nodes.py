@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -174,3 +175,15 @@ def _dtypes_fit(name: str, arguments: dict[str, Any], node: Node) -> bool:
         return True
     compares = name in (*COMPARISONS, "isnan")
     return compares and any(isinstance(a, Node) and dtype_of(a) in FLOATS for a in arguments.values())
+
+
+def call_signature(node: Node, example: Callable[[Node], Any] = value_of) -> str:
+    """Equal for calls of one op with equal constants, on tensors of equal dtypes and layouts."""
+
+    def describe(argument: Node) -> Any:
+        value, position = example(argument), node.all_input_nodes.index(argument)
+        if not isinstance(value, torch.Tensor):
+            return position, value
+        return position, value.dtype, value.device, value.shape, value.stride()
+
+    return repr((node.target, map_arg((node.args, node.kwargs), describe)))

@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 
 from compiled_optim._torch.tracing import OpOverload, decomposition_of, is_mutating
-from compiled_optim.passes.analysis.nodes import dtype_of, op_name, value_of
+from compiled_optim.passes.analysis.nodes import call_signature, dtype_of, op_name
 from compiled_optim.passes.ascend.decompose_for_torchair import decompose_for_torchair
 from compiled_optim.passes.splice import inline, replace_results, trace_call
 
@@ -90,7 +89,7 @@ def decompose_unconverted(gm: GraphModule, converts: Callable[[Node], bool]) -> 
         """Returns True if the call converts, else an equivalent module that converts, else False."""
         if not isinstance(node.target, OpOverload) or not _is_pure(node):
             return True
-        if (signature := _signature(node)) not in known:
+        if (signature := call_signature(node)) not in known:
             is_fine = not _is_mistranslated(node) and converts(node)
             known[signature] = is_fine or (depth < _DEEPEST and decomposed(node, depth))
         return known[signature]
@@ -137,13 +136,3 @@ def _is_mistranslated(node: Node) -> bool:
     # torch saves the reciprocal root, so backward has to go with it.
     name = op_name(node) or ""
     return "native_batch_norm" in name and not name.endswith("no_training")
-
-
-def _signature(node: Node) -> str:
-    def describe(argument: Node) -> Any:
-        value, position = value_of(argument), node.all_input_nodes.index(argument)
-        if not isinstance(value, torch.Tensor):
-            return position, value
-        return position, value.dtype, value.device, value.shape, value.stride()
-
-    return repr((node.target, map_arg((node.args, node.kwargs), describe)))

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from compiled_optim._torch.tracing import FakeTensorMode, isolated, static_example, tree_leaves
 from compiled_optim.ir.cann_ops import APPLY_ADAM_W, APPLY_MOMENTUM, COPY_AFTER
-from compiled_optim.passes.analysis.nodes import value_of
+from compiled_optim.passes.analysis.nodes import call_signature, value_of
 from compiled_optim.passes.ascend.decompose_for_torchair import decompose_for_torchair
 from compiled_optim.passes.ascend.order_writes import order_writes
 from compiled_optim.passes.ascend.separate_writes import separate_writes
@@ -24,6 +24,8 @@ from compiled_optim.targets.ascend.reduce_max import register_reduce_max
 LOWERED = "compiled_optim_lowered"
 # NCHW, NHWC, ND, NCDHW: the formats whose memory is the plain row-major array.
 _PLAIN_FORMATS = (0, 1, 2, 30)
+# The calls that torchair has converted. A refusal is not kept, since a converter may be registered later.
+_converted: set[str] = set()
 
 
 @functools.cache
@@ -85,6 +87,9 @@ def converts(node: Node) -> bool:
     try:
         with isolated(), FakeTensorMode():
             fakes = {n: static_example(value_of(n)) for n in inputs}
+            # A process's graphs repeat most of each other's calls, and a trial takes milliseconds.
+            if (signature := call_signature(node, fakes.__getitem__)) in _converted:
+                return True
             tensors = [n for n in inputs if isinstance(fakes[n], torch.Tensor)]
 
             def alone(*values: torch.Tensor) -> list[torch.Tensor]:
@@ -100,6 +105,7 @@ def converts(node: Node) -> bool:
             )
     except Exception:  # Converters refuse with errors of every type.
         return False
+    _converted.add(signature)
     return True
 
 
