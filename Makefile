@@ -13,11 +13,13 @@ ENVS ?= .venv-versions
 unexport PYTHONDONTWRITEBYTECODE
 
 # Inductor looks for a conda build's headers and libraries under CONDA_PREFIX. Its vector code
-# needs SLEEF, which PyPI's builds contain. Without it, Inductor would test only its scalar code.
+# needs SLEEF, which PyPI's builds contain. Without it, that code does not load.
 CONDA := $(if $(wildcard $(VENV)/conda-meta),CONDA_PREFIX=$(abspath $(VENV)) \
 	LD_PRELOAD=$(abspath $(wildcard $(VENV)/lib/libsleef.so)))
 # Test processes share the cores, so Inductor needs no workers.
-QUICKER := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1
+# Nor need each of them start another Python to probe for vector instructions, or collect after each graph.
+QUICKER := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=1 \
+	TORCH_DYNAMO_RUN_GC_AFTER_COMPILE=0
 PYTEST := $(CONDA) $(QUICKER) $(BIN)/python -m pytest -q -n 2 --dist worksteal
 with_version = TORCH=torch==$${version%/*} PYTHON=python$${version\#*/} VENV=$(ENVS)/$${version%/*}
 

@@ -1,3 +1,4 @@
+import functools
 import os
 import tempfile
 
@@ -8,7 +9,8 @@ from hypothesis import HealthCheck, Phase, settings
 from compiled_optim._torch.features import FEATURES
 from compiled_optim.rules import newton_schulz
 from compiled_optim.step import native_scan
-from tests.support.collector import collect_seldom
+from tests.support.collector import collect_seldom, start_afresh
+from tests.support.stack_room import with_stack_room
 
 # Importing timm's optimizers raises it to a million.
 _RECOMPILE_LIMIT = torch._dynamo.config.recompile_limit
@@ -45,6 +47,10 @@ def native_checks():
     native_scan.loading().result()
 
 
+def pytest_itemcollected(item):
+    item.runtest = functools.partial(with_stack_room, item.runtest)
+
+
 def pytest_collection_finish():
     collect_seldom()
 
@@ -63,8 +69,7 @@ def pytest_runtest_call():
 
 @pytest.fixture(autouse=True)
 def fresh_start():
-    torch.manual_seed(0)
-    torch._dynamo.reset()
+    start_afresh()
     torch._dynamo.config.recompile_limit = _RECOMPILE_LIMIT
 
 

@@ -20,7 +20,8 @@ import torch.distributed as dist
 
 import compiled_optim as co
 from compiled_optim.step import native_scan
-from tests.support.collector import collect_seldom
+from tests.support.collector import collect_seldom, start_afresh
+from tests.support.stack_room import with_stack_room
 
 WORLD = 2
 # Generous, since one rank may wait while the other compiles on a busy machine.
@@ -140,11 +141,10 @@ def _serve(rank, store, pipe):
             return
         try:
             function = inspect.unwrap(getattr(importlib.import_module(module), name))
-            torch.manual_seed(0)
-            torch._dynamo.reset()
+            start_afresh()
             with warnings.catch_warnings():
                 warnings.simplefilter("error", co.FallbackWarning)
-                pipe.send((None, function(**arguments)))
+                pipe.send((None, with_stack_room(function, **arguments)))
         except pytest.skip.Exception as skip:
             pipe.send((SKIPPED, skip.msg))
         except BaseException:  # pytest's own failures are not Exceptions.

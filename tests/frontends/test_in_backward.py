@@ -117,6 +117,7 @@ def test_torchs_scaler_is_refused_before_any_update(enabled):
 
 
 def test_the_users_clipping_raises_only_for_weights_that_have_stepped():
+    gc.unfreeze()
     gc.collect()  # Other tests' handles.
     layer, other, original = nn.Linear(4, 4), nn.Linear(4, 4), nn.utils.clip_grads_with_norm_
     handle = co.step_in_backward(co.SGD(layer.parameters()))

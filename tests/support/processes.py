@@ -10,6 +10,7 @@ import traceback
 import pytest
 
 from tests.support.collector import collect_seldom
+from tests.support.stack_room import with_stack_room
 
 # Only a hang takes this long.
 PATIENCE = 120
@@ -58,7 +59,7 @@ def _serve(answers, variables, function, args):
     os.environ.clear()
     os.environ.update(variables)
     try:
-        answers.send((None, function(*args)))
+        answers.send((None, with_stack_room(function, *args)))
     except Exception:
         answers.send((traceback.format_exc(), None))
 

@@ -1,9 +1,11 @@
 import contextlib
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
+from compiled_optim.targets.ascend import bridge
 from compiled_optim.targets.ascend.products import with_products
 from tests.ascend import npu_autocast, npu_ops
 from tests.ascend.load_torchair import load_torchair
@@ -29,9 +31,7 @@ def device():
 
 @pytest.fixture(autouse=True)
 def engine():
-    """The Recording of this test. Dynamo is reset, or it would reuse an earlier test's graphs."""
-    torch._dynamo.reset()
-    torch.manual_seed(0)
+    """The Recording of this test."""
     with record_graphs() as recording:
         yield recording
 
@@ -40,6 +40,10 @@ def engine():
 def chip(request):
     """CPU tensors trace to the ops of an A2 or A3. Parametrize this indirectly with "950" for that chip's."""
     with contextlib.ExitStack() as stack:
+        if (
+            getattr(request, "param", "A2") != "A2"
+        ):  # What torchair converts for one chip says nothing of another.
+            stack.enter_context(mock.patch.object(bridge, "_converted", set()))
         if DEVICE == "cpu":
             stack.enter_context(npu_ops.traced_as_on(getattr(request, "param", "A2")))
             stack.enter_context(npu_autocast.as_on_an_npu())

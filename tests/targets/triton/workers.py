@@ -15,6 +15,7 @@ import warnings
 import pytest
 
 from tests.support.collector import collect_seldom
+from tests.support.stack_room import with_stack_room
 from tests.targets.triton.install import triton_folder
 
 # Only a hang takes this long.
@@ -80,7 +81,7 @@ def _serve(pipe, folder, interpret):
                 if "monkeypatch" in inspect.signature(test).parameters:
                     arguments["monkeypatch"] = monkeypatch
                 torch.manual_seed(0)
-                test(**arguments)
+                with_stack_room(test, **arguments)
             pipe.send(None)
         except (Exception, pytest.fail.Exception):
             pipe.send(traceback.format_exc())
