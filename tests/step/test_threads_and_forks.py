@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import compiled_optim as co
+from compiled_optim.step import native_scan
 from tests.support.processes import compiler_wrapper, in_new_process, wait_until
 from tests.support.twins import Twins, parameters
 
@@ -107,18 +108,18 @@ def test_a_forked_child_takes_compiled_steps():
 
 
 def fork_during_the_background_build(folder, child_steps):
-    twins = Twins()
-    with ThreadPoolExecutor(1) as pool:
-        training = pool.submit(train, twins)
-        wait_until(lambda: (folder / "building").exists() and list(folder.glob("cache/*.so")))
-        # The workers outlive the build, which must not wait for anything that they inherited.
-        batches = iter(loader(persistent_workers=True))
-        assert torch.cat(list(batches)).tolist() == [*range(8)]
-        try:
-            targets = in_forked_child(lambda: train(Twins())) if child_steps else []
-        finally:
-            (folder / "go").touch()
-        return targets + training.result()
+    """Only the build runs beside a fork. A thread that drew numbers could leave torch's generator locked."""
+    targets = train(twins := Twins())
+    wait_until((folder / "building").exists)
+    # The workers outlive the build, which must not wait for anything that they inherited.
+    batches = iter(loader(persistent_workers=True))
+    assert torch.cat(list(batches)).tolist() == [*range(8)]
+    try:
+        targets += in_forked_child(lambda: train(Twins())) if child_steps else []
+    finally:
+        (folder / "go").touch()
+    assert not isinstance(native_scan.loading().result(CHILD_PATIENCE), str)
+    return targets + train(twins)
 
 
 @pytest.mark.parametrize("child_steps", [False, True], ids=["loader workers", "a child that steps"])
@@ -131,4 +132,4 @@ def test_a_fork_during_the_background_build(child_steps, tmp_path):
         "COMPILED_OPTIM_CACHE_DIR": tmp_path / "cache",
     }
     targets = in_new_process(fork_during_the_background_build, tmp_path, child_steps, **environment)
-    assert targets == ["cpu"] * (1 + child_steps)
+    assert targets == ["cpu"] * (2 + child_steps)
