@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import compiled_optim as co
 from tests.support.slow import slowly
@@ -97,11 +98,12 @@ def test_what_one_graph_would_skip_gets_separate_graphs(message):
     torch.testing.assert_close(training.model.bias.grad, training.expected.bias.grad)
 
 
-def test_ddps_reducer_runs(tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+def test_ddps_reducer_runs():
+    # The reducer outlives the group here, and a gloo group that it frees can deadlock.
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     try:
         training = small(name="SGD", strict=False)
-        ddp = nn.parallel.DistributedDataParallel(training.model)
+        ddp = nn.parallel.DistributedDataParallel(training.model, init_sync=False)
 
         def halve_bucket(_, bucket):
             done = torch.futures.Future()
