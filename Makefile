@@ -74,7 +74,7 @@ third-party: $(VENV)/.has-test
 
 # What differs between releases of torch, and then a Llama and DDP as one graph through that release's torchair.
 quick: $(VENV)/.has-test $(VENV)/.has-finetune
-	$(PYTEST) tests/versions $(ARGS)
+	$(PYTEST) -n 0 tests/versions $(ARGS)
 	$(CONDA) $(QUICKER) $(BIN)/python -m tests.ascend.run -q --disable-warnings \
 		tests/ascend/cases/test_real_models.py tests/ascend/cases/test_ladder.py tests/ascend/cases/test_ranks.py \
 		-k "the_example or checkpointing or dropout_is_kept or python_state or different_rungs or group_of_eight"

@@ -25,6 +25,7 @@ from bench.shared.tensors import as_parameters, random_gradients, random_weights
 from bench.step import cli
 from compiled_optim.measure import memory
 from compiled_optim.measure.timing import Timing, time_interleaved
+from tests.support.slow import slow
 
 ROOT = Path(__file__).parents[2]
 
@@ -77,6 +78,7 @@ def test_bandwidth_is_the_best_before_and_after_a_comparison(probes, monkeypatch
     assert json.loads((tmp_path / "adamw-cpu.json").read_text())["bandwidth_bytes_per_s"] == 3e8
 
 
+@slow
 def test_command_writes_table_json_and_plot(tmp_path):
     arguments = ["--params", "lora", "--rows", "foreach", "fused", "compiled", "--rounds", "3"]
     command = [sys.executable, "-m", "bench", *arguments, "--out", tmp_path]
@@ -208,6 +210,7 @@ def test_our_class_under_torch_compile_must_reach_our_kernel(compiles, monkeypat
     assert ("did not run through a kernel of ours" in printed.err) != compiles
 
 
+@slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction sets are x86's")
 def test_instruction_set_reaches_torch_and_the_report(tmp_path):
     arguments = ["--params", "specks", "--rows", "compiled", "--rounds", "2", "--no-cold-start"]

@@ -1,6 +1,13 @@
 from bench.graph_mode import cli as graph_mode
+from tests.support.slow import slow
 
 
+def test_the_steps_agree(capsys):
+    assert graph_mode.main(["--params", "lora", "--layers", "0", "--rounds", "2"]) == 0
+    assert "unscale, clip and step" in capsys.readouterr().out
+
+
+@slow
 def test_every_comparison_runs_and_agrees(capsys):
     assert graph_mode.main(["--params", "lora", "--layers", "1", "--width", "8", "--rounds", "2"]) == 0
     printed = capsys.readouterr().out

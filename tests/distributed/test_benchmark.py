@@ -121,7 +121,7 @@ def without_compilers():
 
 
 @pytest.mark.parametrize(
-    ("wrapper", "compiles"), [("ddp", True), ("ddp", False), ("fsdp", False), slowly("fsdp", True)]
+    ("wrapper", "compiles"), [slowly("ddp", True), ("ddp", False), ("fsdp", False), slowly("fsdp", True)]
 )
 @on_two_ranks
 def test_training_goes_on_as_if_it_had_not_been_timed(wrapper, compiles):

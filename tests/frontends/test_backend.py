@@ -50,8 +50,9 @@ def test_found_by_name_without_an_import(tmp_path):
 
 
 @pytest.mark.usefixtures("few_slots")
-@pytest.mark.parametrize("target", ["cpu", "inductor"])
-@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize(
+    ("foreach", "target"), [(False, "cpu"), (True, "cpu"), slowly(False, "inductor"), (True, "inductor")]
+)
 @pytest.mark.parametrize(
     ("name", "options"),
     [

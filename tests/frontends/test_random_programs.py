@@ -9,6 +9,7 @@ from hypothesis import given, settings
 
 import compiled_optim as co
 from tests.support.programs import programs
+from tests.support.slow import EVERYTHING
 
 TIMES = int(os.environ.get("COMPILED_OPTIM_TEST_PROGRAMS", "1"))
 
@@ -26,13 +27,13 @@ def check(program, target):
         )
 
 
-@settings(max_examples=100 * TIMES)
+@settings(max_examples=(100 if EVERYTHING else 50) * TIMES)
 @given(programs(wider=True))
 def test_passes_keep_the_meaning(program):
     check(program, "eager")
 
 
-@settings(max_examples=12 * TIMES)
+@settings(max_examples=(12 if EVERYTHING else 8) * TIMES)
 @given(programs(wider=True))
 def test_cpu_target_with_inductor_taking_the_rest(program):
     check(program, "cpu")

@@ -139,7 +139,8 @@ def run(way, examples, steps, other=None):
 
 
 @pytest.mark.parametrize(
-    "way", [slow_if(way in ("inside inductor", "inside compiled_optim"), way) for way in WAYS]
+    "way",
+    [slow_if(way in ("inside inductor", "inside aot_eager", "inside compiled_optim"), way) for way in WAYS],
 )
 def test_training(way):
     # Where most changes compile a graph, each example costs seconds.

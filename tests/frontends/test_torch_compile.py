@@ -11,7 +11,7 @@ from tests.support.configurations import COVERING, WITH_A_RULE, build, label
 from tests.support.features import dynamo_traces_an_instances_step
 from tests.support.mid_graph import mid_graph
 from tests.support.processes import in_new_process
-from tests.support.slow import slowly
+from tests.support.slow import slow_if, slowly
 from tests.support.twins import CountingBackend, Twins, assert_unchanged, give_gradients, parameters, snapshot
 
 pytestmark = pytest.mark.filterwarnings("error:.*lr_scheduler.step:UserWarning")
@@ -26,9 +26,16 @@ def nested(optimizer, backend):
     return torch.compile(mid_graph(optimizer), backend=backend, fullgraph=True)
 
 
-@pytest.mark.parametrize(("wrap", "most_graphs"), [(directly, 1), (nested, 3)])
 @pytest.mark.parametrize(
-    ("name", "options"), [COVERING[0], slowly(*COVERING[1]), COVERING[3], slowly(*COVERING[4])], ids=label
+    ("name", "options", "wrap", "most_graphs"),
+    [
+        slow_if(
+            (index, wrap) not in ((0, directly), (3, directly), (3, nested)), *COVERING[index], wrap, most
+        )
+        for index in (0, 1, 3, 4)
+        for wrap, most in ((directly, 1), (nested, 3))
+    ],
+    ids=label,
 )
 def test_50_steps_of_onecycle(name, options, wrap, most_graphs):
     twins, backend = Twins(name, parameters(SHAPES), target=None, **options), CountingBackend()

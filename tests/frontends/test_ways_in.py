@@ -107,9 +107,13 @@ def cases():
             own = own if form == "fp32" else [own[(row + column) % len(own)]]
         for scaled, max_norm in own:
             repeats = way != nested[row % len(nested)] if row else scaled != bool(max_norm)
-            yield slow_if(
-                way in nested and repeats, form, scaled, max_norm, way, id=name(form, scaled, max_norm, way)
-            )
+            is_slow = way in nested and (repeats or form in ("fp16_default", "fp16_master"))
+            is_slow |= WAYS[way].traces and form in (
+                "6_bytes",
+                "stochastic",
+            )  # Other formats have their parts.
+            is_slow |= way == "capture" and row > 0 and not (scaled and max_norm)
+            yield slow_if(is_slow, form, scaled, max_norm, way, id=name(form, scaled, max_norm, way))
 
 
 @pytest.mark.parametrize(("form", "scaled", "max_norm", "way"), list(cases()))

@@ -10,7 +10,7 @@ from torch import nn
 
 import compiled_optim as co
 from compiled_optim.measure import training_comparison
-from tests.support.slow import slow
+from tests.support.slow import slow, slowly
 from tests.support.twins import assert_unchanged, snapshot
 
 ROWS = ["eager torch", "compiled model, torch's step", "graph mode"]
@@ -50,7 +50,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize(
     "make",
-    [lambda params: co.AdamW(params, 0.01, max_grad_norm=0.5), co.AdamWScheduleFree],
+    [lambda params: co.AdamW(params, 0.01, max_grad_norm=0.5), slowly(co.AdamWScheduleFree)],
     ids=["AdamW", "nearest"],
 )
 def test_the_rows_agree_and_leave_everything_as_it_was(make):

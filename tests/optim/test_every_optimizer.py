@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 import compiled_optim as co
 from tests.support.configurations import EVERY_RULE, OTHER_RULES, WITH_A_RULE, build, label
 from tests.support.mid_graph import mid_graph
+from tests.support.slow import slow_if
 from tests.support.twins import (
     Twins,
     assert_unchanged,
@@ -33,8 +34,20 @@ def test_no_class_is_left_out():
 
 
 @pytest.mark.usefixtures("few_slots")
-@pytest.mark.parametrize("target", ["eager", "cpu", "inductor"])
-@pytest.mark.parametrize(("name", "options"), OTHER_RULES, ids=label)
+@pytest.mark.parametrize(
+    ("name", "options", "target"),
+    [
+        slow_if(
+            target == "inductor" and name in ("Adadelta", "Adagrad", "NAdam", "RMSprop"),
+            name,
+            options,
+            target,
+        )
+        for name, options in OTHER_RULES
+        for target in ("eager", "cpu", "inductor")
+    ],
+    ids=label,
+)
 def test_equal_to_torch_under_a_schedule_with_missing_gradients(name, options, target):
     twins = Twins(name, target=target, **options).schedule(CosineAnnealingLR, T_max=50)
     compilations = twins.step(2, missing={1}).report.compilations
@@ -60,8 +73,16 @@ def test_nan_and_inf_spread_as_in_torch(name, options):
     twins.step(gradient=lambda _: special.clone()).check()
 
 
-@pytest.mark.parametrize(("name", "options"), OTHER_RULES, ids=label)
-@pytest.mark.parametrize("inside_a_function", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options", "inside_a_function"),
+    # Inside a function all rules are one op. These differ in their counts and their first state.
+    [
+        slow_if(inside and name not in ("ASGD", "NAdam", "Rprop"), name, options, inside)
+        for name, options in OTHER_RULES
+        for inside in (False, True)
+    ],
+    ids=label,
+)
 def test_under_torch_compile(name, options, inside_a_function):
     twins = Twins(name, parameters([(4, 3), ()]), target=None, **options).schedule(
         CosineAnnealingLR, T_max=30

@@ -135,10 +135,19 @@ def test_the_inductor_target(case):
     assert_like_the_rule(case, run(optimizer), [(5, 9)])
 
 
+# The ways that trace the step take turns.
+TRACED = {
+    "lamb": "op",
+    "adafactor": "foreign backend, traced",
+    "muon": "foreign backend, traced",
+    "normuon": "op",
+}
+
+
 @pytest.mark.parametrize(
     ("case", "way"),
     [
-        slow_if(way != "foreign backend" and case in ("lars_int8", "watched"), case, way)
+        slow_if(way != "foreign backend" and TRACED.get(case) != way, case, way)
         for case in STAGED
         for way in ("op", "foreign backend", "foreign backend, traced")
     ],

@@ -28,7 +28,7 @@ def on_targets(configurations, quick):
     return pytest.mark.parametrize(("name", "options", "target"), cases, ids=label)
 
 
-@on_targets([*COVERING, *ALL], COVERING)
+@on_targets([*COVERING, *ALL], [COVERING[0], COVERING[1], COVERING[4]])
 def test_every_option_over_100_steps(name, options, target):
     twins = Twins(name, target=target, **options).step(100).check()
     assert {bucket.target for bucket in twins.report.buckets} == {target}

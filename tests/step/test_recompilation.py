@@ -10,6 +10,7 @@ from torch.optim import lr_scheduler
 import compiled_optim as co
 from compiled_optim.passes import build as build_kernel
 from compiled_optim.targets import inductor
+from tests.support.slow import slow_if
 from tests.support.twins import Twins, clones, parameters
 
 CASES = [("AdamW", {}), ("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1})]
@@ -29,8 +30,14 @@ def forbid_compiling(monkeypatch):
 
 
 @pytest.mark.parametrize("library", [co, torch.optim], ids=["ours", "stock"])
-@pytest.mark.parametrize("target", ["cpu", "inductor"])
-@pytest.mark.parametrize(("name", "options"), CASES, ids=["AdamW", "SGD"])
+@pytest.mark.parametrize(
+    ("name", "options", "target"),
+    [
+        slow_if((name, target) == ("SGD", "inductor"), name, options, target, id=f"{name}-{target}")
+        for name, options in CASES
+        for target in ("cpu", "inductor")
+    ],
+)
 def test_nothing_compiles_after_the_first_step(name, options, target, library, forbid_compiling):
     twins = Twins(name, target=target, library=library, **options).step()
     compilations = twins.report.compilations

@@ -9,7 +9,7 @@ from torch import nn
 import compiled_optim as co
 from tests.support.configurations import FORMATS, FP8, WITH_A_RULE, build
 from tests.support.overwriting import assert_a_write_is_honoured
-from tests.support.slow import slow_if
+from tests.support.slow import slow_if, slowly
 from tests.support.twins import (
     CountingBackend,
     assert_unchanged,
@@ -81,7 +81,7 @@ def test_inductor_equals_eager(form):
     assert_nearly_all_equal(train(adamw(form, "inductor"), range(5)), train(adamw(form, None), range(5)))
 
 
-@pytest.mark.parametrize("form", ["master", "8_bytes"])
+@pytest.mark.parametrize("form", ["master", slowly("8_bytes")])
 def test_as_plain_ops_through_inductor(form):
     optimizer, eager = (train(adamw(form, None, shapes=SHAPES[:1], lr=1e-3), range(1)) for _ in range(2))
     step = torch.compile(optimizer.step, backend=CountingBackend("inductor"), fullgraph=True)
@@ -241,7 +241,13 @@ def test_unusual_layouts(form, layout):
         assert not error.any()
 
 
-@pytest.mark.parametrize("name", [name for name in WITH_A_RULE if not name.startswith("Fused")])
+# Their state is of the same kinds as other rules'.
+ALIKE = ("Adam", "Adadelta", "Adagrad", "Adamax", "AdEMAMix", "Lars", "Lion", "RAdam")
+
+
+@pytest.mark.parametrize(
+    "name", [slow_if(name in ALIKE, name) for name in WITH_A_RULE if not name.startswith("Fused")]
+)
 def test_every_rule_takes_the_keywords(name):
     def run(dtype, **options):
         torch.manual_seed(0)

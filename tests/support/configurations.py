@@ -6,6 +6,7 @@ import itertools
 import torch
 
 import compiled_optim as co
+from tests.support.slow import slow_if
 
 
 def _grid(name, **axes):
@@ -88,3 +89,5 @@ FORMATS = {
         {"stochastic_rounding": True, "master_weights": False, "state_dtype": torch.float16},
     ),
 }
+# For compilers that need seconds a format. Those left to the slow suite only combine parts of the others.
+FORMAT_CASES = [slow_if(form in ("6_bytes", "stochastic", "remainder"), form) for form in FORMATS]

@@ -7,7 +7,7 @@ import torchair
 import compiled_optim as co
 from compiled_optim.targets.ascend import bridge, fused_op
 from tests.ascend.cases.checks import assert_safe, counts
-from tests.support.configurations import FORMATS, FP8, build
+from tests.support.configurations import FORMAT_CASES, FORMATS, FP8, build
 from tests.support.overwriting import assert_a_write_is_honoured
 from tests.support.slow import slowly
 from tests.support.twins import assert_unchanged, give_gradients, parameters, snapshot, train
@@ -19,7 +19,7 @@ def adamw(form, target, device, shapes=((50, 7),), **more):
     return build("AdamW", parameters(shapes, dtype, device), target, **options, **more)
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", FORMAT_CASES)
 def test_every_format_lowers_and_equals_eager(form, device, engine, monkeypatch):
     monkeypatch.setattr(fused_op, "suits", lambda bucket: False)  # That route is in test_floor.py.
     if device == "cpu":

@@ -16,7 +16,7 @@ INF = float("inf")
 
 @pytest.mark.parametrize(
     "options",
-    [slowly({}), {"scaled": True, "max_grad_norm": 0.5}, {"scaled": True, "capturable": True}],
+    [slowly({}), {"scaled": True, "max_grad_norm": 0.5}, slowly({"scaled": True, "capturable": True})],
     ids=str,
 )
 def test_a_transformer_trains_in_one_ordered_graph(options, device, engine):

@@ -63,7 +63,7 @@ class OddGradient(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("op", "loss"),
     [
-        ("histc", lambda model, x: (model(x) * torch.histc(x, 2, -1, 1)).mean()),
+        slowly("histc", lambda model, x: (model(x) * torch.histc(x, 2, -1, 1)).mean()),
         ("digamma", lambda model, x: OddGradient.apply(model(x)).mean()),
     ],
     ids=["forward", "backward"],

@@ -9,6 +9,7 @@ import compiled_optim as co
 from tests.ascend.cases.checks import assert_safe, counts, one_step
 from tests.ascend.ge.hazards import lost_writes, unordered_readers
 from tests.support.configurations import COVERING, label
+from tests.support.slow import slow_if
 from tests.support.twins import Twins, parameters
 
 
@@ -26,8 +27,15 @@ def scheduled(device, name="AdamW", count=3, **options):
     )
 
 
-@pytest.mark.parametrize("with_passes", [False, True])
-@pytest.mark.parametrize(("name", "options"), COVERING, ids=label)
+@pytest.mark.parametrize(
+    ("name", "options", "with_passes"),
+    [
+        slow_if(not (passes or case is COVERING[0]), *case, passes)
+        for case in COVERING
+        for passes in (False, True)
+    ],
+    ids=label,
+)
 def test_our_step_equals_eager_in_one_graph(name, options, with_passes, device, engine):
     twins = scheduled(device, name, **options)
     twins.run = npu_compile(twins.optimizer.step, with_passes)

@@ -12,6 +12,7 @@ import compiled_optim as co
 from compiled_optim import doctor
 from tests.ascend.cases.checks import assert_safe, counts, one_step
 from tests.support.programs import programs
+from tests.support.slow import EVERYTHING
 from tests.support.twins import Twins, parameters
 
 
@@ -53,7 +54,7 @@ def test_a_model_and_its_backward_go_to_torchair(device, engine):
 
 
 def test_random_programs(device, engine):
-    @settings(max_examples=25)
+    @settings(max_examples=25 if EVERYTHING else 10)
     @given(programs().filter(lambda program: not any("flip" in line for line in program.lines)))
     def check(program):
         torch._dynamo.reset()

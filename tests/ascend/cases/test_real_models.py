@@ -51,8 +51,8 @@ def assert_one_graph(runs, model, steps):
 
 
 def stock_cases():
-    """Both chips, with and without padding. By default they take turns, among the models that differ most."""
-    quick = [("llama", "A2", True), ("gpt2", "950", False)]
+    """Both chips, with and without padding. A padded Llama on an A2 is in the test of checkpointing."""
+    quick = [("gpt2", "950", False)]
     for case in itertools.product(("llama", "qwen3", "gpt2", "bert", "vit", "lora"), CHIPS, (True, False)):
         if case[0] != "vit" or not case[2]:
             yield slow_if(case not in quick, *case)

@@ -52,7 +52,7 @@ def run_whole_graph(case, device, **options):
     return run(optimizer, step)
 
 
-@pytest.mark.parametrize("case", ["lamb", "adafactor", "muon", "normuon", "lars_int8"])
+@pytest.mark.parametrize("case", ["lamb", "adafactor", slowly("muon"), "normuon", "lars_int8"])
 def test_in_the_whole_training_graph(case, device, engine, multiply_in):
     multiply_in(torch.float32)
     assert_like_the_rule(case, run_whole_graph(case, device), SHAPES[:1])
@@ -68,7 +68,7 @@ def test_blocks_of_rows_in_the_whole_training_graph(case, split, device, engine,
     assert len(set(engine.runs[-3:])) == 1
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [slowly(torch.float16), torch.bfloat16], ids=str)
 def test_muon_multiplies_in_16_bits_in_the_whole_training_graph(dtype, device, engine, multiply_in):
     def eager_weights(product):
         multiply_in(product)

@@ -20,7 +20,7 @@ from tests.ascend.ge.ops import OPS
 from tests.support.configurations import ALL, COVERING, FORMATS, OTHER_RULES, WITH_A_RULE, build, label
 from tests.support.overwriting import assert_a_write_is_honoured
 from tests.support.scaling import scaled_step
-from tests.support.slow import slowly
+from tests.support.slow import slow_if, slowly
 from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
 
 SHAPES = [(3, 4)] * 9 + [(), (0,)]
@@ -82,7 +82,12 @@ def test_every_other_rule_capturable_scaled_and_clipped(name, options, device, e
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        *((name, dtype) for name in WITH_A_RULE for dtype in (torch.float32, torch.bfloat16)),
+        # The dtypes take turns.
+        *(
+            slow_if(row % 2 != column, name, dtype)
+            for row, name in enumerate(WITH_A_RULE)
+            for column, dtype in enumerate((torch.float32, torch.bfloat16))
+        ),
         *((name, dtype) for name in ("AdamW", "SGD", "NAdam") for dtype in (torch.float64, torch.float16)),
     ],
     ids=str,

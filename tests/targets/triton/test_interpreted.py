@@ -17,7 +17,7 @@ from compiled_optim.targets.base import Bucket
 from compiled_optim.targets.triton import expressions, tables, target
 from compiled_optim.targets.triton.source import BLOCK, LANES
 from compiled_optim.targets.triton.stage_source import StagePrinter
-from tests.support.configurations import EVERY_RULE, FORMATS, FP8, label
+from tests.support.configurations import EVERY_RULE, FORMAT_CASES, FORMATS, FP8, label
 from tests.support.features import inductor_runs
 from tests.support.host_reads import HostReads
 from tests.support.twins import Twins, assert_unchanged, give_gradients, parameters, snapshot
@@ -36,7 +36,7 @@ def test_every_rule(name, options):
     assert_same(name, steps=7 if name in ("RAdam", "ASGD") else 3, fused=True, **options)
 
 
-@pytest.mark.parametrize("storage", FORMATS)
+@pytest.mark.parametrize("storage", FORMAT_CASES)
 @interpreted
 def test_every_storage_format(storage):
     dtype, options = FORMATS[storage]

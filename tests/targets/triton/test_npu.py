@@ -9,6 +9,7 @@ from compiled_optim.targets.triton import npu
 from compiled_optim.targets.triton.runtime import module_from
 from tests.support.configurations import FORMATS, build
 from tests.support.overwriting import assert_a_write_is_honoured
+from tests.support.slow import slowly
 from tests.support.staged import assert_like_the_rule, run, staged
 from tests.support.twins import parameters, snapshot, train
 from tests.support.two_npus import TwoNpus
@@ -35,7 +36,7 @@ def with_a_range_of_scalars(source):
         ("RAdam", FORMATS["master"]),
         ("AdamW", FORMATS["8_bytes"]),
         ("AdamW", FORMATS["stochastic_int8"]),
-        ("AdamW", (torch.bfloat16, {"master_weights": torch.float16, "state_dtype": torch.int8})),
+        slowly("AdamW", (torch.bfloat16, {"master_weights": torch.float16, "state_dtype": torch.int8})),
         ("Lion", FORMATS["stochastic"]),
     ],
 )

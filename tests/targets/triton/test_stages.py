@@ -8,13 +8,15 @@ import compiled_optim as co
 from compiled_optim.state.scalars import ScalarState
 from tests.support.authors import AUTHORS, assert_agree, descend, pair
 from tests.support.random_rules import TIMES, check_rule, optimizer_of, programs, shape_lists
-from tests.support.slow import slow
+from tests.support.slow import slow, slow_if
 from tests.support.staged import STAGED, assert_like_the_rule, run, staged
 from tests.support.twins import give_gradients, parameters
 from tests.targets.triton.workers import interpreted
 
 
-@pytest.mark.parametrize("case", STAGED)
+@pytest.mark.parametrize(
+    "case", [slow_if(case == "muon", case) for case in STAGED]
+)  # NorMuon has its stages.
 @interpreted
 def test_equals_the_rule(case):
     optimizer = co.compile_step(
