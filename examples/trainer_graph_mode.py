@@ -66,7 +66,7 @@ def main() -> None:
     trainer.train()
     if not args.stock and trainer.is_world_process_zero():
         print(co.explain(trainer.optimizer))
-    # DDP goes first. If it held a gloo process group's last reference, freeing that could deadlock.
+    # Free DDP first: torch can deadlock if DDP holds the last reference to a gloo process group.
     accelerator = trainer.accelerator
     del trainer
     accelerator.free_memory()
