@@ -143,7 +143,8 @@ class Executor:
         Returns the stages that need torch's ops or other ranks, and all other launches.
         """
         whole = {bucket: bucket for bucket in buckets if self._is_whole(bucket)}
-        joins = bool(buckets) and self.target_for(buckets[0].device).joins_graphs
+        is_one_kernel = len(buckets) == len(whole) <= 1
+        joins = not is_one_kernel and self.target_for(buckets[0].device).joins_graphs
         join = (lambda rows: self._prepare_together([*rows, *whole])) if joins else None
         in_stages = StagedLaunches([b for b in buckets if b not in whole], self._prepare_stage, join)
         origins, last = {**in_stages.alone, **whole}, dict(in_stages.last)

@@ -31,10 +31,10 @@ const int NUMBERS = 4, OPERANDS = 21;
 struct Shape {
   // Tensors like the weight, tensors with an element for each block of it, and then single numbers.
   int64_t alike, blocked, numbers;
-  // The numbers are on the weight's device, for the kernel. Or else they are on the host, and may start with a count.
+  // The numbers are on the weight's device, as operands. Or else they are on the host, and may start with a count.
   int64_t in_kernel, counted;
-  // Whether the update has stages. Two bits for each tensor like the weight then say if it is smaller: see SHAPES.
-  int64_t has_stages, smaller;
+  // Whether to list the weights' shapes. Two bits for each tensor like the weight say if it is smaller: see SHAPES.
+  int64_t lists_shapes, smaller;
   // The type of a DTensor, if the optimizer has any.
   PyObject* sharded;
 };
@@ -45,7 +45,7 @@ struct Run {
   int64_t *sizes, *ends;
   double* indices;
   void** addresses;
-  // With stages: for each row its rank, 1 if it is contiguous or else 0, and its sizes. Then how many numbers that is.
+  // If listed: for each row its rank, 1 if it is contiguous or else 0, and its sizes. Then how many numbers that is.
   int64_t *shapes, shape_numbers;
 };
 struct Row {
@@ -53,7 +53,7 @@ struct Row {
   // The first is the count.
   std::array<double, NUMBERS> numbers;
   int64_t size, first, width, index;
-  // Null without stages.
+  // Null unless shapes are listed.
   c10::TensorImpl* shaped;
 };
 struct Span {
@@ -211,7 +211,7 @@ bool add_row(Scan& scan, int64_t group, int64_t index, PyObject** objects, const
   size_t device = 0;
   while (device < scan.samples.size() && !is_like(param, scan.samples[device])) ++device;
   if (device == scan.samples.size() || (shape.blocked && !param->is_contiguous())) return false;
-  Row row = {group, int64_t(device), 0, {1}, param->numel(), int64_t(scan.spans.size()), 0, index, shape.has_stages ? param : nullptr};
+  Row row = {group, int64_t(device), 0, {1}, param->numel(), int64_t(scan.spans.size()), 0, index, shape.lists_shapes ? param : nullptr};
   const int64_t alike = 2 + shape.alike, tensors = alike + shape.blocked, blocks = (row.size + BLOCK - 1) / BLOCK;
   for (int64_t k = 0; k < tensors; ++k) {
     c10::TensorImpl* tensor = plain(objects[k], scan.samples[device]);

@@ -28,7 +28,7 @@ from compiled_optim.passes.kernel.split_stages import split_stages
 from compiled_optim.state.bookkeeping import Bookkeeping
 from compiled_optim.state.empty_master import holds_master
 from compiled_optim.state.groups import params_of
-from compiled_optim.state.scalars import as_scalar, as_scalars, host_value
+from compiled_optim.state.scalars import ScalarState, as_scalar, as_scalars, cell_type, host_value
 from compiled_optim.state.shards import FLAT_PARTS
 from compiled_optim.state.spec import OptimizerSpec, StateSpec
 from compiled_optim.step.execute import Executor
@@ -53,7 +53,7 @@ _constants: list[Any] = [None, "grad", dict, torch.Tensor, torch.nn.Parameter, s
 class _Shape(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("alike", "blocked", "numbers", "in_kernel", "counted")),
-        *((name, ctypes.c_int64) for name in ("has_stages", "smaller")),
+        *((name, ctypes.c_int64) for name in ("lists_shapes", "smaller")),
         ("sharded", ctypes.py_object),
     )
 
@@ -246,17 +246,19 @@ class NativeScan:
             if (form := self._forms.get(id(state_spec))) is None:
                 form = self._forms[id(state_spec)] = _Form(state_spec)
             has_stale_master = not form.has_master and holds_master(optimizer.state.get(first, {}), first)
-            # Either the kernel advances all scalar state, or it is all on the host.
-            in_kernel = advances and bool(state_spec.number_keys) and state_spec.counts_on_device(options)
+            # All scalar state is on the host, or all is on the device. There the kernel advances it, or,
+            # for a target that takes tensors, the plan advances a count that is the only such state.
+            can_advance = advances or (needs_tensors and state_spec.number_keys == ("step",))
+            on_device = can_advance and bool(state_spec.number_keys) and state_spec.counts_on_device(options)
             if has_stale_master or form.has_other_shapes or (needs_tensors and form.has_stages):
                 return None
             if form.is_whole and options.get("process_group") is not None:
                 return None
             if form.is_whole and FLAT_PARTS and any(param in FLAT_PARTS for param in listed):
                 return None
-            counted, sharded = state_spec.counted and not in_kernel, None if form.is_whole else self._sharded
+            counted, sharded = state_spec.counted and not on_device, None if form.is_whole else self._sharded
             shapes[len(groups)] = _Shape(
-                *form.sizes, in_kernel, counted, form.has_stages, form.smaller, sharded
+                *form.sizes, on_device, counted, form.has_stages or needs_tensors, form.smaller, sharded
             )
             groups.append((group, options, form))
             params.append(listed)
@@ -296,14 +298,17 @@ class NativeScan:
                 run, key, device, (*scalars.values(), taken, *rule_numbers), lists[run.group][3]
             )
             if needs_tensors:
-                bucket.columns = [[] for _ in key.dtypes]
+                bucket.columns = [[] for _ in range(width + shape.in_kernel)]
                 library.gather(run, bucket.columns)
+                bucket.shape_table = ctypes.string_at(run.shapes, 8 * run.shape_numbers)
+                if shape.in_kernel:
+                    plan.counts.append(_take_counts(bucket).count_step)
             if form.has_stages:
                 table = ctypes.string_at(run.shapes, 8 * run.shape_numbers)
                 if (found := _shapes_of(key, table, bool(shape.in_kernel))) is None:
                     return None
                 bucket.shapes += found
-            if shape.in_kernel:
+            if shape.in_kernel and not needs_tensors:
                 bucket.advance = advance_of(key, dtypes[width:])
                 bucket.cells = _table("Q", run.addresses + 8 * run.rows * width, run.rows * shape.numbers)
             if state_spec.rule.group_keys:
@@ -485,6 +490,18 @@ def _bucket_of(
     bucket.ends = _table("q", run.ends, rows)
     bucket.addresses = _table("Q", run.addresses, rows * len(key.dtypes))
     return bucket
+
+
+def _take_counts(bucket: Bucket) -> ScalarState:
+    """Move the bucket's last column, which has each row's step count, into its sets of scalars."""
+    tensors = bucket.columns.pop()
+    counts = ScalarState(tensors, {cell_type(tensors[0])})
+    place = len(bucket.scalar_sets[0]) - 1 - bucket.key.positioned
+    shared, seeds = bucket.scalar_sets[0][:place], [values[place + 1 :] for values in bucket.scalar_sets]
+    rows = [(count, *seeds[index]) for count, index in zip(counts.values, bucket.set_of_row, strict=True)]
+    bucket.scalar_sets, bucket.set_of_row = [], array("i")
+    bucket.add_scalars(rows, shared)
+    return counts
 
 
 def _places(run: _Run) -> "array[float]":

@@ -72,6 +72,8 @@ class Bucket:
     shapes: MutableSequence[Shape] = field(default_factory=list)
     # Only for a key whose formula is a sequence of stages: each row's grid, which gives its operands' sizes.
     grids: tuple[Grid, ...] = ()
+    # Only if the native scan gave the columns: each weight's shape and whether it is contiguous, encoded.
+    shape_table: bytes = b""
 
     @classmethod
     def empty(
@@ -101,9 +103,13 @@ class Bucket:
             column += more
         self.sizes += sizes
         self.shapes += shapes if self.key.reduces else ()
+        self.add_scalars(scalars, shared)
+
+    def add_scalars(self, scalars: Sequence[tuple[Scalar, ...]], shared: tuple[Scalar, ...]) -> None:
+        """Give the next rows their scalars. Rows with equal ones share a set."""
         sets = {values: index for index, values in enumerate(dict.fromkeys(scalars), len(self.scalar_sets))}
         self.scalar_sets += [shared + values for values in sets]
-        self.set_of_row += map(sets.__getitem__, scalars)
+        self.set_of_row.extend(map(sets.__getitem__, scalars))
 
     @staticmethod
     def joined(parts: Sequence["Bucket"]) -> "Bucket":
@@ -119,6 +125,7 @@ class Bucket:
             bucket.scalar_sets += part.scalar_sets
             bucket.shapes += part.shapes
             bucket.grids += part.grids
+            bucket.shape_table += part.shape_table
         bucket.addresses, bucket.cells = array("Q"), array("Q")
         for name in ("addresses", "cells"):
             tables = [(getattr(part, name), len(part.sizes)) for part in parts]

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from array import array
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -30,7 +31,12 @@ def table_dtype(kernel: Kernel | Chained) -> torch.dtype:
 @functools.cache
 def table_width(kernel: Kernel | Chained) -> int:
     """The number of coefficients, padded so that each row of the table is aligned for devices."""
-    return (len(kernel.coefficient_nodes) // 8 + 1) * 8
+    return (_count_coefficients(kernel) // 8 + 1) * 8
+
+
+@functools.cache
+def _count_coefficients(kernel: Kernel | Chained) -> int:
+    return len(kernel.coefficient_nodes)
 
 
 def coefficient_table(
@@ -41,12 +47,14 @@ def coefficient_table(
 ) -> torch.Tensor:
     """One row of coefficients per row of scalars, on `device`, with one upload and no read back."""
     dtype, width = table_dtype(kernel), table_width(kernel)
-    if not kernel.coefficient_nodes:
+    if not _count_coefficients(kernel):
         return torch.empty(len(scalars), width, dtype=dtype, device=device)
     rows = [[row[index] for index in kernel.scalars] for row in scalars]
     if dtype == torch.float32 and len(rows) <= _FEW_ROWS and (results := on_floats(kernel.prologue, rows)):
-        padded = [[*result, *[0.0] * (width - len(result))] for result in results]
-        return upload(torch.tensor(padded, dtype=dtype, device="cpu"), device)
+        zeros = [0.0] * (width - len(results[0]))
+        values = array("f", [value for row in results for value in (*row, *zeros)])
+        # `torch.tensor` takes several times as long.
+        return upload(torch.frombuffer(values, dtype=dtype).view(-1, width), device)
     coefficients, where = _evaluate(kernel.prologue, rows, device, avoids_fp64 and dtype == torch.float32)
     padding = [torch.zeros(len(rows), dtype=dtype, device=where)] * (width - len(coefficients))
     return upload(_side_by_side([*coefficients, *padding], len(rows), dtype), device)

@@ -25,6 +25,7 @@ from compiled_optim.targets.ascend.device import on_graph_device
 from compiled_optim.targets.ascend.graph_passes import torchair_backend
 from compiled_optim.targets.ascend.kernel import ascend_kernel
 from compiled_optim.targets.ascend.products import WithProducts, WrongProducts, with_products
+from compiled_optim.targets.ascend.steady_calls import SteadyCalls, launch_of, outline_of
 from compiled_optim.targets.base import Bucket, Launch, Target, TargetError, flat, warn_of_failed_check
 from compiled_optim.targets.coefficients import coefficient_table, table_width
 from compiled_optim.targets.reductions import Chained, bodies_of, chained, on_grid, update_of
@@ -60,6 +61,8 @@ class _Piece(NamedTuple):
     signature: _Signature
     table: Tensor
     rows: list[Row]
+    # Where the rows are in their bucket, if they are steady and go in as they are, without a view.
+    source: tuple[Bucket, range] | None
 
 
 # The config is kept beside its graphs so that its id is not reused.
@@ -97,6 +100,8 @@ class AscendTarget(Target):
         super().__init__(compiler_config)
         self._patterns: dict[tuple[Any, ...], _Patterns] = defaultdict(_Patterns)
         self._unjoinable: set[tuple[Any, ...]] = set()
+        # By `outline_of` their buckets. With each comes what tells its `_Patterns` of another such step.
+        self._steady: dict[Any, tuple[SteadyCalls, Callable[[], bool]]] = {}
         self._plain: dict[KernelKey, list[int]] = {}
 
     def graph_backend(self) -> Any:
@@ -122,11 +127,17 @@ class AscendTarget(Target):
 
     def prepare_together(self, buckets: list[Bucket]) -> dict[Bucket, Launch]:
         """A steady set of tensors takes one graph, however many kernels it needs."""
+        if not _gain_by_joining(buckets):
+            return {}
         fit = [b for b in buckets if not (_lacks_fp8(b) or self._by_private_formats(b) or fused_op.suits(b))]
+        if not _gain_by_joining(fit):
+            return {}
+        if launches := self._repeat(fit):
+            return dict(zip(fit, launches, strict=True))
         patterns = {bucket: _pattern(bucket, ()) for bucket in fit}
         pattern = tuple([(bucket.key, *part) for bucket, part in patterns.items()])
-        gains = len(fit) > 1 or any(isinstance(bucket.key.formula, InBatches) for bucket in fit)
-        if not gains or pattern in self._unjoinable or not self._patterns[()].is_steady(pattern):
+        is_steady = functools.partial(self._patterns[()].is_steady, pattern)
+        if pattern in self._unjoinable or not is_steady():
             return {}
         try:
             bridge.load_torchair()
@@ -134,7 +145,7 @@ class AscendTarget(Target):
             pieces = [
                 piece for b in fit for piece in self._pieces(b, kernels[b], (), patterns[b], is_steady=True)
             ]
-            launch = self._launch(_packed(pieces), fit[0].device)
+            launch = self._launch(graphs := _packed(pieces), fit[0].device)
         except (Warning, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # Each bucket is then prepared alone, which names the one at fault.
@@ -142,22 +153,47 @@ class AscendTarget(Target):
             if isinstance(error, WrongProducts):
                 warn_of_failed_check(error, "torch's ops run between two graphs")
             return {}
-        launches = [launch, *[Launch(list, route=launch.route)] * (len(fit) - 1)]
-        return {
-            b: replace(each, kernel=bodies_of(kernels[b])[-1]) for b, each in zip(fit, launches, strict=True)
-        }
+        self._remember(kernels, graphs, is_steady)
+        launches = _one_for_each(launch, [bodies_of(kernel)[-1] for kernel in kernels.values()])
+        return dict(zip(fit, launches, strict=True))
 
     def _in_graphs(self, bucket: Bucket, private: dict[Formats, Any]) -> Launch:
-        stages, pieces = stages_of(bucket.key), list[_Piece]()
+        if not private and (launches := self._repeat([bucket])):
+            return launches[0]
+        stages, graphs = stages_of(bucket.key), list[list[_Piece]]()
         if private and (bucket.key.blocked or (stages and not stages.is_flat)):
             raise TargetError("a tensor in a private format cannot be viewed as rows or blocks")
         for formats, rows in (private or {(): range(len(bucket.sizes))}).items():
             kernel, part = self._kernel(bucket, formats), bucket.only(rows) if private else bucket
             patterns = self._patterns[bucket.key, bucket.device, bucket.copied, formats, bucket.grids[:1]]
-            pattern = _pattern(part, formats)
-            pieces += self._pieces(part, kernel, formats, pattern, patterns.is_steady(pattern))
-        launch = self._launch([[piece] for piece in pieces], bucket.device)
+            is_steady = functools.partial(patterns.is_steady, pattern := _pattern(part, formats))
+            graphs += [[piece] for piece in self._pieces(part, kernel, formats, pattern, is_steady())]
+        launch = self._launch(graphs, bucket.device)
+        if not private:
+            self._remember({bucket: kernel}, graphs, is_steady)
         return replace(launch, kernel=bodies_of(kernel)[-1])
+
+    def _remember(
+        self, kernels: dict[Bucket, Any], graphs: list[list[_Piece]], is_steady: Callable[[], bool]
+    ) -> None:
+        """Keep the calls for `_repeat`, if the scan made the buckets and no tensor needs a view."""
+        buckets, calls = list(kernels), []
+        if (outline := outline_of(buckets)) is None:
+            return
+        for pieces in graphs:
+            if len(sources := [piece.source for piece in pieces if piece.source]) < len(pieces):
+                return
+            graph = _graphs[tuple([piece.signature for piece in pieces])][0]
+            calls.append((graph, [(buckets.index(bucket), rows) for bucket, rows in sources]))
+        self._steady[outline] = SteadyCalls(list(kernels.values()), calls), is_steady
+
+    def _repeat(self, buckets: list[Bucket]) -> list[Launch]:
+        """A launch for each bucket, or none unless an earlier steady step had the same outline."""
+        if (known := self._steady.get(outline_of(buckets))) is None:
+            return []
+        calls, count_as_recent = known
+        count_as_recent()
+        return _one_for_each(calls.launch(buckets), calls.kernels)
 
     def _launch(self, graphs: list[list[_Piece]], device: torch.device) -> Launch:
         known, config, calls = len(_graphs), self.compiler_config, []
@@ -168,13 +204,7 @@ class AscendTarget(Target):
             calls.append(
                 (found[0], list(chain.from_iterable(chain([piece.table], *piece.rows) for piece in pieces)))
             )
-
-        def run() -> None:
-            with on_graph_device(device):
-                for graph, inputs in calls:
-                    graph(*inputs)
-
-        return Launch(run, None, len(_graphs) - known, f"{len(calls)} GE graph call{'s' * (len(calls) > 1)}")
+        return replace(launch_of(calls, device), compilations=len(_graphs) - known)
 
     def _kernel(self, bucket: Bucket, formats: Formats) -> _AnyKernel:
         formula, device, config = bucket.key.formula, bucket.device, self.compiler_config
@@ -236,7 +266,18 @@ class AscendTarget(Target):
             signature = _Signature(
                 kernel, device, chunk_shapes, (*chunk_sets, len(table)), id(config), formats, stream
             )
-            yield _Piece(signature, table.view(-1), list(_picked(operands, chunk)))
+            source = (bucket, chunk) if isinstance(chunk, range) and columns is bucket.columns else None
+            yield _Piece(signature, table.view(-1), list(_picked(operands, chunk)), source)
+
+
+def _one_for_each(launch: Launch, kernels: list[Kernel]) -> list[Launch]:
+    """The first bucket's launch does the work of all."""
+    launch.kernel = kernels[0]
+    return [launch, *[Launch(list, kernel, route=launch.route) for kernel in kernels[1:]]]
+
+
+def _gain_by_joining(buckets: list[Bucket]) -> bool:
+    return len(buckets) > 1 or any(isinstance(bucket.key.formula, InBatches) for bucket in buckets)
 
 
 def _picked(values: Sequence[Any], rows: Sequence[int]) -> Sequence[Any]:
@@ -296,12 +337,12 @@ def _compile(pieces: list[_Piece], device: torch.device, config: Any) -> Callabl
             products = _emit(signature, tensors, products)
 
     # Batches of one update share their stand-ins, whatever their shapes.
-    kinds = [(signature.formats, *(t.dtype for t in rows[0])) for signature, _, rows in pieces]
+    kinds = [(signature.formats, *(t.dtype for t in rows[0])) for signature, _, rows, _ in pieces]
     alike: dict[Any, list[Row]] = defaultdict(list)
     for kind, piece in zip(kinds, pieces, strict=True):
         alike[kind] += piece.rows
     stand_ins = {kind: iter(_scratch(rows, kind[0])) for kind, rows in alike.items()}
-    for kind, (_, table, rows) in zip(kinds, pieces, strict=True):
+    for kind, (_, table, rows, _) in zip(kinds, pieces, strict=True):
         scratch += chain([torch.zeros_like(table)], *islice(stand_ins[kind], len(rows)))
     has_stages = not all(isinstance(signature.kernel, Kernel) for signature in signatures)
     with on_graph_device(device):

@@ -322,13 +322,17 @@ def test_a_fault_that_a_sum_would_average_away_is_noticed(monkeypatch):
 
 
 @pytest.mark.parametrize("form", [(torch.float32, {}), FORMATS["stochastic"]], ids=["fp32", "stochastic"])
-def test_the_native_checks_call_the_graph_that_pythons_built(form, device, engine, monkeypatch):
+@pytest.mark.parametrize("counts", [{}, {"capturable": True}], ids=["host_counts", "device_counts"])
+def test_the_native_checks_call_the_graph_that_pythons_built(form, counts, device, engine, monkeypatch):
+    if counts:  # Values on the host then reach the step as tensors, as those on an NPU do.
+        monkeypatch.setattr("compiled_optim.state.scalars._CELLS", {})
+
     def train(left_out):
         torch.manual_seed(0)
-        params = parameters([(3, 4), (5,), (0,), (2, 3), (7,), (4,)], form[0], device)
+        params = parameters([(3, 4), (5,), (1 if counts else 0,), (2, 3), (7,), (4,)], form[0], device)
         groups = [{"params": params[:3], "lr": 0.02}, {"params": params[3:5]}, {"params": params[5:]}]
         groups[1]["maximize"] = True
-        optimizer = build("AdamW", groups, "ascend", **form[1])
+        optimizer = build("AdamW", groups, "ascend", **form[1], **counts)
         with monkeypatch.context() as patch:
             for step in range(4):
                 give_gradients(params)
@@ -345,3 +349,45 @@ def test_the_native_checks_call_the_graph_that_pythons_built(form, device, engin
     in_python = train((native_scan.NativeScan, "prepare", lambda *_: None))
     natively = train((Planner, "prepare", lambda *_: pytest.fail("declined")))
     torch.testing.assert_close(natively, in_python, rtol=0, atol=0)
+
+
+def _replace_data(params, state):
+    params[0].data = params[0].data + 1
+
+
+def _replace_state(params, state):
+    state[params[1]].update({key: value * 2 for key, value in state[params[1]].items()})
+
+
+def _reshape(params, state):
+    for tensor in (params[0], state[params[0]]["exp_avg"], state[params[0]]["exp_avg_sq"]):
+        tensor.data = tensor.data.view(4, 3)
+    params[0].grad = None
+
+
+def _transpose_memory(params, state):
+    for tensor in (params[0], state[params[0]]["exp_avg"], state[params[0]]["exp_avg_sq"]):
+        tensor.data = tensor.data.t().contiguous().t()
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}], ids=str)
+@pytest.mark.parametrize("decays", [(0.1, 0.1), (0.1, 0.0)], ids=["one_kernel", "two_kernels"])
+def test_a_steady_step_sees_each_tensor_that_is_replaced(options, decays, device):
+    def groups(params):
+        return [{"params": params[i::2], "weight_decay": decay} for i, decay in enumerate(decays)]
+
+    native_scan.loading().result()
+    params = parameters([(3, 4), (5,), (2, 3), (7,)], device=device)
+    expected = [param.detach().cpu().clone().requires_grad_() for param in params]
+    optimizer = build("AdamW", groups(params), "ascend", lr=0.1, **options)
+    stock = torch.optim.AdamW(groups(expected), lr=0.1, foreach=False)
+    for change in (*[None] * 4, _replace_data, _replace_state, _reshape, _transpose_memory):
+        if change:
+            change(params, optimizer.state)
+            change(expected, stock.state)
+        for param, twin in zip(params, expected, strict=True):
+            twin.grad = torch.randn_like(twin)
+            param.grad = twin.grad.to(device, copy=True)
+        optimizer.step()
+        stock.step()
+        torch.testing.assert_close(params, expected, check_device=False)
