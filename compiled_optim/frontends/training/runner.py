@@ -202,7 +202,10 @@ class Runner:
             if reason := next(filter(None, (layout.why_unreachable((p,)) for p in call.params)), None):
                 return reason
             if any(_accumulator_is_held(p) for p in call.params if p not in call.parallel.replicated):
-                return "a hook, a data-parallel wrapper or a live autograd graph holds a gradient node"
+                return (
+                    "a hook, a data-parallel wrapper or a live autograd graph holds a gradient node, "
+                    "as the graph of an earlier loss does, or that of a weight from torch's prune"
+                )
             self._accumulators_are_free = True
         return None
 
