@@ -7,7 +7,6 @@ program loops over all tensors and takes every `cores`-th block.
 import functools
 import importlib
 from collections.abc import Callable
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from compiled_optim.targets.ascend.device import on_device
 from compiled_optim.targets.base import Bucket, Launch, Target, TargetError
 from compiled_optim.targets.coefficients import coefficient_table, table_width, upload
 from compiled_optim.targets.trial import NPU_OUTLIERS, SIZE, Trial
+from compiled_optim.targets.triton import tables
 from compiled_optim.targets.triton.expressions import (
     Printer,
     block,
@@ -39,8 +39,6 @@ from compiled_optim.targets.triton.runtime import module_from
 BLOCK = 2048
 _ROWS = BLOCK // whole_ops.BLOCK
 _TILE = [_ROWS, whole_ops.BLOCK]
-# A row of the table: these, and then the operands' addresses.
-_SIZE, _BLOCKS, _LEAD, _SET, _ADDRESSES = range(5)
 
 
 class NpuTritonTarget(Target):
@@ -85,6 +83,11 @@ class _TilePrinter(Printer):
         return f"tl.store({pointer}, tl.reshape(tl.broadcast_to({value}, {_TILE}), [{BLOCK}]), {live})"
 
 
+def _entry(column: int) -> str:
+    """Of the tensor `index`, in a table as tables.py lays it out."""
+    return f"tl.load(table + {column} * rows + index)"
+
+
 def print_update(kernel: Kernel, results: tuple[Result, ...]) -> str:
     """Each core leaves its part of each tensor's `results` in `partials`."""
     if any(dtype_of(node) == torch.float64 for node in kernel.body.graph.nodes):
@@ -92,16 +95,16 @@ def print_update(kernel: Kernel, results: tuple[Result, ...]) -> str:
     is_tiled = bool(kernel.blocked_nodes)
     printer = (_TilePrinter if is_tiled else Printer)(for_npu=True)
     shape, lane, live = (_TILE, "tile", "live_tile") if is_tiled else ([BLOCK], "lane", "live")
-    printer.lines += [f"row = table + index * {_ADDRESSES + len(kernel.operands)}"]
-    printer.lines += [f"own = coefficients + tl.load(row + {_SET}) * {table_width(kernel)}"]
+    printer.lines += [f"own = coefficients + {_entry(tables.TAG)} * {table_width(kernel)}"]
     masks = [" != 0" * (dtype_of(node) == torch.bool) for node in kernel.coefficient_nodes]
     printer.define_scalars(kernel, [f"tl.load(own + {slot}){mask}" for slot, mask in enumerate(masks)])
     firsts = [
-        printer.let(type_of(node).pointer(f"tl.load(row + {_ADDRESSES + column})"))
-        for column, node in enumerate(kernel.operand_nodes)
+        printer.let(type_of(node).pointer(_entry(tables.ADDRESSES + column)))
+        for column, node in zip(kernel.operands, kernel.operand_nodes, strict=True)
     ]
-    printer.lines += [f"size = tl.load(row + {_SIZE})", f"blocks = tl.load(row + {_BLOCKS}).to(tl.int32)"]
-    printer.lines += [f"lead = (core + tl.load(row + {_LEAD}).to(tl.int32)) % cores"]
+    printer.lines += [f"size = {_entry(tables.SIZE)}", f"blocks = tl.cdiv(size, {BLOCK}).to(tl.int32)"]
+    # Each tensor starts on the core after the last one's end, so that small tensors spread over all cores.
+    printer.lines += [f"lead = (core + cores - {_entry(tables.FIRST_BLOCK)}.to(tl.int32) % cores) % cores"]
     totals = [printer.let(f"tl.full({shape}, float('{r.identity}'), tl.float32)") for r in results]
     tensor = printer.take()
 
@@ -176,12 +179,7 @@ def stage_key(stages: Stages, stage: Stage) -> KernelKey:
 def _bind_kernel(bucket: Bucket, results: tuple[Result, ...] = ()) -> Callable[[], Tensor]:
     kernel, device, cores = build_kernel(bucket.key), bucket.device, _cores(bucket.device)
     update, rows = _function(kernel, results), len(bucket.sizes)
-    blocks = [-(-size // BLOCK) for size in bucket.sizes]
-    # Each tensor starts on the core after the last one's end, so that small tensors spread over all cores.
-    leads = [-before % cores for before in accumulate(blocks[:-1], initial=0)]
-    addresses = [bucket.addresses[index * rows : (index + 1) * rows] for index in kernel.operands]
-    entries = list(zip(bucket.sizes, blocks, leads, bucket.set_of_row, *addresses, strict=True))
-    table = upload(torch.tensor(entries, dtype=torch.int64, device="cpu"), device)
+    table = upload(tables.table_of(BLOCK, bucket.sizes, bucket.set_of_row, bucket.addresses), device)
     coefficients = coefficient_table(kernel, bucket.scalar_sets, device, avoids_fp64=True)
     partials = coefficients.new_empty(len(results), rows, cores)
 

@@ -41,15 +41,14 @@ class Tables:
     ) -> tuple[Tensor, Tensor, int]:
         """The table, each block's row, and the number of blocks."""
         if sizes != self._sizes:
-            blocks = [-(-size // block) for size in sizes]
-            self._leading = array("q", [*sizes, 0, *accumulate(blocks[:-1])]).tobytes()
+            self._leading, blocks = _leading_columns(block, sizes)
             self._row_of_block = b"".join([array("i", [row]).tobytes() * n for row, n in enumerate(blocks)])
             self._sizes = sizes[:]
         leading, row_of_block = self._leading, self._row_of_block
         columns = b"".join(addresses)
         # Comparing the tags as they came is cheaper than widening them.
         content = leading, tags.tobytes() if isinstance(tags, array) else tuple(tags), columns
-        table = self._copy(queue, "table", content, lambda: leading + array("q", tags).tobytes() + columns)
+        table = self._copy(queue, "table", content, lambda: _joined(leading, tags, columns))
         mapping = self.copy_of(queue, "blocks", row_of_block, torch.int32)
         return table, mapping, len(row_of_block) // 4
 
@@ -86,6 +85,22 @@ class Tables:
         # This copy is made only by a replay, so no other step may rely on it.
         copy = queue.upload(data(), dtype)
         return _recorded.setdefault(id(copy), copy)
+
+
+def table_of(block: int, sizes: Sequence[int], tags: Sequence[int], addresses: "array[int]") -> Tensor:
+    """A table on the host, for a device that has no `Queue`."""
+    data = _joined(_leading_columns(block, sizes)[0], tags, addresses.tobytes())
+    return torch.frombuffer(bytearray(data), dtype=torch.int64)
+
+
+def _leading_columns(block: int, sizes: Sequence[int]) -> tuple[bytes, list[int]]:
+    """`SIZE` and `FIRST_BLOCK`, and each row's number of blocks."""
+    blocks = [-(-size // block) for size in sizes]
+    return array("q", [*sizes, 0, *accumulate(blocks[:-1])]).tobytes(), blocks
+
+
+def _joined(leading: bytes, tags: Sequence[int], addresses: bytes) -> bytes:
+    return leading + array("q", tags).tobytes() + addresses
 
 
 def _readable(value: Tensor, device: torch.device) -> Tensor:
