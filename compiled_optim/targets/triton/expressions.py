@@ -73,6 +73,11 @@ _WITHOUT_FP64 = {
     **{name: text.replace("root(", "tl.sqrt_rn(") for name, text in _IN_FP32.items() if "each_" not in text},
     **{name: f"tl.{name}({{0}})" for name in ("exp", "log")},
 }
+# triton-ascend 3.2 crashes on `div_rn` of scalars.
+_SCALARS_WITHOUT_FP64 = {
+    **_WITHOUT_FP64,
+    **{name: _EXPRESSIONS[name] for name in ("div", "rsqrt", "reciprocal", "sqrt")},
+}
 
 
 def type_of(node: Node) -> Type:
@@ -202,7 +207,9 @@ class Printer:
             if dtype.itemsize < 4:
                 return own.load.format(self.stored(node))
             return f"{self.names[node.args[0]]}.to({own.register}, bitcast=True)"
-        in_fp32 = _WITHOUT_FP64 if self._is_for_npu else _IN_FP32
+        in_fp32 = _IN_FP32
+        if self._is_for_npu:
+            in_fp32 = _SCALARS_WITHOUT_FP64 if is_scalar(node) else _WITHOUT_FP64
         expressions = in_fp32 if own.register == "tl.float32" else _EXPRESSIONS
         arguments = arguments_of(node, self.names, expressions, "triton")
         return expressions[str(name)].format(*arguments)

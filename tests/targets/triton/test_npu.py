@@ -86,6 +86,20 @@ def test_a_launch_goes_to_the_tensors_npu(monkeypatch):
 
 
 @interpreted
+def test_no_scalar_takes_the_division_that_huaweis_compiler_crashes_on(monkeypatch):
+    """Scaled state divides by its scale."""
+    as_on_an_npu(monkeypatch)
+    sources, print_update = [], npu.print_update
+    monkeypatch.setattr(
+        npu, "print_update", lambda *kernel: sources.append(print_update(*kernel)) or sources[-1]
+    )
+    monkeypatch.setattr(npu, "_function", npu._function.__wrapped__)
+    train(build("Lion", parameters([(5,)]), "triton", state_dtype=torch.float16), range(1))
+    scalars = "".join(source.split("for done in")[0] for source in sources)
+    assert "= 1 / " in scalars and "div_rn" not in scalars
+
+
+@interpreted
 def test_fp64_is_refused(monkeypatch):
     as_on_an_npu(monkeypatch)
     with pytest.raises(RuntimeError, match="no fp64"):
