@@ -105,8 +105,9 @@ def function(name: str, parameters: Sequence[str], lines: Sequence[str]) -> list
     return ["", decorator, *block(f"def {name}({', '.join(names)})", lines)]
 
 
-def module(*functions: list[str]) -> str:
-    imports = ["import triton", "import triton.language as tl", f"from {__package__}.functions import *"]
+def module(*functions: list[str], uses: Sequence[str] = ("functions",)) -> str:
+    imports = ["import triton", "import triton.language as tl"]
+    imports += [f"from {__package__}.{name} import *" for name in uses]
     return "\n".join([*imports, *itertools.chain(*functions), ""])
 
 

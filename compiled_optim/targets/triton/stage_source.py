@@ -5,13 +5,16 @@ finishes them. It has a program for each tensor, which also works out the coeffi
 and columns. A stage on one number per tensor has no body: that program runs it too.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
+from torch.fx import Node
 
 from compiled_optim.ir import whole_ops
 from compiled_optim.ir.kernel import Advance, KernelKey
 from compiled_optim.ir.stages import Extent, Result
+from compiled_optim.passes.analysis.nodes import dtype_of, op_name
 from compiled_optim.passes.build import build_kernel, build_scalar_graph
 from compiled_optim.passes.kernel.stage_formula import Stages
 from compiled_optim.targets.triton.expressions import TYPES, Printer, block, function, joined, module, reduced
@@ -29,6 +32,8 @@ from compiled_optim.targets.triton.stage_layout import (
 _PARAMETERS = "table", "layout", "rows", "row_of_program", "first_program", "scalars", "work"
 # Each extent's index for the elements `at`. A line is a row, counted through all matrices.
 _INDEX = {Extent.MATRIX: "matrix{0}", Extent.ROW: "line{0}", Extent.COLUMN: "matrix{0} * columns + column{0}"}
+# Whole blocks, and then the rest. That has one element a thread, or it would set the kernel's register count.
+_WALKS = ("_whole", BLOCK), ("_part", THREADS)
 
 
 class StagePrinter:
@@ -61,7 +66,7 @@ class StagePrinter:
             if body < len(stages):
                 self.launches.append((f"body{body}", body, True))
                 functions.append(function(f"body{body}", _PARAMETERS, self._body(body)))
-        return module(*functions)
+        return module(*functions, uses=("functions", "squares"))
 
     def _reductions(self, index: int) -> list[Result]:
         return [
@@ -272,30 +277,80 @@ class _Body:
     def flat(self) -> list[str]:
         """A span of elements in a row, wherever the rows end: whole blocks, and then what is left."""
         printer, span = self._printer, span_of(self._owner._stages, self._stage)
-        lines = [
+        printer.lines += [
             f"start = program * {span}",
             f"left = tl.minimum(matrices * height * columns - start, {span}).to(tl.int32)",
             "done = left * 0",
         ]
-        found: dict[Result, list[str]] = {result: [] for result in self._reductions}
-        # The rest has one element a thread, or it would set the register count of the whole kernel.
-        for suffix, lanes in (("_whole", BLOCK), ("_part", THREADS)):
-            totals = {result: printer.let(self._identity(result, lanes)) for result in found}
-            lines, is_whole = lines + printer.take(), lanes == BLOCK
-            printer.lines += _LOCATE.format(suffix, f"done * {THREADS} + tl.arange(0, {lanes})").splitlines()
-            terms = self._elements(
-                suffix, None if is_whole else printer.let("lane_part < left"), lanes, is_whole
-            )
-            printer.lines += [f"{totals[r]} = {joined(r, totals[r], term)}" for r, term in terms.items()]
-            goes_on = (
-                f"is_aligned & (done * {THREADS} + {BLOCK} <= left)"
-                if is_whole
-                else f"done * {THREADS} < left"
-            )
-            lines += block(f"while {goes_on}", [*printer.take(), f"done += {lanes // THREADS}"])
-            for result, total in totals.items():
-                found[result].append(printer.let(reduced(result, total, 0)))
-        return lines + printer.take() + [self._leave(r, joined(r, *parts)) for r, parts in found.items()]
+        if (value := self._squared_in_fp64()) is not None:
+            totals = {self._reductions[0]: self._sum_of_squares(value)}
+        else:
+            whole, part = (self._reduce(*walk) for walk in _WALKS)
+            totals = {result: joined(result, whole[result], part[result]) for result in whole}
+        return printer.take() + [self._leave(result, total) for result, total in totals.items()]
+
+    def _walk(
+        self, suffix: str, lanes: int, gather: Callable[[dict[Result, str], str | None], list[str]]
+    ) -> None:
+        """A loop from `done` on. `gather` gives its last lines, from the terms and the live lanes."""
+        printer, is_whole = self._printer, lanes == BLOCK
+        before = printer.take()
+        printer.lines += _LOCATE.format(suffix, f"done * {THREADS} + tl.arange(0, {lanes})").splitlines()
+        live = None if is_whole else printer.let(f"lane{suffix} < left")
+        last = gather(self._elements(suffix, live, lanes, is_whole), live)
+        goes_on = (
+            f"is_aligned & (done * {THREADS} + {BLOCK} <= left)" if is_whole else f"done * {THREADS} < left"
+        )
+        loop = block(f"while {goes_on}", [*printer.take(), *last, f"done += {lanes // THREADS}"])
+        printer.lines = before + loop
+
+    def _reduce(self, suffix: str, lanes: int) -> dict[Result, str]:
+        """One walk, and each reduction's result for it."""
+        totals = {result: self._printer.let(self._identity(result, lanes)) for result in self._reductions}
+        self._walk(
+            suffix, lanes, lambda terms, _: [f"{totals[r]} = {joined(r, totals[r], terms[r])}" for r in terms]
+        )
+        return {result: self._printer.let(reduced(result, total, 0)) for result, total in totals.items()}
+
+    def _squared_in_fp64(self) -> Node | None:
+        """The `x` of a stage that does nothing but `x.double().square().sum()`, as the norm's does."""
+        if len(self._stage.writes) != 1 or [result.op for result in self._reductions] != ["sum"]:
+            return None
+        square: Any = self._kernel.result_nodes[0]
+        if op_name(square) != "mul" or (wide := square.args[0]) is not square.args[1]:
+            return None
+        if op_name(wide) != "_to_copy" or dtype_of(wide) != torch.float64:
+            return None
+        value = wide.args[0]
+        # Any other narrow value has yet to be rounded.
+        is_loaded = value.op == "placeholder" and dtype_of(value) in (torch.bfloat16, torch.float16)
+        return value if is_loaded or dtype_of(value) == torch.float32 else None
+
+    def _sum_of_squares(self, value: Node) -> str:
+        """In pairs of fp32 values (squares.py). A span that is out of their range is walked again in fp64."""
+        printer = self._printer
+        (sums, peaks), (more_sums, more_peaks) = (self._sum_in_pairs(value, *walk) for walk in _WALKS)
+        total = printer.let(f"tl.sum({sums} + {more_sums}, 0)")
+        peak = printer.let(f"tl.max(tl.maximum({peaks}, {more_peaks}), 0)")
+        before, printer.lines = printer.lines, ["done = left * 0"]
+        (again,) = self._reduce("_again", THREADS).values()
+        printer.lines = before + block(
+            f"if is_out_of_range({total}, {peak})", [*printer.lines, f"{total} = {again}"]
+        )
+        return total
+
+    def _sum_in_pairs(self, value: Node, suffix: str, lanes: int) -> tuple[str, str]:
+        """One walk, and each thread's sum and largest magnitude. The unused fp64 terms are compiled away."""
+        printer = self._printer
+        total, error, peak = (printer.let(f"tl.full([{lanes}], 0, tl.float32)") for _ in range(3))
+
+        def gather(_: object, live: str | None) -> list[str]:
+            term = f"tl.where({live}, {printer.names[value]}, 0.0)" if live else printer.names[value]
+            return [f"{total}, {error}, {peak} = add_square({total}, {error}, {peak}, {term})"]
+
+        self._walk(suffix, lanes, gather)
+        peaks = f"tl.max(tl.reshape({peak}, [{THREADS}, {lanes // THREADS}]), 1)"
+        return f"sum_by_thread({total}, {error}, {THREADS})", peaks
 
     def tile(self, is_aligned: bool) -> list[str]:
         printer, suffix = self._printer, "_wide" if is_aligned else "_any"

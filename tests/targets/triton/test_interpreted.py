@@ -1,5 +1,6 @@
 """The `triton` target under Triton's interpreter, against the `cpu` target."""
 
+import itertools
 import math
 import re
 import warnings
@@ -105,6 +106,21 @@ def test_the_norm_of_mixed_and_misaligned_gradients():
         torch.testing.assert_close(
             Executor("triton", strict=True).norm(some, 2), expected, rtol=1e-14, atol=0
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@interpreted
+def test_the_norm_beyond_the_range_of_fp32_squares(dtype):
+    """Gradients of each size, and single values: among zeros in a block, and among others in the tail."""
+    noise, limits = torch.randn(BLOCK + 5).clamp(-2, 2), torch.finfo(dtype)
+    sizes = [0, limits.tiny / 8, 1e-30, 1e-20, 2.0**-41, 2.0**-39, 1e17, 1e18, 1e30, limits.max / 2]
+    grads = [noise * size for size in sizes]
+    for size, (place, others) in itertools.product((1e-30, 1e30, -math.inf, math.nan), ((7, 0), (-1, 1))):
+        grads.append((noise * others).index_fill(0, torch.tensor(place), size))
+    executor = Executor("triton", strict=True)
+    found = torch.stack([executor.norm([grad.to(dtype)], 2) for grad in grads])
+    expected = torch.stack(grads).to(dtype).double().square().sum(1).sqrt()
+    torch.testing.assert_close(found, expected, rtol=1e-14, atol=0, equal_nan=True)
 
 
 @interpreted
@@ -256,7 +272,7 @@ def test_a_norm_that_overflows_is_noticed(monkeypatch):
     printed = StagePrinter.source
 
     def in_fp32(printer):
-        return re.sub(r"= (v\d+) \* \1\n", r"= (\1 * \1).to(tl.float32).to(tl.float64)\n", printed(printer))
+        return re.sub(r"is_out_of_range\(.*\)", "False", printed(printer))
 
     monkeypatch.setattr(StagePrinter, "source", in_fp32)
     monkeypatch.setattr(target, "PROGRAMS", {})
