@@ -17,6 +17,9 @@ from compiled_optim.targets import operators
 from compiled_optim.targets.base import TargetError
 from compiled_optim.targets.operators import BIT_CAST, COMPARISONS, arguments_of
 
+# Eight elements a thread make 128-bit loads of 16-bit tensors.
+PER_THREAD = 8
+
 
 class Type(NamedTuple):
     """In registers, a narrow float is an fp32 value that is rounded when it is widened or stored."""
@@ -141,6 +144,14 @@ class Printer:
         results: Any = gm.graph.output_node().args[0]
         return [self.names[node] for node in results]
 
+    def constant(self, node: Any) -> str | None:
+        """The name of a literal or of its cast, which an instruction can hold. None for any other node."""
+        name = op_name(node)
+        if name != "scalar_tensor" and not (name == "_to_copy" and self.constant(node.args[0])):
+            return None
+        self.define(node)
+        return self.names[node]
+
     def define_scalars(self, kernel: Kernel, coefficients: Sequence[str]) -> None:
         """A body's coefficients, and all that it works out from them alone."""
         for node, expression in zip(kernel.coefficient_nodes, coefficients, strict=True):
@@ -150,13 +161,23 @@ class Printer:
                 self.define(node)
 
     def update_lanes(
-        self, kernel: Kernel, places: Sequence[str], at: str, live: str | None, lanes: int
+        self,
+        kernel: Kernel,
+        places: Sequence[str],
+        at: str,
+        live: str | None,
+        lanes: int,
+        loads: dict[Node, str] | None = None,
     ) -> None:
-        """Load, compute and store. `places` point at each operand's elements, whose positions are `at`."""
+        """Load, compute and store. `places` point at each operand's elements, whose positions are `at`.
+
+        `loads` has the operands that are read in some other way.
+        """
         blocked = kernel.blocked_nodes
         pointers = dict(zip(kernel.operand_nodes, map(self.let, places), strict=True))
         for node, pointer in pointers.items():
-            self.define(node, type_of(node).load.format(self._load(pointer, live, node in blocked)))
+            loaded = (loads or {}).get(node) or self._load(pointer, live, node in blocked)
+            self.define(node, type_of(node).load.format(loaded))
         if kernel.position_node is not None:
             self.define(kernel.position_node, at)
         calls: list[Any] = [
@@ -172,7 +193,11 @@ class Printer:
             # Several threads read the offset that one of them writes.
             self.lines.append("tl.debug_barrier()")
         for target, value in stores:
-            self.lines.append(self._store(pointers[target], self.stored(value), at, live, target in blocked))
+            pointer, stored = pointers[target], self.stored(value)
+            if target in blocked:
+                self._store_blocks(pointer, stored, at, live, lanes)
+            else:
+                self._store(pointer, stored, live)
 
     def _load(self, pointer: str, live: str | None, is_blocked: bool) -> str:
         return f"tl.load({pointer}, {live})" if live else f"tl.load({pointer})"
@@ -183,10 +208,20 @@ class Printer:
         blocks = f"tl.reshape({f'tl.where({live}, {value}, 0.0)' if live else value}, {shape})"
         return f"tl.reshape(tl.broadcast_to(tl.max({blocks}, 1)[:, None], {shape}), [{lanes}])"
 
-    def _store(self, pointer: str, value: str, at: str, live: str | None, is_blocked: bool) -> str:
-        if is_blocked:
-            live = f"((({at}) & {BLOCK - 1}) == 0){f' & {live}' if live else ''}"
-        return f"tl.store({pointer}, {value}, {live})" if live else f"tl.store({pointer}, {value})"
+    def _store(self, pointer: str, value: str, live: str | None) -> None:
+        self.lines.append(
+            f"tl.store({pointer}, {value}, {live})" if live else f"tl.store({pointer}, {value})"
+        )
+
+    def _store_blocks(self, pointer: str, value: str, at: str, live: str | None, lanes: int) -> None:
+        """Each block's first lane stores its value."""
+        if live:
+            self._store(pointer, value, f"((({at}) & {BLOCK - 1}) == 0) & {live}")
+            return
+        # With a lane for each thread, no value has to move between threads.
+        threads = lanes // PER_THREAD
+        pointer, value = (f"first_of_each({lane}, {threads})" for lane in (pointer, value))
+        self._store(pointer, value, f"tl.arange(0, {threads}) % {BLOCK // PER_THREAD} == 0")
 
     def stored(self, value: Any) -> str:
         """A value as it is kept in memory."""

@@ -67,6 +67,8 @@ def to_float8(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def root(x: tl.tensor) -> tl.tensor:
     """IEEE's fp32 root. On ROCm, Triton 3.6's is NaN for a subnormal, so small values are scaled, exactly."""
+    if tl.target_info.is_cuda():
+        return tl.sqrt_rn(x)
     is_small = x < 2.0**-96
     return tl.sqrt_rn(x * tl.where(is_small, 2.0**64, 1.0)) * tl.where(is_small, 2.0**-32, 1.0)
 
@@ -85,6 +87,32 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def largest(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     """As in torch, a NaN wins."""
     return tl.max(x, axis) + tl.sum(tl.where(x != x, x, 0.0), axis)
+
+
+@triton.jit
+def first_of_each(x: tl.tensor, groups: tl.constexpr) -> tl.tensor:
+    """The first of each eight lanes."""
+    four, _ = tl.split(tl.reshape(x, [groups, 2, 2, 2]))
+    two, _ = tl.split(four)
+    first, _ = tl.split(two)
+    return first
+
+
+@triton.jit
+def halves(words: tl.tensor, bits: tl.constexpr) -> tl.tensor:
+    """Each word's lowest `bits`, and then its next. The bits above them are left in."""
+    return tl.reshape(tl.join(words, words >> bits), [2 * words.numel])
+
+
+@triton.jit
+def load_in_words(first: tl.tensor, lanes: tl.constexpr) -> tl.tensor:
+    """Aligned 8-bit or 16-bit elements. Loaded as such, they would take more instructions to widen."""
+    kind: tl.constexpr = first.dtype.element_ty
+    words = tl.multiple_of(first.to(tl.pointer_type(tl.int32)), 16)
+    parts = halves(tl.load(words + tl.arange(0, lanes * kind.primitive_bitwidth // 32)), 16)
+    if kind.primitive_bitwidth == 8:
+        parts = halves(parts, 8)
+    return parts.to(kind)
 
 
 @triton.jit

@@ -77,10 +77,11 @@ class _TilePrinter(Printer):
     def _block_max(self, value: str, live: str | None, lanes: int) -> str:
         return f"tl.max(tl.where(live_tile, {value}, 0.0), 1)[:, None]"
 
-    def _store(self, pointer: str, value: str, at: str, live: str | None, is_blocked: bool) -> str:
-        if is_blocked:
-            return f"tl.store({pointer}, tl.reshape({value}, [{_ROWS}]), live_rows)"
-        return f"tl.store({pointer}, tl.reshape(tl.broadcast_to({value}, {_TILE}), [{BLOCK}]), {live})"
+    def _store(self, pointer: str, value: str, live: str | None) -> None:
+        super()._store(pointer, f"tl.reshape(tl.broadcast_to({value}, {_TILE}), [{BLOCK}])", live)
+
+    def _store_blocks(self, pointer: str, value: str, at: str, live: str | None, lanes: int) -> None:
+        super()._store(pointer, f"tl.reshape({value}, [{_ROWS}])", "live_rows")
 
 
 def _entry(column: int) -> str:

@@ -10,7 +10,7 @@ from compiled_optim.ir.kernel import Advance, KernelKey
 from compiled_optim.passes.build import build_kernel
 from compiled_optim.targets.base import Bucket
 from compiled_optim.targets.triton.runtime import Function, Queue, load_source
-from compiled_optim.targets.triton.source import BLOCK, LANES, THREADS, print_update
+from compiled_optim.targets.triton.source import BLOCK, LANES, print_update, threads_for
 from compiled_optim.targets.triton.tables import Tables
 
 _I32, _I64 = torch.int32, torch.int64
@@ -23,7 +23,7 @@ class UpdateProgram:
         self.kernel, self.source = build_kernel(key), print_update(key, advance)
         code = load_source(self.source)
         self._prologue = Function(code.prologue, LANES, _I64, 2, _I64, _I64)
-        self._body = Function(code.body, THREADS, _I64, 2, _I32, _I64)
+        self._body = Function(code.body, threads_for(self.kernel), _I64, 2, _I32, _I64)
         self._slots = len(self.kernel.coefficient_nodes)
 
     def bind(self, queue: Queue, tables: Tables, bucket: Bucket) -> Callable[[], None]:

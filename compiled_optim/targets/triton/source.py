@@ -13,11 +13,20 @@ from compiled_optim.ir import whole_ops
 from compiled_optim.ir.kernel import Advance, Kernel, KernelKey
 from compiled_optim.passes.analysis.nodes import value_of
 from compiled_optim.passes.build import build_kernel, build_scalar_graph
-from compiled_optim.targets.triton.expressions import TYPES, Printer, Type, block, function, module, type_of
+from compiled_optim.targets.triton.expressions import (
+    PER_THREAD,
+    TYPES,
+    Printer,
+    Type,
+    block,
+    function,
+    module,
+    type_of,
+)
 from compiled_optim.targets.triton.tables import ADDRESSES, FIRST_BLOCK, SIZE, TAG
 
-# Eight elements a thread make 128-bit loads of 16-bit tensors.
-BLOCK, THREADS = 2048, 256
+THREADS = 256
+BLOCK = THREADS * PER_THREAD
 # The prologue's threads. No thread of any kernel repeats another's lane, so what is written has one reader.
 LANES = 64
 # Which tensor a program has, and how much of it.
@@ -78,13 +87,23 @@ def load_coefficients(printer: Printer, kernel: Kernel) -> None:
     """Those of the tensor `index`."""
     kinds = list(map(_coefficient_type, kernel.coefficient_nodes))
     pointers = [kind.pointer(f"work + index * {len(kinds)} + {slot}") for slot, kind in enumerate(kinds)]
+    sources: Any = kernel.prologue.graph.output_node().args[0]
     printer.define_scalars(
-        kernel, [k.load.format(f"tl.load({p})") for k, p in zip(kinds, pointers, strict=True)]
+        kernel,
+        [
+            printer.constant(source) or kind.load.format(f"tl.load({pointer})")
+            for source, kind, pointer in zip(sources, kinds, pointers, strict=True)
+        ],
     )
 
 
+def threads_for(kernel: Kernel) -> int:
+    """Arithmetic bounds a kernel with int8 state, so its threads take more elements for the same setup."""
+    return THREADS // 4 if kernel.blocked else THREADS
+
+
 def _body(kernel: Kernel) -> list[str]:
-    printer, addresses = Printer(), {}
+    printer, addresses, threads = Printer(), {}, threads_for(kernel)
     printer.lines += _FIND_BLOCK.splitlines()
     load_coefficients(printer, kernel)
     for column, node in zip(kernel.operands, kernel.operand_nodes, strict=True):
@@ -93,10 +112,12 @@ def _body(kernel: Kernel) -> list[str]:
             f"tl.load(row + {ADDRESSES + column} * rows) + {start} * {value_of(node).itemsize}"
         )
     lines = printer.take()
-    whole = [f"lane = tl.arange(0, {BLOCK})", *_elements(printer, kernel, addresses, "lane", None)]
+    width = threads * PER_THREAD
+    whole = [f"lane = begin + tl.arange(0, {width})", *_elements(printer, kernel, addresses, "lane", None)]
+    whole = block(f"for begin in range(0, {BLOCK}, {width})", whole)
     # One element a thread, or this branch would set the register count of the whole kernel.
-    part = [f"at = done + tl.arange(0, {THREADS})", "live = at < left"]
-    part += [*_elements(printer, kernel, addresses, "at", "live"), f"done += {THREADS}"]
+    part = [f"at = done + tl.arange(0, {threads})", "live = at < left"]
+    part += [*_elements(printer, kernel, addresses, "at", "live"), f"done += {threads}"]
     aligned = " | ".join(address for node, address in addresses.items() if node not in kernel.blocked_nodes)
     lines += block(f"if (left == {BLOCK}) & ((({aligned}) & 15) == 0)", whole)
     lines += block("else", ["done = left * 0", *block("while done < left", part)])
@@ -107,12 +128,14 @@ def _elements(
     printer: Printer, kernel: Kernel, addresses: dict[Any, str], at: str, live: str | None
 ) -> list[str]:
     """Load, compute and store the elements `at`. Without `live`, all exist and the addresses are aligned."""
-    places = []
+    places, loads, lanes = [], {}, threads_for(kernel) * (1 if live else PER_THREAD)
     for node, address in addresses.items():
         first = type_of(node).pointer(address)
         if node in kernel.blocked_nodes:
             places.append(f"{first} + {at} // {whole_ops.BLOCK}")
-        else:
-            places.append(f"{first if live else f'tl.multiple_of({first}, 16)'} + {at}")
-    printer.update_lanes(kernel, places, f"start.to(tl.int32) + {at}", live, THREADS if live else BLOCK)
+            continue
+        places.append(f"{first if live else f'tl.multiple_of({first}, 16)'} + {at}")
+        if kernel.blocked and not live and value_of(node).itemsize < 4:
+            loads[node] = f"load_in_words({first} + begin, {lanes})"
+    printer.update_lanes(kernel, places, f"start.to(tl.int32) + {at}", live, lanes, loads)
     return printer.take()

@@ -8,10 +8,11 @@ import torch
 
 import compiled_optim as co
 from tests.support.configurations import EVERY_RULE, FORMATS
-from tests.support.slow import slow_if
+from tests.support.slow import slow, slow_if
 from tests.support.torch_ops import TorchOps
 from tests.support.twins import give_gradients, parameters
 from tests.targets.triton.driver import GPUS, stand_in
+from tests.targets.triton.instructions import compiled_kernels, disassembled, loops, per_element
 from tests.targets.triton.workers import compiled
 
 KINDS = {
@@ -21,22 +22,9 @@ KINDS = {
 }
 
 
-def assembly(monkeypatch, gpu, name, dtype, options, max_norm=None, shape=(5,)):
-    """Each function that a step loads, by its name."""
-    import triton
-
-    kernels, compile_kernel = [], triton.compiler.compile
-    stand_in(monkeypatch, gpu)
-    monkeypatch.setattr(triton.compiler, "compile", lambda *a, **k: _kept(kernels, compile_kernel(*a, **k)))
-    params = parameters([shape], dtype)
-    give_gradients(params)
-    co.compile_step(getattr(co, name)(params, fused=True, **options), "triton", max_norm, True).step()
-    return {kernel.name: kernel.asm["amdgcn" if gpu == "gfx942" else "ptx"] for kernel in kernels}
-
-
-def _kept(kernels, kernel):
-    kernels.append(kernel)
-    return kernel
+def assembly(monkeypatch, gpu, *step):
+    kernels = compiled_kernels(monkeypatch, gpu, *step)
+    return {name: kernel.asm["amdgcn" if gpu == "gfx942" else "ptx"] for name, kernel in kernels.items()}
 
 
 def _kinds_on_gpus():
@@ -79,6 +67,23 @@ def test_the_norm(gpu, monkeypatch):
     assert not re.search(r"\batom\.|global_atomic", code["body0"] + code["prologue2"]), (
         "the order must be fixed"
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, slow_if(True, torch.bfloat16)], ids=str)
+@compiled
+def test_the_norm_takes_fp64_only_to_join_sums_or_to_walk_a_span_again(dtype, monkeypatch):
+    code, _ = disassembled(compiled_kernels(monkeypatch, "sm_90", "SGD", dtype, {}, 1.0)["body0"])
+    whole, part, again = ({code[place].op for place in loop} for loop in loops(code))
+    assert "LDG.E.128" in whole and "FFMA" in whole & part and "DADD" in again
+    assert not [op for op in whole | part if re.search("^D(ADD|MUL|FMA)|F64", op)]
+
+
+@slow
+@compiled
+def test_instructions_per_element_with_int8_state(monkeypatch):
+    body = compiled_kernels(monkeypatch, "sm_90", *KINDS["stochastic_int8"])["body"]
+    assert per_element(body)[0].total() < 110
+    assert body.metadata.shared == 0, "values move between threads through shared memory"
 
 
 _WIDE_LOAD = r"(global|buffer)_load_dwordx4|ld\.global\.v4\.b32"
