@@ -27,7 +27,10 @@ def refuse_norm_options(optimizer: Any, group: Group, norm_options: Iterable[Any
 
 
 def absent_norm_options(optimizer: Any) -> tuple[str, ...]:
-    """Those that no group holds. One from a checkpoint or a wrapper may differ from the value in force."""
+    """The norm options that no group has a key for.
+
+    One that a group came with may differ from that in force.
+    """
     holders = optimizer.defaults, *optimizer.param_groups
     return tuple(
         [key for key in ("max_grad_norm", "skip_nonfinite") if not any(key in held for held in holders)]

@@ -1,4 +1,4 @@
-"""State that `capture` makes ahead of the first step, and which must start from that step's options."""
+"""Re-initialises the state that `capture` made early, from the options of the first real step."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from compiled_optim.state.spec import spec_of
 
 
 class EarlyState:
-    """ASGD and Rprop start from the lr, which a scheduler may set after the recording."""
+    """Tracks state that starts from an option, as ASGD's does from the lr, which a scheduler may change."""
 
     def __init__(self) -> None:
         # By the id of each parameter whose state no step has touched, the options that it started from.
@@ -27,9 +27,10 @@ class EarlyState:
         marks, self.started_from, spec = self.started_from, {}, spec_of(optimizer)
         for group in optimizer.param_groups:
             for param in (param for param in group["params"] if id(param) in marks):
-                kept, options = spec.state_spec(group, param), spec.options(group)
+                state_spec, options = spec.state_spec(group, param), spec.options(group)
                 old, new = (
-                    init_or_convert_state(kept, given, param, {}) for given in (marks[id(param)], options)
+                    init_or_convert_state(state_spec, given, param, {})
+                    for given in (marks[id(param)], options)
                 )
                 # This step may yet be skipped. Only a count will show that.
                 if _restart(optimizer.state.get(param, {}), old, new) and "step" in new and not param.is_meta:
@@ -47,7 +48,7 @@ def _restart(state: dict[str, Any], old: dict[str, Tensor], new: dict[str, Tenso
 
 
 def _same_bits(first: Tensor, second: Any) -> bool:
-    """Meta tensors have none that could differ."""
+    """Whether two tensors are equal bit for bit. Meta tensors always are."""
     if not isinstance(second, Tensor) or second.device != first.device:
         return False
     # `contiguous` would keep the stride of one element or none, which a view as bytes refuses.

@@ -64,7 +64,7 @@ _EXPRESSIONS = {
     "rsqrt": "1 / tl.sqrt({0})",
     "reciprocal": "1 / {0}",
 }
-# In fp32, Triton's own division and root are approximate.
+# In fp32, Triton's default division and root are approximate.
 _IN_FP32 = {
     **_EXPRESSIONS,
     "div": "tl.div_rn({0}, {1})",
@@ -230,23 +230,23 @@ class Printer:
         return type_of(value).store.format(self.names[value])
 
     def _expression(self, node: Any) -> str:
-        name, dtype, own = op_name(node), value_of(node).dtype, type_of(node)
+        name, dtype, kind = op_name(node), value_of(node).dtype, type_of(node)
         if name == "scalar_tensor":
-            return self._constant(node.args[0], own.register)
+            return self._constant(node.args[0], kind.register)
         if name == "_to_copy":
             source = node.args[0]
             value, found = self.names[source], type_of(source)
             if value_of(source).is_floating_point() and source.op != "placeholder":
                 value = found.load.format(found.store.format(value))
-            return f"{value} != 0" if dtype == torch.bool else f"{value}.to({own.register})"
+            return f"{value} != 0" if dtype == torch.bool else f"{value}.to({kind.register})"
         if node.target is BIT_CAST and dtype.itemsize == value_of(node.args[0]).itemsize:
             if dtype.itemsize < 4:
-                return own.load.format(self.stored(node))
-            return f"{self.names[node.args[0]]}.to({own.register}, bitcast=True)"
+                return kind.load.format(self.stored(node))
+            return f"{self.names[node.args[0]]}.to({kind.register}, bitcast=True)"
         in_fp32 = _IN_FP32
         if self._is_for_npu:
             in_fp32 = _SCALARS_WITHOUT_FP64 if is_scalar(node) else _WITHOUT_FP64
-        expressions = in_fp32 if own.register == "tl.float32" else _EXPRESSIONS
+        expressions = in_fp32 if kind.register == "tl.float32" else _EXPRESSIONS
         arguments = arguments_of(node, self.names, expressions, "triton")
         return expressions[str(name)].format(*arguments)
 

@@ -1,7 +1,7 @@
 """The functions that generated kernels call. Only those kernels import this module.
 
 Narrow floats are converted by their bits: an A100 has no fp8 type, and Triton's interpreter rounds wrongly.
-Transcendental functions work in fp64, since the fp32 ones are approximate. None needs libdevice's own
+Transcendental functions work in fp64, since the fp32 ones are approximate. None needs libdevice's
 interface, so the interpreter runs the code that a GPU runs.
 """
 
@@ -46,7 +46,7 @@ def to_float16(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def from_float8(code: tl.tensor) -> tl.tensor:
-    """Moved into an fp16's fields, an e4m3 value is 256 times too small."""
+    """Decode e4m3 by moving its fields into an fp16's, where the value is 256 times too small."""
     bits = code.to(tl.int32)
     half = tl.where((bits & 0x7F) == 0x7F, 0x7E00, (bits & 0x7F) << 7) | ((bits & 0x80) << 8)
     return half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
@@ -85,7 +85,7 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def largest(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    """As in torch, a NaN wins."""
+    """The maximum along an axis. As in torch, a NaN wins."""
     return tl.max(x, axis) + tl.sum(tl.where(x != x, x, 0.0), axis)
 
 
@@ -122,7 +122,7 @@ def sign(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def each_remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """As in torch, it has the sign of the divisor."""
+    """The remainder, with the sign of the divisor as in torch."""
     rest = (x.to(tl.float64) % y.to(tl.float64)).to(x.dtype)
     return tl.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
 
@@ -139,7 +139,7 @@ def each_log(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def each_expm1(x: tl.tensor) -> tl.tensor:
-    """Near 0, the logarithm of the rounded power cancels its rounding error."""
+    """`exp(x) - 1`. Near 0, dividing by the logarithm of the rounded power cancels its rounding error."""
     wide = x.to(tl.float64)
     power = tl.exp(wide)
     near_zero = tl.where(power == 1, wide, (power - 1) * (wide / tl.log(power)))

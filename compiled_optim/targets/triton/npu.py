@@ -96,9 +96,9 @@ def print_update(kernel: Kernel, results: tuple[Result, ...]) -> str:
     is_tiled = bool(kernel.blocked_nodes)
     printer = (_TilePrinter if is_tiled else Printer)(for_npu=True)
     shape, lane, live = (_TILE, "tile", "live_tile") if is_tiled else ([BLOCK], "lane", "live")
-    printer.lines += [f"own = coefficients + {_entry(tables.TAG)} * {table_width(kernel)}"]
+    printer.lines += [f"slots = coefficients + {_entry(tables.TAG)} * {table_width(kernel)}"]
     masks = [" != 0" * (dtype_of(node) == torch.bool) for node in kernel.coefficient_nodes]
-    printer.define_scalars(kernel, [f"tl.load(own + {slot}){mask}" for slot, mask in enumerate(masks)])
+    printer.define_scalars(kernel, [f"tl.load(slots + {slot}){mask}" for slot, mask in enumerate(masks)])
     firsts = [
         printer.let(type_of(node).pointer(_entry(tables.ADDRESSES + column)))
         for column, node in zip(kernel.operands, kernel.operand_nodes, strict=True)
@@ -151,16 +151,19 @@ def _cores(device: torch.device) -> int:
 def _bind(bucket: Bucket) -> Callable[[], Any]:
     if (stages := stages_of(bucket.key)) is None:
         return _bind_kernel(bucket)
-    rows, kept = len(bucket.sizes), stages.values[stages.operand_count :]
-    columns = [*bucket.columns, *(list(torch.empty(rows, dtype=v.dtype, device=bucket.device)) for v in kept)]
+    rows, internal = len(bucket.sizes), stages.values[stages.operand_count :]
+    columns = [
+        *bucket.columns,
+        *(list(torch.empty(rows, dtype=v.dtype, device=bucket.device)) for v in internal),
+    ]
 
     def run() -> None:
         # A stage's coefficients depend on the reductions before it, so each is bound in its turn.
         for stage in stages.stages:
             numbers = [[number.reshape(()) for number in columns[value]] for value in stage.numbers]
             sets = [
-                (*bucket.scalar_sets[index], *own)
-                for index, *own in zip(bucket.set_of_row, *numbers, strict=True)
+                (*bucket.scalar_sets[index], *row_numbers)
+                for index, *row_numbers in zip(bucket.set_of_row, *numbers, strict=True)
             ]
             sizes = [grid.count_of(stage.domain) for grid in bucket.grids]
             operands = [columns[value] for value in stage.operands]
@@ -173,7 +176,7 @@ def _bind(bucket: Bucket) -> Callable[[], Any]:
 
 
 def stage_key(stages: Stages, stage: Stage) -> KernelKey:
-    """A stage on numbers must not take fp64 on from the scalars."""
+    """The key to build for a stage. One on per-tensor numbers gets a key that avoids fp64."""
     return stages.broadcasting_key(stage) if stage.domain is Extent.TENSOR else stage.key
 
 

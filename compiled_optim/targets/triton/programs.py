@@ -17,7 +17,7 @@ _I32, _I64 = torch.int32, torch.int64
 
 
 class UpdateProgram:
-    """Two launches."""
+    """An element-wise update as two launches: its prologue, and its body."""
 
     def __init__(self, key: KernelKey, advance: Advance | None) -> None:
         self.kernel, self.source = build_kernel(key), print_update(key, advance)

@@ -37,13 +37,13 @@ def load_triton() -> Any:
 
 @functools.cache
 def is_interpreted() -> bool:
-    """Triton settles this when it is imported."""
+    """Whether Triton runs in its interpreter. It decides that when it is imported."""
     return bool(load_triton().knobs.runtime.interpret)
 
 
 @functools.cache
 def _require_reach(kind: str) -> None:
-    """Kernels follow raw addresses, so tensors in any other memory would crash the process."""
+    """Raise unless Triton runs on this type of device. A kernel would crash on another device's addresses."""
     triton = load_triton()
     try:
         if is_interpreted():
@@ -83,7 +83,7 @@ class Queue:
             self._switch.__exit__(None, None, None)
 
     def launch(self, launches: list[Callable[[], None]], held: list[Any]) -> None:
-        """`held` has the tensors that they reach by address. Only afterwards may the allocator have those."""
+        """Run the launches, and only then release `held`, the tensors that they reach by address."""
         with self:
             for launch in launches:
                 launch()

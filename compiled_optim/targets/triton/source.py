@@ -47,7 +47,7 @@ def _prologue(key: KernelKey, kernel: Kernel, advance: Advance | None) -> list[s
     printer.lines += [
         f"index = tl.program_id(0) * {LANES} + tl.arange(0, {LANES})",
         "live = index < rows",
-        f"own = scalars + tl.load(table + {TAG} * rows + index, live, 0) * {2 * given}",
+        f"inputs = scalars + tl.load(table + {TAG} * rows + index, live, 0) * {2 * given}",
     ]
     cells, values = {}, {}
     for column, (position, dtype) in enumerate(advance.cells if advance else (), len(key.dtypes)):
@@ -56,7 +56,9 @@ def _prologue(key: KernelKey, kernel: Kernel, advance: Advance | None) -> list[s
         values[position] = printer.let(f"tl.load({cells[position][0]}, live, 1.0).to(tl.float64)")
     for position in range(given) if advance else kernel.scalars:
         if position not in values:
-            values[position] = printer.let(f"read_scalar(own + {position}, own + {given + position}, live)")
+            values[position] = printer.let(
+                f"read_scalar(inputs + {position}, inputs + {given + position}, live)"
+            )
 
     stores = []
     if advance is not None:
@@ -77,14 +79,14 @@ def _coefficient_type(node: Any) -> Type:
 def store_coefficients(kernel: Kernel, coefficients: list[str], index: str, live: str) -> list[str]:
     lines = []
     for slot, (node, value) in enumerate(zip(kernel.coefficient_nodes, coefficients, strict=True)):
-        kept = _coefficient_type(node)
-        pointer = kept.pointer(f"work + {index} * {len(coefficients)} + {slot}")
-        lines.append(f"tl.store({pointer}, {kept.store.format(value)}, {live})")
+        kind = _coefficient_type(node)
+        pointer = kind.pointer(f"work + {index} * {len(coefficients)} + {slot}")
+        lines.append(f"tl.store({pointer}, {kind.store.format(value)}, {live})")
     return lines
 
 
 def load_coefficients(printer: Printer, kernel: Kernel) -> None:
-    """Those of the tensor `index`."""
+    """Print the loads of the coefficients of tensor `index`."""
     kinds = list(map(_coefficient_type, kernel.coefficient_nodes))
     pointers = [kind.pointer(f"work + index * {len(kinds)} + {slot}") for slot, kind in enumerate(kinds)]
     sources: Any = kernel.prologue.graph.output_node().args[0]

@@ -25,7 +25,7 @@ def is_tiled(stages: Stages, stage: Stage) -> bool:
 
 
 def span_of(stages: Stages, stage: Stage) -> int:
-    """The elements of a program that is not tiled. One that only reduces leaves fewer partial results."""
+    """The elements per program of a stage without tiles. Pure reductions take more, for fewer partials."""
     return 8 * BLOCK if stages.only_reduces(stage) else BLOCK
 
 
@@ -84,14 +84,14 @@ def lay_out(stages: Stages, grids: Sequence[Grid], coefficients: int) -> Layout:
         *columns[field], end = accumulate(words, initial=start)
         return end
 
-    kept = workspace = 2 * _up(len(grids) * coefficients, 2)
+    values_end = workspace = 2 * _up(len(grids) * coefficients, 2)
     for value in range(stages.operand_count, len(stages.values)):
         counts = [grid.count_of(stages.values[value].extent) for grid in grids]
-        kept = workspace = place(("value", value), value, counts, kept)
+        values_end = workspace = place(("value", value), value, counts, values_end)
     rows, bodies, finishers = array("i"), list[range](), list[range]()
     for index, stage in enumerate(stages.stages):
         known = {grid: _division(stages, stage, grid) for grid in set(grids)}
-        programs, finishing, end = [known[grid][0] for grid in grids], [0] * len(grids), kept
+        programs, finishing, end = [known[grid][0] for grid in grids], [0] * len(grids), values_end
         for value in (value for op, value in stage.results if op != "store"):
             extent = stages.values[value].extent
             counts = [known[grid][1].get(extent, 0) for grid in grids]

@@ -228,7 +228,7 @@ class StagePrinter:
 
 
 class _Body:
-    """The ways in which a program can walk its elements. Each branch has its own suffix for its names."""
+    """Prints the ways in which a program can walk its elements. Each has a different suffix on its names."""
 
     def __init__(
         self, owner: StagePrinter, index: int, printer: Printer, addresses: dict[int, str], walked: list[int]

@@ -1,4 +1,4 @@
-"""What the kernels are told about their tensors and scalars, and its copies on a device.
+"""The tables that give kernels their tensors and scalars, and cached copies of them on a device.
 
 A table has int64 columns, one after another, with a row per tensor. A set of scalars is their fp64 values
 and then their addresses, of which 0 means "by value".

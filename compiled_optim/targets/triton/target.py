@@ -16,7 +16,7 @@ from compiled_optim.targets.triton.tables import Tables
 
 # A whole block with a tail, and a misaligned view.
 _TRIAL_ROWS = (slice(0, BLOCK + 37), slice(BLOCK + 49, BLOCK + 150))
-# Those that have passed their trial, by what they compute and their device.
+# The programs that have passed their first-use check, by what they compute and their device.
 PROGRAMS: dict[tuple[Any, ...], Any] = {}
 
 
