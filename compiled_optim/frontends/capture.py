@@ -10,7 +10,7 @@ from torch import Tensor
 from compiled_optim._torch.optimizer import has_hooks_or_profiler, mark_stepped
 from compiled_optim.frontends import method, peers
 from compiled_optim.frontends.compile_step import compile_step, executor_of
-from compiled_optim.frontends.held import HeldTensors
+from compiled_optim.frontends.held import HeldTensors, no_longer_fits
 from compiled_optim.frontends.recording import record
 from compiled_optim.frontends.unmoved import Unmoved
 from compiled_optim.rules.rule import Group
@@ -64,7 +64,7 @@ class Replay:
             held, GradScaling(), self._executor.target_for
         ).leftovers:
             raise RuntimeError(f"This step cannot be captured: {reason}")
-        self._is_released = False
+        self._is_released, self._norm_options = False, _norm_options(step.stepper)
         for part in (part for part in slices if part.spec.rule.initial(part.options)):
             for param in (param for param in part.params if not optimizer.state.get(param)):
                 step.stepper.early_state.mark(param, part.options)
@@ -142,6 +142,8 @@ class Replay:
     @torch.no_grad()
     def _replay(self, optimizer: torch.optim.Optimizer) -> None:
         step = begin(optimizer)
+        if _norm_options(step.stepper) != self._norm_options:
+            raise no_longer_fits("max_grad_norm, skip_nonfinite or norm_group has changed")
         if (unmoved := self._unmoved) is not None:
             try:
                 if (slices := unmoved.slices(step)) is not None:
@@ -208,6 +210,11 @@ class Replay:
         for index, value in enumerate(values):
             if isinstance(value, Tensor):
                 self._hyperparameters[index].copy_(value)
+
+
+def _norm_options(stepper: Stepper) -> tuple[Any, ...]:
+    """The settings of `compile_step` that a recording freezes, and that change the weights."""
+    return stepper.max_grad_norm, stepper.skip_nonfinite, stepper.norm_group and stepper.norm_group.resolve()
 
 
 def _inputs(part: GroupSlice) -> dict[str, Any]:

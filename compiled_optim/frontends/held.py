@@ -72,33 +72,33 @@ class HeldTensors:
         """Refuse whatever the recorded graph would ignore."""
         groups = self._optimizer.param_groups
         if len(groups) != len(self._sizes):
-            raise _changed(f"there are now {len(groups)} groups, not {len(self._sizes)}")
+            raise no_longer_fits(f"there are now {len(groups)} groups, not {len(self._sizes)}")
         for index, (group, size) in enumerate(zip(groups, self._sizes, strict=True)):
             if len(group["params"]) != size:
-                raise _changed(f"group {index} now has {len(group['params'])} parameters, not {size}")
+                raise no_longer_fits(f"group {index} now has {len(group['params'])} parameters, not {size}")
         for index in self.params.keys() ^ {index for part in slices for index in part.indices}:
             what = "its gradient has vanished" if index in self.params else "a gradient has appeared"
-            raise _changed(f"{describe(groups, params_of(self._optimizer)[index])}: {what}")
+            raise no_longer_fits(f"{describe(groups, params_of(self._optimizer)[index])}: {what}")
         for part in slices:
             for index, param, grad in zip(part.indices, part.params, part.grads, strict=True):
                 held = self.params[index]
                 if param is not held.param or not same_memory(param, held.weight):
-                    raise _changed(f"{part.describe(param)}: it has been replaced or has moved")
+                    raise no_longer_fits(f"{part.describe(param)}: it has been replaced or has moved")
                 if not (
                     grad.layout == torch.strided and grad.shape == param.shape and self._is_adopted(held)
                 ):
                     try:
                         part.check(param, grad)
                     except RuntimeError as error:
-                        raise _changed(str(error)) from None
+                        raise no_longer_fits(str(error)) from None
                 for key, recorded in self._recorded.get(index, {}).items():
                     if local(held.state[key]).data_ptr() != recorded.data_ptr():
-                        raise _changed(f"{part.describe(param)}: the data of its {key!r} has moved")
+                        raise no_longer_fits(f"{part.describe(param)}: the data of its {key!r} has moved")
             now, old = part.spec, held.spec
             if now != old:
                 pair = (now.rule, old.rule) if now.rule != old.rule else (now.storage, old.storage)
                 number = [id(group) for group in groups].index(id(part.group))
-                raise _changed(f"the options of group {number} now give {pair[0]!r}, not {pair[1]!r}")
+                raise no_longer_fits(f"the options of group {number} now give {pair[0]!r}, not {pair[1]!r}")
 
     @torch.no_grad()
     def adopt(self, slices: list[GroupSlice]) -> None:
@@ -151,5 +151,5 @@ def _replaced(held: dict[str, Tensor], current: dict[str, Any]) -> list[tuple[Te
     ]
 
 
-def _changed(what: str) -> RuntimeError:
+def no_longer_fits(what: str) -> RuntimeError:
     return RuntimeError(f"The captured step no longer fits: {what}. Release it and capture again.")

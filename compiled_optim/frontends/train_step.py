@@ -163,12 +163,13 @@ class TrainStep:
 
 
 def _checked_weight(value: Any) -> Tensor:
-    """A tensor's value is not checked, since the host would have to wait for it."""
+    """A value on a device is not checked, since the host would have to wait for it."""
     try:
-        is_valid = value.numel() == 1 if isinstance(value, Tensor) else bool(0 <= value < float("inf"))
-    except (TypeError, ValueError):
+        is_on_device = isinstance(value, Tensor) and not value.is_cpu
+        is_valid = value.numel() == 1 if is_on_device else bool(0 <= value < float("inf"))
+    except (TypeError, ValueError, RuntimeError):
         is_valid = False
     if not is_valid:
-        raise ValueError(f"weight must give one number that is not negative, but gave {value!r}")
+        raise ValueError(f"weight must give one number that is not negative or infinite, but gave {value!r}")
     weight = value if isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")
     return weight.detach().float().reshape(())

@@ -21,7 +21,9 @@ def refuse_norm_options(optimizer: Any, group: Group, norm_options: Iterable[Any
     It may repeat the optimizer's value, as ZeRO's groups do.
     """
     for key, value in zip(NORM_KEYWORDS, norm_options, strict=False):
-        if group.get(key) and group[key] != value and key not in optimizer.defaults:
+        # None and 0 would seem to exempt the group from clipping. Our own groups have a `norm_group` of None.
+        is_set = bool(group.get(key)) or (key in group and key != "norm_group" and bool(value))
+        if is_set and group[key] != value and key not in optimizer.defaults:
             name = type(optimizer).__name__
             raise ValueError(f"{key} holds for all groups together. Give it to {name} or to compile_step")
 
@@ -41,7 +43,7 @@ def from_timm(optimizer: Any, groups: list[Group], unread: Iterable[str]) -> lis
     """A checkpoint's groups, with our names beside timm's. torch's classes keep timm's keys unread."""
     if all("differentiable" in group and ("capturable" in group or "fused" in group) for group in groups):
         return groups
-    refused = ["corrected_weight_decay", *["caution"] * ("cautious" in unread)]
+    refused = ["corrected_weight_decay", "lr_in_momentum", *["caution"] * ("cautious" in unread)]
     for key in (key for key in refused for group in groups if group.get(key)):
         raise ValueError(f"The checkpoint does not fit {type(optimizer).__name__}, which has no option {key}")
     return [{**group, "cautious": True} if group.get("caution") else group for group in groups]

@@ -52,7 +52,7 @@ def _keeps_averages(optimizer: Any) -> bool:
 def _refuse_norm_options_in_groups(optimizer: Any, stepper: Stepper) -> None:
     for key in stepper.absent_norm_options:
         for group in optimizer.param_groups:
-            if key in group and group[key] and group[key] != getattr(stepper, key):
+            if key in group and (group[key] or None) != (getattr(stepper, key) or None):
                 raise ValueError(
                     f"{key} holds for all groups together, so setting it in a group has no effect. "
                     "Remove it there, and give it to compile_step"

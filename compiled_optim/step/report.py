@@ -99,7 +99,7 @@ def _tensors(count: int) -> str:
 
 
 def _lines(passes: tuple[PassReport, ...]) -> list[str]:
-    return [f"  {report.name}: {report.matches} matched" for report in passes]
+    return [f"  {report.name}: {report.matches} matched" for report in passes if report.matches]
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,8 @@ def test_a_run_resumes_in_the_middle_of_an_accumulation():
         with pytest.raises(ValueError, match=r"accumulate=2|parameter 0|not the state_dict"):
             train.load_state_dict({**saved, **misfit})
         assert weight.grad is before
+    with pytest.raises(ValueError, match="not the state_dict"):
+        train.load_state_dict(None)
     train.load_state_dict(saved)
     for expected in (0.0, -4.0):
         train(torch.full((2,), 3.0))
@@ -176,6 +178,38 @@ def test_sums_follow_a_scale_that_another_training_step_changes():
     follows_a_shared_scale("eager")
 
 
+def test_sums_that_were_saved_without_a_scaler_take_its_scale():
+    (_, stopped), (weight, train) = summing(), summing(scaler=co.GradScaler())
+    stopped(torch.tensor([6.0]))
+    train.load_state_dict(through_a_file(stopped.state_dict()))
+    train(torch.tensor([2.0]))
+    train.flush()
+    assert weight.tolist() == [-4, -4]
+
+
+@pytest.mark.parametrize("calls", [0, 1])
+def test_a_gradient_without_a_weight_is_refused(calls):
+    weight, train = summing(weight=len)
+    weight.grad = torch.zeros(2)  # As zero_grad(set_to_none=False) leaves it.
+    for _ in range(calls):
+        train(torch.ones(99))
+    weight.sum().backward()
+    before = weight.grad.clone()
+    with pytest.raises(RuntimeError, match="every gradient needs a weight"):
+        train(torch.ones(1))
+    assert not weight.any() and torch.equal(weight.grad, before)
+
+
+def test_weighted_sums_refuse_a_step_by_hand_and_can_still_be_flushed():
+    optimizer = co.compile_step(co.SGD([weight := nn.Parameter(torch.zeros(1))], lr=1.0), "eager")
+    train = co.compile_train_step(lambda x: weight.sum() * x.mean(), optimizer, accumulate=3, weight=len)
+    train(torch.ones(70))
+    with pytest.raises(RuntimeError, match=r"not a mean yet.*flush"):
+        optimizer.step()
+    train.flush()
+    assert weight.item() == pytest.approx(-1)
+
+
 @pytest.mark.parametrize("loads_scaler", [False, True])
 def test_saved_sums_are_right_with_or_without_the_scalers_checkpoint(loads_scaler):
     first, second = co.GradScaler(init_scale=8.0), co.GradScaler(init_scale=1024.0)
@@ -221,6 +255,8 @@ def test_a_released_checkpoint_resumes(name):
     [
         (lambda _: {"weight": 3}, "weight must be a function"),
         (lambda _: {"weight": lambda x: -1}, "one number that is not negative"),
+        (lambda _: {"weight": lambda x: -x[0]}, "one number that is not negative"),
+        (lambda _: {"weight": lambda x: x[0] * torch.nan}, "one number that is not negative"),
         (lambda _: {"weight": lambda x: None}, "one number that is not negative"),
         (lambda _: {"weight": lambda x: x}, "one number that is not negative"),
         (lambda _: {"sync_each_batch": "no"}, "must be False or True"),

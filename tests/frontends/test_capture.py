@@ -212,6 +212,8 @@ CHANGES = {
     "'exp_avg' has moved": lambda t: setattr(
         m := t.optimizer.state[t.params[1]]["exp_avg"], "data", m.clone()
     ),
+    "max_grad_norm": lambda t: co.compile_step(t.optimizer, max_grad_norm=0.5),
+    "skip_nonfinite": lambda t: co.compile_step(t.optimizer, skip_nonfinite=True),
     "sparse": lambda t: setattr(t.params[1], "grad", t.params[1].grad.to_sparse()),
 }
 

@@ -1,6 +1,7 @@
 """Every option is used, or refused by name: in a constructor, in a group, and in a checkpoint."""
 
 import copy
+import functools
 import io
 import math
 import pickle
@@ -139,11 +140,43 @@ def test_a_norm_option_that_is_written_into_a_live_group_is_refused(key, value):
     assert not torch.equal(param, before)
 
 
-@pytest.mark.parametrize(("name", "key"), [("Lamb", "corrected_weight_decay"), ("Lars", "caution")])
+@pytest.mark.parametrize("off", [0, None, False])
+@pytest.mark.parametrize(("key", "value"), [("max_grad_norm", 1.0), ("skip_nonfinite", True)])
+def test_a_group_cannot_opt_out_of_a_norm_option(key, value, off):
+    optimizer = co.SGD([param := matrix()], **{key: value})
+    refused = functools.partial(pytest.raises, ValueError, match=f"{key} holds for all groups")
+    with refused():
+        co.SGD([{"params": [matrix()], key: off}], **{key: value})
+    with refused():
+        optimizer.add_param_group({"params": [matrix()], key: off})
+    optimizer.param_groups[0][key] = off
+    with refused():
+        step(optimizer, param, 0)
+    step(co.SGD([{"params": [param], key: off}]), param, 0)
+
+
+@pytest.mark.parametrize("way", ["training step", "compiled function"])
+def test_a_graph_follows_a_later_change_of_clipping(way):
+    optimizer = co.compile_step(co.SGD([param := torch.zeros(1, requires_grad=True)], lr=1.0), "cpu")
+    if way == "training step":
+        run = co.compile_train_step(lambda: 10 * param.sum(), optimizer)
+    else:
+        run, param.grad = torch.compile(lambda: optimizer.step(), backend="eager"), torch.full((1,), 10.0)
+    for max_grad_norm, moved in ((1.0, 1.0), (0.25, 0.25), (0, 10.0)):
+        co.compile_step(optimizer, "cpu", max_grad_norm)
+        before = param.item()
+        run()
+        assert before - param.item() == pytest.approx(moved)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("Lamb", "corrected_weight_decay"), ("Lars", "caution"), ("RMSprop", "lr_in_momentum")]
+)
 def test_an_option_of_timms_that_we_lack_is_refused(name, key):
     optimizer = build(name, [matrix()], None)
     saved = optimizer.state_dict()
     saved["param_groups"][0].update({key: True, "lr": 5.0})
+    saved["param_groups"][0].pop("differentiable", None)  # timm's groups lack it.
     with pytest.raises(ValueError, match=key):
         optimizer.load_state_dict(saved)
     assert optimizer.param_groups[0]["lr"] == 0.01

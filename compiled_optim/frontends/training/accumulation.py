@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -88,6 +88,8 @@ class Accumulation:
 
     def weighted(self, call: Call, weight: Tensor) -> Call:
         """The call with its weight, and with its factor if it updates."""
+        if not self.calls and any(_is_nonzero(param.grad) for param in call.params):
+            raise _unweighted_gradients()
         self._fit_unit(call, weight.abs().clamp(min=_SMALLEST_UNIT).log2().ceil().exp2())
         weight = (weight / self._unit).to(call.params[0].device)
         factor = self._factor(call, self._total + weight) if call.updates else None
@@ -151,8 +153,9 @@ class Accumulation:
         self._left = [(param, param.grad, version_of(param), version_of(param.grad)) for param in summed]  # type: ignore[arg-type, misc]
         for optimizer in self._runner.optimizers if self.calls else ():
             self._hooks.enter_context(optimizer.register_step_post_hook(self._manual_steps.note))
-            if self._is_deferred:
-                refuse = functools.partial(_refuse_step, self._left)
+            if self._is_deferred or self._is_weighted:
+                cause = "are not on the other ranks yet" if self._is_deferred else "are not a mean yet"
+                refuse = functools.partial(_refuse_step, self._left, cause)
                 self._hooks.enter_context(optimizer.register_step_pre_hook(refuse))
 
     def _check_manual_clearing(self) -> None:
@@ -172,6 +175,8 @@ class Accumulation:
                 raise self._interference("a step by hand follows every call", "step() and zero_grad()")
         elif left and steps.taken:
             raise self._interference("a step by hand has used gradients that are still summed", "step()")
+        elif self._is_weighted and any(p.grad is not g or version_of(g) != v for p, g, _, v in left):
+            raise _unweighted_gradients()
 
     def _interference(self, what: str, cause: str) -> RuntimeError:
         return RuntimeError(
@@ -198,7 +203,7 @@ class Accumulation:
         return {"accumulate": self.length, "calls": self.calls, key: saved, **scale}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        names = [name for name in saved if str(name).startswith("sums")]
+        names = [name for name in saved if str(name).startswith("sums")] if isinstance(saved, Mapping) else []
         if len(names) != 1 or saved.keys() - {"scale"} != {"accumulate", "calls", *names}:
             raise ValueError("This is not the state_dict of a training step")
         (name,), calls, params = names, saved["calls"], self._runner.params()
@@ -218,8 +223,8 @@ class Accumulation:
         fsdp2.replace_unreduced_gradients(parallel.shard_groups, {params[i]: g for i, g in whole.items()})
         self._restart()
         self.calls, self._total, self._unit = calls, total, _number(unit[0] if unit else 1.0)
-        if calls and "scale" in saved:
-            self._scale = _number(saved["scale"])
+        if calls and self._runner.scaler is not None:
+            self._scale = _number(saved.get("scale", 1.0))
         self._is_deferred = bool(calls) and parallel.exists and name != "sums"
         self._watch()
 
@@ -235,7 +240,10 @@ class Accumulation:
                 f"this training step needs the {self._key()}. Save on every rank, or right after an update"
             )
         if not sums:
-            raise ValueError("The checkpoint is part of the way through an accumulation, but has no sums")
+            raise ValueError(
+                "The checkpoint is part of the way through an accumulation, but has no sums. If "
+                "torch.distributed.checkpoint has left them out, save train.state_dict() with torch.save"
+            )
         for place, total in sums.items():
             if place >= len(params) or total.shape != params[place].shape:
                 raise ValueError(f"The checkpoint's sum of gradients does not fit parameter {place}")
@@ -245,10 +253,20 @@ def _number(value: float) -> Tensor:
     return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
-def _refuse_step(left: list[_Left], *_: Any) -> None:
-    """A step pre-hook that raises unless the unsent sums have been dropped, which FSDP2's cannot be."""
+def _is_nonzero(grad: Tensor | None) -> bool:
+    return grad is not None and (grad.is_sparse or bool(local(grad).any()))
+
+
+def _unweighted_gradients() -> RuntimeError:
+    return RuntimeError(
+        "With weight=, every gradient needs a weight, but .grad was written outside the training step. "
+        "Add that loss inside the function, or clear or freeze what another backward pass reaches"
+    )
+
+
+def _refuse_step(left: list[_Left], cause: str, *_: Any) -> None:
+    """A step pre-hook that raises unless the sums have been dropped, which FSDP2's cannot be."""
     if not left or any(param.grad is grad for param, grad, _, _ in left):
         raise RuntimeError(
-            "The other ranks do not have this accumulation's gradients yet. "
-            "Call train.flush() in place of a step by hand"
+            f"This accumulation's gradients {cause}. Call train.flush() in place of a step by hand"
         )
