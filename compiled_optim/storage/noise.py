@@ -55,14 +55,14 @@ class Noise:
         turns = self._steps_taken * _GOLDEN + self._tensor_key / float(_PRIME)
         return _offset(self._spread, ((turns - turns.floor()) * 2.0**BITS).floor().to(torch.float32))
 
-    def linear(self) -> Tensor:
-        """As `independent`, but of `LINEAR_BITS`, and with no hash, which takes five times the instructions.
+    def linear(self, bits: int = BITS) -> Tensor:
+        """As `independent`, but of up to `LINEAR_BITS`, and without the hash, which is five times the work.
 
         The numbers of one step lie on a line. Its slope is drawn anew each step, so over time two elements
         are unrelated too, unless they lie a multiple of 2048 apart. A longer line would overflow int32.
         """
-        line = (self._position & 0x7FF) * self._draw(self._step_key, LINEAR_BITS).int()
-        return _offset(line, self._draw(self._step_key, LINEAR_BITS), LINEAR_BITS)
+        line = (self._position & 0x7FF) * self._draw(self._step_key, bits).int()
+        return _offset(line, self._draw(self._step_key, bits), bits)
 
     def _odd_factor(self, key: Tensor) -> Tensor:
         return (self._draw(key, 13) * 2 + (2**14 + 1)).int()

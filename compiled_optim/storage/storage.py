@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compiled_optim.storage import blocks, masters
 from compiled_optim.storage.formats import Format, magnitudes
-from compiled_optim.storage.noise import Noise
+from compiled_optim.storage.noise import LINEAR_BITS, Noise
 
 MASTER = "master_param"
 EMA = "ema"
@@ -73,6 +73,10 @@ class Storage:
         return any(fmt.stochastic for fmt in (self.weight, *self.formats))
 
     @property
+    def _rounds_only_second_moments(self) -> bool:
+        return all(fmt.second_moment for fmt in (self.weight, *self.formats) if fmt.stochastic)
+
+    @property
     def rounds_as_torch(self) -> bool:
         """Whether the weight and the rule's state have torch's dtypes and rounding."""
         formats = [fmt for key, fmt in zip(self.keys, self.formats, strict=True) if key not in self.tracked]
@@ -121,8 +125,10 @@ class Storage:
         # Weights get evenly spread noise, so errors cancel over steps. State feeds back into itself, so it
         # gets independent noise.
         for_weight, for_state = (noise.even, noise.independent) if noise else (None, None)
+        if noise and self._rounds_only_second_moments:  # Such a kernel then needs no hash.
+            for_state = noise.linear
         # An element's moments share one number. That is quicker, and in their ratio the errors partly cancel.
-        for_blocks = noise.linear() if noise and self.blocked else None
+        for_blocks = noise.linear(LINEAR_BITS) if noise and self.blocked else None
         results, offsets = [], []
         for key, fmt, tensor in zip(self.keys, self.formats, stored[: len(self.keys)], strict=True):
             if fmt.blocked:

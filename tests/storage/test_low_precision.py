@@ -115,13 +115,14 @@ def test_one_elements_noise_over_time():
     assert (torch.corrcoef(series) - torch.eye(5)).abs().max() < 5 / 2000**0.5
 
 
-def test_linear_noise_is_uniform_and_unrelated_over_time():
+@pytest.mark.parametrize("bits", [16, LINEAR_BITS])
+def test_linear_noise_is_uniform_and_unrelated_over_time(bits):
     """Between elements, between steps, and between parameters."""
     steps, places, rows = 1000, [0, 1, 2, 32, 768, 1024, 2047], []
     for step in range(steps):
         own, other = (noise_at(step, seed, 2048) for seed in (0, 1))
-        rows.append(torch.cat([own.linear()[places], other.linear()[:2]]))
-    draws = torch.stack(rows).double() / 2**LINEAR_BITS
+        rows.append(torch.cat([own.linear(bits)[places], other.linear(bits)[:2]]))
+    draws = torch.stack(rows).double() / 2**bits
     assert draws.min() >= 0 and draws.max() < 1
     for series in draws.T:
         assert (torch.histc(series, 4, 0, 1) / (steps / 4) - 1).abs().max() < 5 * (3 / steps) ** 0.5

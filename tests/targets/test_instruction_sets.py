@@ -44,3 +44,19 @@ def test_bf16_is_rounded_as_torch_rounds(with_nans):
     assert torch.equal(
         param.view(torch.int16), torch.where(expected.isnan(), 0x7FC0, expected.view(torch.int16))
     )
+
+
+@pytest.mark.parametrize("options", [{"master_weights": "remainder"}, {"stochastic_rounding": True}], ids=str)
+def test_a_nan_in_either_vector_of_a_pair_is_stored_as_torchs(options):
+    """Cutting off its lower half would keep the payload."""
+    start, grad = torch.randn(2, 200).bfloat16()
+    grad.view(torch.int16)[places := [0, 33, 70, 199]] = 0x7FFF
+    results = []
+    for target in ("cpu", "eager"):
+        param = start.clone().requires_grad_()
+        param.grad = grad
+        optimizer = co.compile_step(co.SGD([param], momentum=0.9, state_dtype="bfloat16", **options), target)
+        optimizer.step()
+        results.append(param.detach())
+    assert results[0].isnan().nonzero().flatten().tolist() == places
+    assert torch.equal(*(result.view(torch.int16) for result in results))

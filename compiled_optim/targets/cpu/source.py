@@ -229,7 +229,8 @@ class Printer:
             value = value.args[0]
             place, store = f"({type_of(value).memory}*){place}", _STORE_INTS
         if self._paired:
-            return [f"store_parts({place}, {names[0][value]}, {names[1][value]});"]
+            stored = [part_names[n] for n in (value, *_truncated_from(value)) for part_names in names]
+            return [f"store_parts({place}, {', '.join(stored)});"]
         if self._per_block and store == _STORE_INTS and value not in self._per_block and not is_scalar(value):
             return [f"store_block({place}, {names[0][value].removesuffix('[part]')});"]
         pairs = zip(self._parts, names, strict=True)
@@ -279,6 +280,19 @@ class Printer:
         if value_of(node).dtype == torch.bool:
             return f"mask_of({value} != 0)"
         return f"convert<{type_of(node).register}>({'-' if source == torch.bool else ''}{value})"
+
+
+def _truncated_from(value: Any) -> tuple[Node, ...]:
+    """`bits` and `original`, if the value is the integer that `bfloat16_of` makes of them."""
+    is_narrowed = op_name(value) == "_to_copy" and value_of(value).dtype == torch.int16
+    if not is_narrowed or op_name(value.args[0]) != "where":
+        return ()
+    is_nan, _, shifted = value.args[0].args
+    if (op_name(is_nan), op_name(shifted)) != ("ne", "__rshift__") or is_scalar(is_nan) or is_scalar(shifted):
+        return ()
+    (original, other), (bits, shift) = is_nan.args, shifted.args
+    is_fp32 = value_of(original).dtype == torch.float32
+    return (bits, original) if original is other and is_fp32 and shift == 16 else ()
 
 
 def _literal(value: float) -> str:
