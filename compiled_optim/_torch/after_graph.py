@@ -8,7 +8,7 @@ import torch
 from torch._dynamo import symbolic_convert
 from torch._dynamo.bytecode_transformation import create_call_function, create_instruction
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.variables import GradModeVariable, UserFunctionVariable
+from torch._dynamo.variables import GradModeVariable, UserFunctionVariable, UserMethodVariable
 
 # Instructions that only move values which the frame already holds. They match by prefix.
 _MOVES = (
@@ -16,6 +16,8 @@ _MOVES = (
     *("LOAD_CONST", "LOAD_FAST", "STORE_FAST", "BUILD_TUPLE"),
 )
 _CALLS = ("CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX")
+# In torch 2.16, the second is not a subclass of the first.
+_PLAIN_CALLEES = (UserFunctionVariable, UserMethodVariable)
 
 
 def _innermost() -> Any:
@@ -41,7 +43,7 @@ def ends_the_trace() -> bool:
     while (caller := getattr(frame, "parent", None)) is not None:
         callee = callees.get(id(caller))
         # Anything between two frames, such as `map` or `torch.cond`, may do more or call again.
-        is_direct = isinstance(callee, UserFunctionVariable) and callee.get_code() is frame.f_code
+        is_direct = isinstance(callee, _PLAIN_CALLEES) and callee.get_code() is frame.f_code
         if not (is_direct and caller.current_instruction.opname in _CALLS and _only_returns(caller)):
             return False
         frame = caller

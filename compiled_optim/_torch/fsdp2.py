@@ -66,11 +66,20 @@ def unreduced_gradients(groups: Sequence[Any]) -> dict[Tensor, Tensor]:
 
 
 def replace_unreduced_gradients(groups: Sequence[Any], grads: dict[Tensor, Tensor]) -> None:
-    for held in (held for group in groups for held in group.fsdp_params):
-        grad = grads.get(held.sharded_param)
-        held.unsharded_accumulated_grad = None if grad is None else grad.to(held.device, copy=True)
+    for group, held in ((group, held) for group in groups for held in group.fsdp_params):
         if hasattr(held, "_unsharded_param"):
             held._unsharded_param.grad = None
+        grad = grads.get(held.sharded_param)
+        if not isinstance(getattr(type(held), "unsharded_accumulated_grad", None), property):
+            held.unsharded_accumulated_grad = None if grad is None else grad.to(held.device, copy=True)
+        elif grad is not None:  # In torch 2.16 the unsharded parameter holds the sum, so it has to exist.
+            if not hasattr(held, "_unsharded_param"):
+                for root in _roots(groups):
+                    root._lazy_init()
+                group.unshard()
+                group.wait_for_unshard()
+                group.reshard()
+            held._unsharded_param.grad = grad.to(held.device, held.unsharded_grad_dtype, copy=True)
 
 
 def reduce_gradients(groups: Sequence[Any]) -> None:
@@ -81,6 +90,8 @@ def reduce_gradients(groups: Sequence[Any]) -> None:
             if not all(hasattr(held, "_unsharded_param") for held in group.fsdp_params):
                 group.unshard()
                 group.wait_for_unshard()
+        if hasattr(root._state_ctx, "manual_backward_finalization_active"):
+            root._state_ctx.manual_backward_finalization_active = False  # In torch 2.16, backward sets it.
         root._root_post_backward_final_callback()
 
 

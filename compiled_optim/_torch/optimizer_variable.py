@@ -48,6 +48,12 @@ class _PatchedOptimizerVariable(OptimizerVariable):
         owner = OptimizerVariable if name in ("_init_group", "param_groups") else UserDefinedObjectVariable
         return owner.var_getattr(self, tx, name)
 
+    def tp_getattro_impl(self, tx: Any, name: str) -> Any:
+        """What torch 2.16 calls in place of `var_getattr`."""
+        if name == "state":
+            LazyVariableTracker.realize_all(self.tp_getattro_impl(tx, "param_groups"))
+        return super().tp_getattro_impl(tx, name)  # type: ignore[misc]
+
 
 def _variable_for(optimizer: Any, **kwargs: Any) -> Any:
     if not _is_ours(optimizer):

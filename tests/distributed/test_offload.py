@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.overrides import TorchFunctionMode
@@ -37,6 +38,8 @@ ACCELERATOR = torch.device("xpu")
 
 def offloaded(shard):
     """The meta device stands in for the accelerator."""
+    # torch 2.16 asks this for every op, and the meta device has no module that could answer.
+    device_mesh._mesh_resources.num_devices_per_host = lambda device_type: 1
     on_mesh = DTensor.from_local(shard, DeviceMesh.from_group(dist.group.WORLD, "meta"), [Shard(0)])
     assert on_mesh.to_local().is_meta
     return DTensor(shard, on_mesh._spec, requires_grad=False)
