@@ -66,7 +66,7 @@ def unreduced_gradients(groups: Sequence[Any]) -> dict[Tensor, Tensor]:
 
 
 def replace_unreduced_gradients(groups: Sequence[Any], grads: dict[Tensor, Tensor]) -> None:
-    for group, held in ((group, held) for group in groups for held in group.fsdp_params):
+    for group, held in ((each, held) for each in groups for held in each.fsdp_params):
         if hasattr(held, "_unsharded_param"):
             held._unsharded_param.grad = None
         grad = grads.get(held.sharded_param)
