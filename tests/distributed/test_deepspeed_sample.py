@@ -54,8 +54,9 @@ def test_the_engine_makes_no_pass_of_its_own(stage):
     train(engine, range(1, 2))
     masters = getattr(engine.optimizer, "single_partition_of_fp32_groups", None)
     size = max(master.numel() for master in masters or engine.optimizer.fp32_partitioned_groups_flat)
-    events = [event for event in profiles[0].events() if [size] in event.input_shapes[:1]]
-    passes = [(e.name, *e.input_dtypes[:2]) for e in events if e.name in ("aten::mul_", "aten::copy_")]
+    # In torch 2.7, only these raw events have dtypes.
+    events = [e for e in profiles[0].profiler.kineto_results.events() if [size] in e.shapes()[:1]]
+    passes = [(e.name(), *e.dtypes()[:2]) for e in events if e.name() in ("aten::mul_", "aten::copy_")]
     assert set(passes) == {("aten::copy_", "c10::BFloat16", "c10::BFloat16")}  # The upload.
 
 

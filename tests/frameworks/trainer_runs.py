@@ -29,7 +29,7 @@ def as_under_torchrun():
 @contextlib.contextmanager
 def with_fsdp_on_cpus():
     """Accelerate takes up an FSDP plugin only on accelerators. This sets its state as it would there."""
-    start = accelerate.Accelerator.__init__
+    start, clip = accelerate.Accelerator.__init__, accelerate.Accelerator.clip_grad_norm_
 
     def start_with_fsdp(self, *args, fsdp_plugin, **kwargs):
         start(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
@@ -37,7 +37,11 @@ def with_fsdp_on_cpus():
             fsdp_plugin.set_mixed_precision(self.mixed_precision)
         self.state.distributed_type, self.state.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
 
-    with as_under_torchrun(), mock.patch.object(accelerate.Accelerator, "__init__", start_with_fsdp):
+    def clip_with_whole_norm(*args):  # On torch 2.7, the stock Trainer would log this rank's share of it.
+        return whole(clip(*args))
+
+    methods = {"__init__": start_with_fsdp, "clip_grad_norm_": clip_with_whole_norm}
+    with as_under_torchrun(), mock.patch.multiple(accelerate.Accelerator, **methods):
         yield
 
 
