@@ -37,6 +37,8 @@ def use_instruction_set(name: str) -> None:
             f"--instruction-set {name}: torch has already chosen {chosen} in this process; "
             f"start it with {_VARIABLE}={capability}"
         )
+    # Inductor's cache would otherwise give `torch.compile` the code for another instruction set.
+    torch.compiler.config.cache_key_tag = os.environ["TORCH_COMPILE_CACHE_KEY_TAG"] = capability
 
 
 def instruction_set_in_use() -> str:

@@ -21,10 +21,31 @@ LIKE_EAGER = {
 }
 
 
+def _with_cpu_settings(options: dict[str, Any], inputs: Sequence[Any]) -> dict[str, Any]:
+    """Add the vector width and thread count that Inductor would choose, so that its cache goes by them.
+
+    Its cache ignores the width, and on torch 2.12 the count. Code for 16 lanes that is built with 8
+    skips half of the elements, and code for fewer threads overruns its array of partial sums.
+    """
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+    from torch._inductor.utils import parallel_num_threads
+
+    # Choosing the width runs the C++ compiler, which a GPU's graph does not need.
+    if not any(isinstance(value, torch.Tensor) and value.is_cpu and value.dim() for value in inputs):
+        return options
+    return {"cpp.simdlen": pick_vec_isa().bit_width(), "cpp.threads": parallel_num_threads(), **options}
+
+
+class _Inductor(torch._TorchCompileInductorWrapper):
+    def __call__(self, gm: GraphModule, inputs: Sequence[Any]) -> Any:  # type: ignore[override]
+        self.config = _with_cpu_settings(self.config, inputs)
+        return super().__call__(gm, inputs)
+
+
 def inductor_backend(options: dict[str, Any], mode: str | None = None) -> Any:
     """What `torch.compile(mode=mode, options=options)` would hand its graphs to."""
     patch_precision_casts()
-    return torch._TorchCompileInductorWrapper(mode, options, None)
+    return _Inductor(mode, options, None)
 
 
 def no_autograd_cache() -> Any:
@@ -47,4 +68,4 @@ def compile_aten_graph(gm: GraphModule, fakes: Sequence[Any], options: dict[str,
         importlib.import_module("torch_npu._inductor")
     # torch 2.7 raises on a cache hit unless metrics are being collected.
     with tracing(TracingContext(detect_fake_mode(fakes))), get_metrics_context():
-        return compile_fx(gm, fakes, config_patches=options)  # type: ignore[return-value]
+        return compile_fx(gm, fakes, config_patches=_with_cpu_settings(options, fakes))  # type: ignore[return-value]
