@@ -22,7 +22,9 @@ typedef VECTOR_OF(int64_t) Longs;
 typedef VECTOR_OF(uint32_t) Bits;
 
 template <class To, class From> INLINE To convert(From x) { return __builtin_convertvector(x, To); }
-#if NEON && LANES == 2
+#if X86 && LANES * 8 == REGISTER_BYTES
+template <> inline Doubles convert(Floats x) { Doubles wide; asm("vcvtps2pd %1, %0" : "=v"(wide) : "v"(x)); return wide; }
+#elif NEON && LANES == 2
 template <> inline Doubles convert(Floats x) { Doubles wide; asm("fcvtl %0.2d, %1.2s" : "=w"(wide) : "w"(x)); return wide; }
 #endif
 // Subtracting zero keeps the sign of a zero.

@@ -7,8 +7,8 @@ struct Row {
   void* operator[](int operand) const { return first_column[column_starts[operand]]; }
 };
 
-// Each round of the loop takes two vectors, or a block of block-wise state.
-const int STRIDE = IS_BLOCKED ? BLOCK : 2 * LANES;
+// Each round of the loop takes a few vectors, or a block of block-wise state.
+const int STRIDE = IS_BLOCKED ? BLOCK : VECTORS * LANES;
 #define EACH_PART _Pragma("GCC unroll 32") for (int part = 0; part < STRIDE / LANES; ++part)
 
 // On Zen 3, Zen 5 and a Xeon, the processor's own prefetch falls behind a loop this long. NEON has not been timed with it.

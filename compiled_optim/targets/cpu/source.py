@@ -81,7 +81,12 @@ def with_runtime(name: str, widest: int) -> str:
 
 
 def may_reorder(key: KernelKey) -> bool:
-    """An fp8 kernel is short of registers as it is, and reordering costs it up to 10% on Zen 5."""
+    """Whether the compiler should reorder the kernel's instructions.
+
+    On Zen 5 that costs 8-bit state up to 10%, except that int8 gains 3% with AVX2.
+    """
+    if torch.int8 in key.dtypes:
+        return torch.backends.cpu.get_cpu_capability() != "AVX512"
     return torch.float8_e4m3fn not in key.dtypes
 
 
@@ -117,12 +122,15 @@ class Printer:
             tensors = {argument for argument in node.all_input_nodes if not is_scalar(argument)}
             if node.target in (block_max.op, spread_blocks.op) or (tensors and tensors <= self._per_block):
                 self._per_block.add(node)
-        self._parts = ["part"] if self._per_block else ["0", "1"]
         # The operands that the loop walks, by their number.
         self._walked = {k: node for k, node in enumerate(self._operands) if node not in self._per_block}
         nodes = [node for node in kernel.body.graph.nodes if node.op != "output" and not is_scalar(node)]
         self.widest = max(4, *(value_of(node).dtype.itemsize for node in nodes))
-        self.blocks = f"const int BLOCK = {BLOCK}, IS_BLOCKED = {int(bool(self._per_block))};"
+        # Two fp64 vectors are too little work for a round that only reads them, as the gradient norm's does.
+        vectors = 4 if self.widest == 8 and len(self._operands) == 1 and not self._stores else 2
+        self._parts = ["part"] if self._per_block else list(map(str, range(vectors)))
+        is_blocked = int(bool(self._per_block))
+        self.blocks = f"const int BLOCK = {BLOCK}, IS_BLOCKED = {is_blocked}, VECTORS = {vectors};"
 
     def source(self) -> str:
         lines = [f"const double* scalars = sets + {len(self._kernel.scalars)} * set;", *self._coefficients()]
