@@ -12,7 +12,16 @@ import compiled_optim as co
 from tests.distributed.ranks import on_two_ranks
 from tests.distributed.test_averages import MODELS
 from tests.distributed.test_checkpoint import load, save
-from tests.distributed.training import assert_close, flattened, loss, network, sharded, train, train_alone
+from tests.distributed.training import (
+    assert_close,
+    flattened,
+    loss,
+    network,
+    sharded,
+    train,
+    train_alone,
+    whole,
+)
 from tests.support.authors import USUAL, ours, ready, theirs
 from tests.support.twins import give_gradients
 
@@ -86,14 +95,21 @@ def test_the_forward_pass_sees_the_weights_of_the_mode(wrapping):
 
 
 @pytest.mark.parametrize(("name", "mode"), [("Prodigy", None), (FREE, "train"), (FREE, "eval")])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @on_two_ranks
-def test_a_distributed_checkpoint_resumes(name, mode, tmp_path):
-    alone, first, second = network(), sharded(network()), sharded(network(seed=9))
-    train_alone(alone, theirs(name, alone.parameters()), range(8))
+def test_a_distributed_checkpoint_resumes(name, mode, dtype, tmp_path):
+    first, second = sharded(network(dtype)), sharded(network(dtype, seed=9))
     train(first, optimizer := ours(name, first.parameters(), fused=True), range(5))
     if mode == "eval":
         optimizer.eval()
     save(first, optimizer, tmp_path)
     load(second, resumed := getattr(co, name)(second.parameters(), fused=True), tmp_path)
     train(second, ready(resumed), range(5, 8))
-    assert_close(second.parameters(), alone.parameters())
+    train(first, ready(optimizer), range(5, 8))
+    if mode == "eval":  # The training weights are worked out again from their average, which rounds.
+        assert_close(second.parameters(), first.parameters())
+    else:
+        assert all(map(torch.equal, map(whole, second.parameters()), map(whole, first.parameters())))
+    if dtype == torch.float64:  # In fp32, Prodigy's growing step size amplifies the order of the sums.
+        train_alone(alone := network(dtype), theirs(name, alone.parameters()), range(8))
+        assert_close(second.parameters(), alone.parameters())
