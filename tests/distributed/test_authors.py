@@ -14,13 +14,13 @@ from tests.distributed.test_averages import MODELS
 from tests.distributed.test_checkpoint import load, save
 from tests.distributed.training import (
     assert_close,
+    assert_equal,
     flattened,
     loss,
     network,
     sharded,
     train,
     train_alone,
-    whole,
 )
 from tests.support.authors import USUAL, ours, ready, theirs
 from tests.support.twins import give_gradients
@@ -109,7 +109,8 @@ def test_a_distributed_checkpoint_resumes(name, mode, dtype, tmp_path):
     if mode == "eval":  # The training weights are worked out again from their average, which rounds.
         assert_close(second.parameters(), first.parameters())
     else:
-        assert all(map(torch.equal, map(whole, second.parameters()), map(whole, first.parameters())))
-    if dtype == torch.float64:  # In fp32, Prodigy's growing step size amplifies the order of the sums.
+        assert_equal(second.parameters(), first.parameters())
+    # In fp32, Prodigy's growing step size amplifies the order of the sums.
+    if (name, dtype) != ("Prodigy", torch.float32):
         train_alone(alone := network(dtype), theirs(name, alone.parameters()), range(8))
         assert_close(second.parameters(), alone.parameters())

@@ -1,16 +1,13 @@
 """Inductor's cache may have been filled on a CPU with wider registers, as a shared or copied one is."""
 
 import copy
-import os
 import platform
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import compiled_optim as co
+from tests.support.processes import in_new_process
 
 
 def train_through_inductor():
@@ -31,11 +28,4 @@ def train_through_inductor():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the setting is x86's")
 def test_narrower_registers_get_their_own_code():
     train_through_inductor()
-    environment = {**os.environ, "ATEN_CPU_CAPABILITY": "default"}
-    command, root = [sys.executable, "-m", __name__], Path(__file__).parents[2]
-    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-3000:]
-
-
-if __name__ == "__main__":
-    train_through_inductor()
+    in_new_process(train_through_inductor, ATEN_CPU_CAPABILITY="default")
